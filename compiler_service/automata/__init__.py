@@ -1,0 +1,1 @@
+"""Automata over characters, and their spelling as bytes."""

@@ -1,0 +1,116 @@
+"""Deterministic automata over characters. Each is minimal and has no dead state, except the start of an empty one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from compiler_service import limits
+from compiler_service.automata import charset
+from compiler_service.automata.charset import CharSet
+from compiler_service.automata.graph import explore, reachable
+
+_State = TypeVar("_State", bound=Hashable)
+
+
+@dataclass(frozen=True, eq=False)
+class Dfa:
+    """`moves[state]` maps the index of a character class to the next state. State 0 starts."""
+
+    classes: tuple[CharSet, ...]
+    moves: tuple[dict[int, int], ...]
+    finals: frozenset[int]
+
+    def matches(self, text: str) -> bool:
+        state: int | None = 0
+        for point in map(ord, text):
+            if state is None:
+                break
+            state = next((target for low, high, target in self.ranges(state) if low <= point <= high), None)
+        return state in self.finals
+
+    def ranges(self, state: int) -> list[tuple[int, int, int]]:
+        """A state's moves as sorted character ranges with their targets."""
+        moves = self.moves[state].items()
+        merged: list[tuple[int, int, int]] = []
+        for low, high, target in sorted((*span, target) for index, target in moves for span in self.classes[index]):
+            joins = merged and merged[-1][1:] == (low - 1, target)
+            merged.append((merged.pop()[0] if joins else low, high, target))
+        return merged
+
+
+def build(
+    classes: Sequence[CharSet],
+    start: _State,
+    moves: Callable[[_State], Iterable[tuple[int, _State]]],
+    accepts: Callable[[_State], bool],
+) -> Dfa:
+    """The minimal automaton that behaves as these functions describe."""
+    states, rows = explore(start, moves, limits.DFA_STATES)
+    finals = {number for number, state in enumerate(states) if accepts(state)}
+    live = reachable(finals, ((target, source) for source, row in enumerate(rows) for _, target in row))
+    if 0 not in live:
+        return Dfa((), ({},), frozenset())
+    rows = [[move for move in row if move[1] in live] for row in rows]
+    block_of = _equivalence(rows, [finals, live - finals])
+    member = {block: state for state, block in block_of.items()}
+    blocks, merged = explore(
+        block_of[0],
+        lambda block: sorted((index, block_of[target]) for index, target in rows[member[block]]),
+        limits.DFA_STATES,
+    )
+    accepting = frozenset(number for number, block in enumerate(blocks) if member[block] in finals)
+    return Dfa(tuple(classes), tuple(map(dict, merged)), accepting)
+
+
+def intersection(left: Dfa, right: Dfa) -> Dfa:
+    shared = {
+        (min(holders), max(holders) - len(left.classes)): chars
+        for holders, chars in charset.partition(left.classes + right.classes).items()
+        if len(holders) == 2
+    }
+
+    def moves(pair: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
+        ours, theirs = left.moves[pair[0]], right.moves[pair[1]]
+        for index, (our_class, their_class) in enumerate(shared):
+            if our_class in ours and their_class in theirs:
+                yield index, (ours[our_class], theirs[their_class])
+
+    return build(list(shared.values()), (0, 0), moves, lambda pair: pair[0] in left.finals and pair[1] in right.finals)
+
+
+def shortest_matches(dfa: Dfa) -> Dfa:
+    """The matches that do not start with another match. Of `.*END`, that is free text up to its first delimiter."""
+    return build(
+        dfa.classes, 0, lambda state: () if state in dfa.finals else dfa.moves[state].items(), dfa.finals.__contains__
+    )
+
+
+def _equivalence(rows: list[list[tuple[int, int]]], blocks: list[set[int]]) -> dict[int, int]:
+    """Hopcroft's refinement. Gives each state's block; states of one block accept the same texts."""
+    arrivals = defaultdict(list)
+    for source, row in enumerate(rows):
+        for index, target in row:
+            arrivals[target].append((index, source))
+    blocks = [set(block) for block in blocks]
+    block_of = {state: number for number, block in enumerate(blocks) for state in block}
+    pending = set(range(len(blocks)))
+    while pending:
+        sources = defaultdict(list)
+        for target in blocks[pending.pop()]:
+            for index, source in arrivals[target]:
+                sources[index].append(source)
+        for states in sources.values():
+            touched = defaultdict(set)
+            for state in states:
+                touched[block_of[state]].add(state)
+            for number, part in touched.items():
+                if len(part) < len(blocks[number]):
+                    blocks[number] -= part
+                    block_of.update(dict.fromkeys(part, len(blocks)))
+                    pending.add(len(blocks) if number in pending or len(part) < len(blocks[number]) else number)
+                    blocks.append(part)
+    return block_of
+
+
+ANY_TEXT = Dfa((charset.EVERYTHING,), ({0: 0},), frozenset({0}))

@@ -1,0 +1,151 @@
+"""Turns an automaton over characters into one over bytes: as plain UTF-8, or as the inside of a JSON string.
+
+A character's state keeps its number. States for the middle of a character are added after those, and shared.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from compiler_service import limits
+from compiler_service.automata.dfa import Dfa
+from shared.automaton import ACCEPTS, TICKS, Arc, Automaton
+
+Spans = tuple[tuple[int, int, int], ...]  # Sorted ranges of numbers, each with the state that it leads to.
+
+_UTF8 = ((0, 0x7F, 0, 0), (0x80, 0x7FF, 0xC0, 1), (0x800, 0xFFFF, 0xE0, 2), (0x10000, 0x10FFFF, 0xF0, 3))
+_UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
+_SHORT_ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
+_NO_SHORT_ESCAPE = ((0, 7), (0x0B, 0x0B), (0x0E, 0x1F))
+_QUOTE, _BACKSLASH, _SLASH, _U = b'"\\/u'
+
+
+@lru_cache(maxsize=512)
+def as_utf8(dfa: Dfa) -> Automaton:
+    speller = _Speller(len(dfa.moves))
+    for state in range(len(dfa.moves)):
+        speller.arcs[state] = speller.utf8(tuple(dfa.ranges(state)))
+        speller.flags[state] = ACCEPTS if state in dfa.finals else 0
+    return Automaton.from_arcs(speller.arcs, speller.flags)
+
+
+@lru_cache(maxsize=512)
+def as_json_string(dfa: Dfa, *, one_spelling: bool = False) -> Automaton:
+    """What follows a string's opening quote. Each decoded character ticks. The one spelling is that of `json.dumps`."""
+    speller = _Speller(len(dfa.moves) + 1)
+    end = len(dfa.moves)
+    speller.flags[end] = ACCEPTS
+    for state in range(end):
+        spans = tuple(dfa.ranges(state))
+        arcs = speller.utf8(_clip(spans, *_UNESCAPED))
+        if escapes := speller.escapes(spans, one_spelling):
+            arcs.append((_BACKSLASH, _BACKSLASH, speller.state(escapes)))
+        if state in dfa.finals:
+            arcs.append((_QUOTE, _QUOTE, end))
+        speller.arcs[state], speller.flags[state] = sorted(arcs), TICKS
+    return Automaton.from_arcs(speller.arcs, speller.flags)
+
+
+def literals(texts: Iterable[bytes]) -> Automaton:
+    """Exactly these texts, as a trie."""
+    arcs: list[list[Arc]] = [[]]
+    flags = [0]
+    for text in sorted(texts):
+        state = 0
+        for byte in text:
+            if not arcs[state] or arcs[state][-1][0] != byte:
+                arcs[state].append((byte, byte, len(arcs)))
+                arcs.append([])
+                flags.append(0)
+            state = arcs[state][-1][2]
+        flags[state] = ACCEPTS
+        limits.ARCS.check(len(arcs))
+    return Automaton.from_arcs(arcs, flags)
+
+
+class _Speller:
+    def __init__(self, states: int) -> None:
+        self.arcs: list[list[Arc]] = [[] for _ in range(states)]
+        self.flags = [0] * states
+        self._added: dict[tuple[Arc, ...], int] = {}
+        self._tails: dict[object, int] = {}
+        self._work = 0
+
+    def state(self, arcs: Iterable[Arc]) -> int:
+        key = tuple(sorted(arcs))
+        self._work += len(key)
+        limits.ARCS.check(self._work)
+        if key not in self._added:
+            self._added[key] = len(self.arcs)
+            self.arcs.append(list(key))
+            self.flags.append(0)
+        return self._added[key]
+
+    def utf8(self, spans: Spans) -> list[Arc]:
+        return [
+            (lead + first, lead + last, self._continuation(inner, more))
+            for low, high, lead, more in _UTF8
+            for first, last, inner in _leading_digits(_clip(spans, (low, high)), 64**more)
+        ]
+
+    def escapes(self, spans: Spans, one_spelling: bool) -> list[Arc]:
+        """The arcs that follow a backslash."""
+        short = _SHORT_ESCAPES if one_spelling else {**_SHORT_ESCAPES, _SLASH: _SLASH}
+        arcs = [(short[char], short[char], to) for char in short for _, _, to in _clip(spans, (char, char))]
+        units = _clip(spans, *_NO_SHORT_ESCAPE) if one_spelling else self._utf16(spans)
+        if units:
+            arcs.append((_U, _U, self._hex(units, 4, any_case=not one_spelling)))
+        return arcs
+
+    def _utf16(self, spans: Spans) -> Spans:
+        """The first code units of these characters. A high surrogate leads on to the escape of its low one."""
+        units = list(_clip(spans, (0, 0xFFFF)))
+        for first, last, inner in _leading_digits(_clip(spans, (0x10000, 0x10FFFF)), 1024):
+            lows = self._hex(tuple((0xDC00 + low, 0xDC00 + high, to) for low, high, to in inner), 4, any_case=True)
+            second = self.state([(_BACKSLASH, _BACKSLASH, self.state([(_U, _U, lows)]))])
+            units.append((0xD7C0 + first, 0xD7C0 + last, second))
+        return tuple(sorted(units))
+
+    def _continuation(self, spans: Spans, count: int) -> int:
+        if count and (spans, count) not in self._tails:
+            self._tails[spans, count] = self.state(
+                (0x80 + first, 0x80 + last, self._continuation(inner, count - 1))
+                for first, last, inner in _leading_digits(spans, 64 ** (count - 1))
+            )
+        return self._tails[spans, count] if count else spans[0][2]
+
+    def _hex(self, spans: Spans, count: int, *, any_case: bool) -> int:
+        if count and (spans, count, any_case) not in self._tails:
+            digits = tuple(
+                (first, last, self._hex(inner, count - 1, any_case=any_case))
+                for first, last, inner in _leading_digits(spans, 16 ** (count - 1))
+            )
+            rows = [(0, 9, ord("0")), (10, 15, ord("a") - 10)] + [(10, 15, ord("A") - 10)] * any_case
+            self._tails[spans, count, any_case] = self.state(
+                (base + first, base + last, to)
+                for low, high, base in rows
+                for first, last, to in _clip(digits, (low, high))
+            )
+        return self._tails[spans, count, any_case] if count else spans[0][2]
+
+
+def _clip(spans: Spans, *windows: tuple[int, int]) -> Spans:
+    return tuple(
+        (max(low, first), min(high, last), to)
+        for first, last in windows
+        for low, high, to in spans
+        if low <= last and first <= high
+    )
+
+
+def _leading_digits(spans: Spans, place: int) -> Iterator[tuple[int, int, Spans]]:
+    """Group numbers by `number // place`. Gives runs of such digits, each with the spans of its remainders."""
+    runs = defaultdict(list)
+    for low, high, to in spans:
+        while low <= high:
+            first, offset = divmod(low, place)
+            last = first if offset else max(first, (high + 1) // place - 1)
+            end = min(high, (last + 1) * place - 1)
+            runs[first, last].append((offset, end - last * place, to))
+            low = end + 1
+    return ((first, last, tuple(inner)) for (first, last), inner in runs.items())

@@ -1,0 +1,34 @@
+"""Every limit on a grammar's size, its nesting and the work of compiling it."""
+
+from typing import NamedTuple
+
+from compiler_service.errors import GrammarError
+
+
+class Limit(NamedTuple):
+    most: int
+    of: str
+
+    def check(self, amount: int) -> None:
+        if amount > self.most:
+            raise GrammarError(f"the grammar is past the limit of {self.most:,} {self.of}")
+
+
+SOURCE = Limit(16 << 20, "characters of source")
+JSON_DEPTH = Limit(200, "levels of JSON nesting")
+COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
+ALTERNATIVES = Limit(20_000, "alternatives for one value")
+MERGES = Limit(500_000, "merges of subschemas")
+NUMBER_DIGITS = Limit(400, "digits in a numeric bound")
+RULES = Limit(100_000, "rules")
+EDGES = Limit(1_000_000, "rule edges")
+NFA_STATES = Limit(200_000, "states in a regex, with its repetitions written out")
+DFA_STATES = Limit(20_000, "states in a deterministic automaton")
+DFA_WORK = Limit(5_000_000, "steps to make a regex deterministic")
+ARCS = Limit(2_000_000, "transitions in a lexeme")
+LOWER_BOUND = Limit(1_000_000, "as a least length or count")
+SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a length")
+
+# Past these, the compile worker is killed.
+WORKER_SECONDS = 20
+WORKER_BYTES = 2 << 30

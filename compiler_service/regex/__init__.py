@@ -1,0 +1,1 @@
+"""Regular expressions, read by Python's own parser and lowered to automata."""

@@ -1,0 +1,80 @@
+"""The characters that one position of a regex matches."""
+
+import re
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import regex
+
+from compiler_service.automata import charset
+from compiler_service.automata.charset import CharSet
+from compiler_service.errors import GrammarError
+
+_CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
+_ECMA_SPACE = r"[\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]"
+
+
+def dot(flags: int, *, ecma: bool) -> CharSet:
+    return charset.complement(charset.of("" if flags & re.DOTALL else "\n\r\u2028\u2029" if ecma else "\n"))
+
+
+def members(parts: Iterable[tuple[Any, Any]], flags: int, *, ecma: bool, negated: bool = False) -> CharSet:
+    """The characters of a bracketed class, given as the parser's literals, ranges and categories."""
+    listed, named = [], []
+    for op, value in parts:
+        match str(op):
+            case "NEGATE":
+                negated = True
+            case "LITERAL":
+                listed.append((value, value))
+            case "RANGE":
+                listed.append(value)
+            case _:
+                named += _category(str(value), flags & re.ASCII, ecma, negated)
+    if flags & re.IGNORECASE and listed:
+        same = re.findall(f"[{as_class_text(listed)}]", _cased_characters(), flags & (re.IGNORECASE | re.ASCII))
+        listed += charset.of("".join(same))
+    chars = charset.union(listed + named)
+    return charset.complement(chars) if negated else chars
+
+
+def as_class_text(ranges: Iterable[tuple[int, int]]) -> str:
+    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
+
+
+def unicode_property(name: str) -> CharSet:
+    try:
+        return _matches(regex.compile(rf"\p{{{name}}}+"))
+    except regex.error:
+        raise GrammarError(f"the regex names an unknown Unicode property, {name}") from None
+
+
+@cache
+def _category(name: str, ascii_only: int, ecma: bool, negated: bool) -> CharSet:
+    """JSON Schema's dialect is ECMA-262, but validators in Python read these classes as Unicode.
+
+    A pattern therefore admits only what both readings do: their intersection, or under a negation their union.
+    """
+    escape, inverse = _CATEGORIES[name.rpartition("_")[2]], "_NOT_" in name
+    chars = _matches(re.compile(f"{escape}+", ascii_only))
+    if ecma:
+        strict = _matches(re.compile(f"{_ECMA_SPACE if escape == _CATEGORIES['SPACE'] else escape}+", re.ASCII))
+        chars = charset.union(chars + strict) if negated != inverse else charset.intersection(chars, strict)
+    return charset.complement(chars) if inverse else chars
+
+
+@cache
+def _matches(runs: re.Pattern[str] | regex.Pattern[str]) -> CharSet:
+    return charset.union((run.start(), run.end() - 1) for run in runs.finditer(_all_characters()))
+
+
+@cache
+def _all_characters() -> str:
+    return "".join(map(chr, range(sys.maxunicode + 1)))
+
+
+@cache
+def _cased_characters() -> str:
+    return "".join(char for char in _all_characters() if char.lower() != char or char.upper() != char)

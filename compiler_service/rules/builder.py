@@ -1,0 +1,75 @@
+"""What front ends write rules with. They may leave dead ends and empty rules behind: `build` removes them."""
+
+from compiler_service import limits
+from compiler_service.automata import spelling
+from compiler_service.rules.counting import length_bounds
+from compiler_service.rules.draft import Draft
+from compiler_service.rules.follow import enforce_follow_limits
+from compiler_service.rules.trim import trim
+from shared.automaton import Automaton
+from shared.bounds import UNBOUNDED
+from shared.grammar import Call, Lexeme, Symbol
+from shared.snapshot import Snapshot
+
+
+class Builder:
+    """The first rule made is the grammar's."""
+
+    def __init__(self) -> None:
+        self._drafts: list[Draft] = []
+        self._lexemes: dict[object, Lexeme] = {}
+        self._literals: dict[frozenset[bytes], Lexeme] = {}
+        self._follow_limits: dict[Lexeme, Automaton] = {}
+
+    def rule(self) -> Draft:
+        limits.RULES.check(len(self._drafts))
+        self._drafts.append(Draft(Call(len(self._drafts))))
+        return self._drafts[-1]
+
+    def lexeme(
+        self,
+        automaton: Automaton,
+        *,
+        least: int = 0,
+        most: int = UNBOUNDED,
+        taken: frozenset[bytes] | None = None,
+        not_before: Automaton | None = None,
+    ) -> Lexeme:
+        """With `not_before`, the text after a non-empty match must not start with a match of that automaton."""
+        key = automaton, least, most, taken, not_before
+        if key not in self._lexemes:
+            length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
+            self._lexemes[key] = Lexeme(automaton, length, taken)
+            if not_before is not None:
+                self._follow_limits[self._lexemes[key]] = not_before
+        return self._lexemes[key]
+
+    def literal(self, *texts: bytes) -> Lexeme:
+        """Any one of these texts."""
+        key = frozenset(texts)
+        if key not in self._literals:
+            self._literals[key] = self.lexeme(spelling.literals(key))
+        return self._literals[key]
+
+    def include(self, snapshot: Snapshot) -> Call:
+        """A call into a grammar that was compiled apart. Its automata, and so its cached masks, are reused."""
+        offset = len(self._drafts)
+        for rule in snapshot.rules:
+            draft = self.rule()
+            draft.finals, draft.required = set(rule.finals), set(rule.required)
+            if rule.count:
+                draft.least, draft.most = rule.count.least, rule.count.most
+            draft.edges = [
+                [edge._replace(symbol=_shifted(edge.symbol, offset)) for edge in edges] for edges in rule.edges
+            ]
+        return Call(offset)
+
+    def build(self) -> Snapshot:
+        """Raises `EmptyGrammarError` if no text matches."""
+        limits.EDGES.check(sum(len(edges) for draft in self._drafts for edges in draft.edges))
+        drafts = enforce_follow_limits(self._drafts, self._follow_limits) if self._follow_limits else self._drafts
+        return Snapshot(trim(drafts))
+
+
+def _shifted(symbol: Symbol, offset: int) -> Symbol:
+    return Call(symbol.rule + offset) if isinstance(symbol, Call) else symbol

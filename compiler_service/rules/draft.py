@@ -1,0 +1,56 @@
+"""A rule while it is being written."""
+
+from dataclasses import dataclass, field
+
+from shared.automaton import ACCEPTS
+from shared.bounds import UNBOUNDED
+from shared.grammar import Call, Edge, Lexeme, Symbol
+
+START = 0
+
+
+@dataclass(eq=False)
+class Draft:
+    """The fields are those of `Rule`, with the limits on its ticking edges as plain numbers."""
+
+    call: Call
+    edges: list[list[Edge]] = field(default_factory=lambda: [[]])
+    finals: set[int] = field(default_factory=set)
+    required: set[int] = field(default_factory=set)
+    least: int = 0
+    most: int = UNBOUNDED
+
+    def node(self, *, final: bool = False) -> int:
+        if final:
+            self.finals.add(len(self.edges))
+        self.edges.append([])
+        return len(self.edges) - 1
+
+    def edge(
+        self,
+        source: int,
+        symbol: Symbol,
+        target: int | None = None,
+        *,
+        ticks: bool = False,
+        mark: int = 0,
+        closes: bool = False,
+    ) -> int:
+        """Add an edge, to a new node unless a target is given, and return where it leads."""
+        target = self.node() if target is None else target
+        edge = Edge(symbol, target, ticks, mark, closes)
+        self.edges[source].append(edge)
+        if isinstance(symbol, Lexeme) and _matches_empty_text(symbol):
+            # The matcher ends a lexeme only after a byte, so the empty match needs an edge of its own.
+            self.edges[source].append(edge._replace(symbol=None))
+        return target
+
+    def path(self, source: int, *symbols: Symbol, to: int | None = None) -> int:
+        """Add edges that read the symbols in turn, and return where they lead."""
+        for symbol in symbols[:-1]:
+            source = self.edge(source, symbol)
+        return self.edge(source, symbols[-1] if symbols else None, to)
+
+
+def _matches_empty_text(lexeme: Lexeme) -> bool:
+    return bool(lexeme.automaton.flags[0] & ACCEPTS) and not (lexeme.length and lexeme.length.least)

@@ -1,0 +1,84 @@
+"""Removes all that cannot be part of a finished text, so that no allowed prefix is a dead end."""
+
+from collections import defaultdict
+
+from compiler_service.automata.graph import reachable
+from compiler_service.errors import GrammarError
+from compiler_service.rules.counting import count_bounds
+from compiler_service.rules.draft import START, Draft
+from shared.bounds import UNBOUNDED
+from shared.grammar import Call, Edge, Lexeme, Rule, Symbol
+
+
+class EmptyGrammarError(GrammarError):
+    """No text matches. `productive` holds the rules that do match some, from which a front end can find the cause."""
+
+    productive: frozenset[int] = frozenset()
+
+
+def trim(drafts: list[Draft]) -> tuple[Rule, ...]:
+    rules = _productive(drafts)
+    if 0 not in rules:
+        error = EmptyGrammarError("no text matches the grammar")
+        error.productive = frozenset(rules)
+        raise error
+    used = reachable([0], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
+    calls: dict[Symbol, Call] = {Call(index): Call(number) for number, index in enumerate(sorted(used))}
+    return tuple(_renumbered(rules[index], calls) for index in sorted(used))
+
+
+def _productive(drafts: list[Draft]) -> dict[int, Rule]:
+    """The rules that match some text, trimmed. A rule is looked at again whenever one that it calls turns out to."""
+    callers = defaultdict(set)
+    for index, draft in enumerate(drafts):
+        for callee in _callees(draft):
+            callers[callee].add(index)
+    rules: dict[int, Rule] = {}
+    pending = set(range(len(drafts)))
+    while pending:
+        for index in sorted(pending, reverse=True):  # Callees tend to be written after their callers.
+            pending.discard(index)
+            if rule := _trimmed(drafts[index], rules):
+                if index not in rules:
+                    pending |= callers[index]
+                rules[index] = rule
+    return rules
+
+
+def _trimmed(draft: Draft, productive: dict[int, Rule]) -> Rule | None:
+    links = [(node, edge) for node, edges in enumerate(draft.edges) for edge in edges if _passable(edge, productive)]
+    kept = reachable([START], ((node, edge.target) for node, edge in links))
+    kept &= reachable(draft.finals, ((edge.target, node) for node, edge in links))
+    if START not in kept:
+        return None
+    number = {node: index for index, node in enumerate(sorted(kept))}
+    edges: list[list[Edge]] = [[] for _ in number]
+    for node, edge in links:
+        if node in kept and edge.target in kept:
+            edges[number[node]].append(Edge(edge.symbol, number[edge.target], *edge[2:]))
+    if not draft.required <= {edge.mark for row in edges for edge in row}:
+        return None
+    finals = frozenset(number[node] for node in draft.finals & kept)
+    rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(draft.required))
+    if not draft.least and draft.most >= UNBOUNDED:
+        return rule
+    count = count_bounds(rule, draft.least, draft.most)
+    return Rule(rule.edges, finals, count, rule.required) if count.admits(0, START) else None
+
+
+def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
+    match edge.symbol:
+        case Call(rule):
+            return rule in productive
+        case Lexeme(automaton, length):
+            return automaton.continues(0) and (length is None or length.admits(0, 0))
+    return True
+
+
+def _callees(rule: Rule | Draft) -> set[int]:
+    return {edge.symbol.rule for edges in rule.edges for edge in edges if isinstance(edge.symbol, Call)}
+
+
+def _renumbered(rule: Rule, calls: dict[Symbol, Call]) -> Rule:
+    edges = tuple(tuple(Edge(calls.get(edge.symbol, edge.symbol), *edge[1:]) for edge in row) for row in rule.edges)
+    return Rule(edges, rule.finals, rule.count, rule.required)

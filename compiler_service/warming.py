@@ -1,0 +1,55 @@
+"""Computes ahead of time the masks that would be slow for a decoder: those of states that let most tokens through."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from string import ascii_lowercase
+
+import numpy as np
+
+from shared.automaton import DEAD, TICKS
+from shared.grammar import Lexeme
+from shared.masks import Masks
+from shared.reach import Reaches, Situation
+from shared.snapshot import Snapshot, WarmMask
+from shared.vocabulary import Vocabulary
+
+LIGHT = 4  # Masks for a grammar that may be used once.
+DEEP = 64  # Masks for a registered one.
+_SEARCH = 1_000  # States to look through for each mask.
+
+
+def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
+    """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
+    masks = Masks.of(vocabulary)
+    masks.stay_within_limit()
+    reaches = masks.reaches
+    wide: dict[Situation, WarmMask] = {}
+    for lexeme, situation in islice(_situations(snapshot, reaches), count * _SEARCH):
+        if situation not in wide and _reads_words(lexeme, situation[1]):
+            reach = reaches.reach(lexeme, situation, reaches.root)
+            exits = reach.exits.nodes if reach.exits else np.zeros(0, np.int32)
+            wide[situation] = WarmMask(situation, reaches.union([reach]), exits)
+            if len(wide) == count:
+                break
+    return Snapshot(snapshot.rules, {**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
+
+
+def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, Situation]]:
+    """What ASCII text without escapes leads to, in all lexemes, breadth first. Literals are left out."""
+    lexemes = (symbol for symbol in snapshot.symbols if isinstance(symbol, Lexeme))
+    pending = deque((lexeme, 0, 0) for lexeme in lexemes if not lexeme.automaton.is_tree)
+    seen = set()
+    while pending:
+        lexeme, state, length = pending.popleft()
+        situation = reaches.situation(lexeme, state, length)
+        if situation not in seen and (lexeme.length is None or lexeme.length.admits(length, state)):
+            seen.add(situation)
+            yield lexeme, situation
+            for low, high, target in lexeme.automaton.arcs(state):
+                if low < 0x80 and not low == high == ord("\\"):
+                    pending.append((lexeme, target, length + bool(lexeme.automaton.flags[target] & TICKS)))
+
+
+def _reads_words(lexeme: Lexeme, state: int) -> bool:
+    return all(lexeme.automaton.step(state, letter) != DEAD for letter in ascii_lowercase.encode())

@@ -1,0 +1,11 @@
+"""What both services need: the vocabulary, the snapshot format, the matcher and the wire messages.
+
+The names exported here are public. The modules behind them are not.
+"""
+
+from shared.matcher import BannedTokenError, Matcher
+from shared.parser import AmbiguityError
+from shared.snapshot import Snapshot, SnapshotError
+from shared.vocabulary import Vocabulary
+
+__all__ = ["AmbiguityError", "BannedTokenError", "Matcher", "Snapshot", "SnapshotError", "Vocabulary"]

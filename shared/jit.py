@@ -1,0 +1,20 @@
+"""Numba's decorator as this project uses it, and the array types that kernels pass around."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Bits = NDArray[np.uint32]
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(**options: Any) -> Callable[[_Function], _Function]:
+    """Compile a function on first use and keep the result on disk. Kernels check no bounds: their callers must."""
+    return cast(Callable[[_Function], _Function], numba.njit(cache=True, error_model="numpy", **options))

@@ -1,0 +1,94 @@
+"""What is to be compiled and how, and the hashes that name it.
+
+Property order is meaning, so a schema's text is only stripped of whitespace, and its keys are never sorted.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from shared.snapshot import FORMAT_VERSION
+
+COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
+REGISTRY_SCHEME = "registry:"
+
+Kind = Literal["json_schema", "regex", "lark", "gbnf"]
+Whitespace = Literal["flexible", "spaced", "compact"]
+KeyOrder = Literal["declared", "any"]
+ExtraKeys = Literal["allow", "declared", "auto"]
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Options(Value):
+    """How JSON is written. The defaults are the server's."""
+
+    whitespace: Whitespace = "spaced"
+    key_order: KeyOrder = "declared"
+    extra_keys: ExtraKeys = "auto"
+
+
+class Source(Value):
+    kind: Kind
+    text: str
+
+    @classmethod
+    def of_schema(cls, schema: Any) -> Self:
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        return cls(kind="json_schema", text=escape_surrogates(text))
+
+    def references(self) -> list[str]:
+        """The registered versions that a schema names, as `subject/version`."""
+        if self.kind != "json_schema" or f'"{REGISTRY_SCHEME}' not in self.text:
+            return []
+        return list(dict.fromkeys(_references(json.loads(self.text))))
+
+    def digest(self, resolved: Mapping[str, "Version"]) -> str:
+        """Names the source together with all that it refers to."""
+        return _hash(self.kind, self.text, *(resolved[name].digest for name in sorted(resolved)))
+
+
+class Version(Value):
+    """A registered version. Versions are numbered in one `sequence` across all subjects."""
+
+    subject: str
+    version: int
+    sequence: int
+    kind: Kind
+    digest: str
+
+    @property
+    def reference(self) -> str:
+        return f"{self.subject}/{self.version}"
+
+
+def plan_key(digest: str, options: Options, fingerprint: str) -> str:
+    """Names a snapshot. Of the model, only the vocabulary's fingerprint bears on it; none gives the bare automata."""
+    return _hash(digest, options.model_dump_json(), fingerprint, f"{COMPILER_VERSION}.{FORMAT_VERSION}")
+
+
+def escape_surrogates(text: str) -> str:
+    """Lone surrogates have no UTF-8. Escaped, they mean the same in JSON and in a regex."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _references(schema: Any) -> Iterator[str]:
+    pending = [schema]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            target = value.get("$ref")
+            if isinstance(target, str) and target.startswith(REGISTRY_SCHEME):
+                yield target.removeprefix(REGISTRY_SCHEME).partition("#")[0]
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,0 +1,168 @@
+"""A compiled grammar and its stored form: a header, a checksum, and flat little-endian arrays in msgpack.
+
+The rules need no vocabulary. Warm masks are an extra for the vocabularies that they were computed for. Kernels check no
+bounds, so loading checks every index.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import msgpack
+import numpy as np
+
+from shared.automaton import Automaton
+from shared.bounds import UNBOUNDED, Bounds
+from shared.grammar import Call, Edge, Lexeme, Rule, Special, Symbol
+from shared.jit import Bits, Ints
+from shared.reach import Situation
+
+FORMAT_VERSION = 1
+_MAGIC = b"GRSN"
+_HEADER = _MAGIC + FORMAT_VERSION.to_bytes(4, "little")
+_PAYLOAD = len(_HEADER) + hashlib.sha256().digest_size
+_EDGE_COLUMNS = 6  # source, symbol, target, ticks, mark, closes
+
+_Entry = TypeVar("_Entry")
+
+
+class SnapshotError(ValueError):
+    """The snapshot is damaged, of another format version, or unfit for the vocabulary."""
+
+
+class WarmMask(NamedTuple):
+    situation: Situation
+    inside: Bits
+    exits: Ints
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Snapshot:
+    """Immutable, and shared by any number of matchers. Its fields are internal."""
+
+    rules: tuple[Rule, ...]
+    warm: Mapping[str, tuple[WarmMask, ...]] = field(default_factory=dict)  # by vocabulary fingerprint
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return tuple(dict.fromkeys(edge.symbol for rule in self.rules for edges in rule.edges for edge in edges))
+
+    @cached_property
+    def special_names(self) -> frozenset[str]:
+        return frozenset(symbol.name for symbol in self.symbols if isinstance(symbol, Special))
+
+    @cached_property
+    def size(self) -> int:
+        """An estimate of the bytes that the rules take in memory."""
+        automata = sum(1500 + len(symbol.automaton.data) for symbol in self.symbols if isinstance(symbol, Lexeme))
+        return automata + 200 * sum(len(rule.edges) for rule in self.rules)
+
+    def to_bytes(self) -> bytes:
+        symbols = _number(self.symbols)
+        automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
+        payload = msgpack.packb(
+            {
+                "automata": [automaton.data for automaton in automata],
+                "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
+                "rules": [_pack_rule(rule, symbols) for rule in self.rules],
+                "warm": {
+                    fingerprint: [(mask.situation, mask.inside.tobytes(), mask.exits.tobytes()) for mask in masks]
+                    for fingerprint, masks in self.warm.items()
+                },
+            }
+        )
+        return _HEADER + hashlib.sha256(payload).digest() + payload
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        check_seal(data)
+        try:
+            fields = msgpack.unpackb(data[_PAYLOAD:], use_list=False)
+            automata = [Automaton(words) for words in fields["automata"]]
+            symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
+            rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
+            warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
+            _below(0, len(rules))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise SnapshotError(f"the snapshot is malformed: {error}") from None
+        return cls(rules, warm)
+
+
+def check_seal(data: bytes) -> None:
+    """Raise unless these are the undamaged bytes of a snapshot in this format. Much cheaper than loading them."""
+    if data[: len(_MAGIC)] != _MAGIC:
+        raise SnapshotError("these bytes are not a snapshot")
+    if data[: len(_HEADER)] != _HEADER:
+        raise SnapshotError(f"the snapshot is not of format version {FORMAT_VERSION}; compile it again")
+    if hashlib.sha256(data[_PAYLOAD:]).digest() != data[len(_HEADER) : _PAYLOAD]:
+        raise SnapshotError("the snapshot is damaged: its checksum does not match")
+
+
+def _number(entries: Iterable[_Entry]) -> dict[_Entry, int]:
+    return {entry: index for index, entry in enumerate(dict.fromkeys(entries))}
+
+
+def _below(index: Any, end: int) -> int:
+    if type(index) is not int or not 0 <= index < end:
+        raise ValueError(f"{index!r} is out of range")
+    return index
+
+
+def _pack_bounds(bounds: Bounds | None) -> Any:
+    return bounds and (bounds.least, bounds.most, bounds.loop, bounds.slack.tobytes())
+
+
+def _unpack_bounds(packed: Any, states: int) -> Bounds | None:
+    if packed is None:
+        return None
+    least, most, loop, words = packed
+    slack = np.frombuffer(words, np.int32).reshape(-1, states)
+    return Bounds(_below(least, UNBOUNDED), _below(most, UNBOUNDED + 1), slack, _below(loop, len(slack)))
+
+
+def _pack_symbol(symbol: Symbol, automata: Mapping[Automaton, int]) -> Any:
+    match symbol:
+        case Lexeme(automaton, length, taken):
+            return automata[automaton], _pack_bounds(length), None if taken is None else sorted(taken)
+        case Special(name):
+            return name
+        case Call(rule):
+            return rule
+    return None
+
+
+def _unpack_symbol(packed: Any, automata: list[Automaton], rules: int) -> Symbol:
+    if packed is None:
+        return None
+    if isinstance(packed, str):
+        return Special(packed)
+    if isinstance(packed, int):
+        return Call(_below(packed, rules))
+    index, length, taken = packed
+    automaton = automata[_below(index, len(automata))]
+    texts = None if taken is None else frozenset(b"" + text for text in taken)
+    return Lexeme(automaton, _unpack_bounds(length, len(automaton)), texts)
+
+
+def _pack_rule(rule: Rule, symbols: Mapping[Symbol, int]) -> Any:
+    table = [(node, symbols[edge.symbol], *edge[1:]) for node, edges in enumerate(rule.edges) for edge in edges]
+    words = np.array(table, np.int32).tobytes()
+    return len(rule.edges), words, sorted(rule.finals), _pack_bounds(rule.count), sorted(rule.required)
+
+
+def _unpack_rule(packed: Any, symbols: list[Symbol]) -> Rule:
+    nodes, words, finals, count, required = packed
+    table = np.frombuffer(words, np.int32).reshape(-1, _EDGE_COLUMNS).tolist()
+    edges: list[list[Edge]] = [[] for _ in range(_below(nodes - 1, len(table) + 1) + 1)]
+    for source, symbol, target, ticks, mark, closes in table:
+        edge = Edge(symbols[_below(symbol, len(symbols))], _below(target, nodes), bool(ticks), mark, bool(closes))
+        edges[_below(source, nodes)].append(edge)
+    return Rule(tuple(map(tuple, edges)), frozenset(finals), _unpack_bounds(count, nodes), frozenset(required))
+
+
+def _unpack_warm(situation: Any, inside: bytes, exits: bytes) -> WarmMask:
+    digest, state, need, room = situation
+    key = b"" + digest, int(state), int(need), int(room)
+    return WarmMask(key, np.frombuffer(inside, np.uint32), np.frombuffer(exits, np.int32))
