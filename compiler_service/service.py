@@ -1,0 +1,45 @@
+"""Puts the compiler service together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from aiohttp import web
+from alembic.util import CommandError
+from sqlalchemy import URL
+from sqlalchemy.exc import SQLAlchemyError
+
+from compiler_service.publisher import Publisher
+from compiler_service.registry.api import RegistryApi
+from compiler_service.registry.catalog import Catalog
+from compiler_service.registry.store import Store
+from compiler_service.workers import WorkerLostError, Workers
+from shared.serving import StartupError
+
+
+@asynccontextmanager
+async def compiler_service(
+    *, data_dir: Path, link: str, database_url: str | None = None, workers: int = 4
+) -> AsyncIterator[web.Application]:
+    async with AsyncExitStack() as stack:
+        store = _open_store(data_dir, database_url)
+        stack.callback(store.close)
+        pool = Workers(workers)
+        stack.push_async_callback(pool.stop)
+        catalog = Catalog(store, pool)
+        stack.push_async_callback(Publisher(catalog, link).stop)
+        try:
+            await pool.start()
+        except WorkerLostError as error:
+            raise StartupError(str(error)) from None
+        yield RegistryApi(catalog).application()
+
+
+def _open_store(data_dir: Path, url: str | None) -> Store:
+    try:
+        if url is None:
+            data_dir.mkdir(parents=True, exist_ok=True)
+        return Store(url or URL.create("sqlite", database=str(data_dir / "registry.db")))
+    except (OSError, ImportError, SQLAlchemyError, CommandError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"cannot open the registry's database: {cause}") from None

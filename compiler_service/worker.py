@@ -1,0 +1,52 @@
+"""The program that a compile worker runs: take a job, answer with a snapshot's bytes or a `GrammarError`."""
+
+import json
+import os
+import resource
+from contextlib import suppress
+from functools import lru_cache
+
+from compiler_service import limits, warming
+from compiler_service.compiler import lower
+from compiler_service.errors import GrammarError
+from compiler_service.workers import Job
+from shared.child import Parent
+from shared.plan import Options, Source
+from shared.snapshot import Snapshot
+from shared.vocabulary import Vocabulary
+
+_vocabulary = lru_cache(maxsize=4)(Vocabulary.from_bytes)
+
+
+def work(job: Job) -> bytes:
+    if job.compiled is not None:
+        snapshot = Snapshot.from_bytes(job.compiled)
+    else:
+        source = json.loads(job.source.text) if job.source.kind == "json_schema" else job.source.text
+        references = {uri: json.loads(text) for uri, text in job.references.items()}
+        snapshot = lower(source, job.source.kind, job.options, references)
+    if job.vocabulary is not None:
+        snapshot = warming.warm(snapshot, _vocabulary(job.vocabulary), job.warm_masks)
+    return snapshot.to_bytes()
+
+
+def main() -> None:
+    parent = Parent()
+    # One small job loads the kernels, so that no real job spends its time limit on that.
+    letters = Vocabulary([b"", b"a"], [0]).to_bytes()
+    work(Job(Source.of_schema({"maxLength": 1}), Options(), vocabulary=letters, warm_masks=1))
+    os.nice(5)  # A decoder on the same machine comes first.
+    with suppress(ValueError):  # Not every system lets this be set.
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.WORKER_BYTES, limits.WORKER_BYTES))
+    parent.send(None)
+    while True:
+        try:
+            parent.send(work(parent.inbox.get()))
+        except GrammarError as error:
+            parent.send(error)
+        except MemoryError:
+            parent.send(GrammarError(f"the grammar is past the limit of {limits.WORKER_BYTES >> 20:,} MiB to compile"))
+
+
+if __name__ == "__main__":
+    main()

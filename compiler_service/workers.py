@@ -1,0 +1,85 @@
+"""A pool of compile workers. One that overruns its time, or dies, costs only the job that it held."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from compiler_service import limits
+from compiler_service.errors import GrammarError
+from shared.child import Child
+from shared.plan import Options, Source
+from shared.tasks import Background
+
+_PATIENCE = 0.5  # Seconds that a job waits for a busy worker before another is started.
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    options: Options
+    references: dict[str, str] = field(default_factory=dict)  # The text of other schemas, by URI.
+    compiled: bytes | None = None  # The source's snapshot, if only warming is left to do.
+    vocabulary: bytes | None = None
+    warm_masks: int = 0
+
+
+class WorkerLostError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("a compile worker ended unexpectedly")
+
+
+class Workers:
+    """Starts with one worker and grows to `most` as jobs wait."""
+
+    def __init__(self, most: int, seconds: float = limits.WORKER_SECONDS) -> None:
+        self._most = most
+        self._seconds = seconds
+        self._children: set[Child] = set()
+        self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
+        self._background = Background()
+        self._starting: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        child = await Child.start("compiler_service.worker", {"OPENBLAS_NUM_THREADS": "1"})
+        self._children.add(child)
+        try:
+            await child.receive()
+        except EOFError:
+            await self._discard(child)
+            raise WorkerLostError from None
+        self._idle.put_nowait(child)
+
+    async def stop(self) -> None:
+        await self._background.stop()
+        await asyncio.gather(*map(self._discard, list(self._children)))
+
+    async def run(self, job: Job) -> bytes:
+        child = await self._take()
+        child.send(job)
+        try:
+            outcome: bytes | GrammarError = await asyncio.wait_for(child.receive(), self._seconds)
+        except BaseException as error:
+            await self._discard(child)
+            if isinstance(error, TimeoutError):
+                raise GrammarError(f"the grammar is past the limit of {self._seconds:g} seconds to compile") from None
+            raise WorkerLostError() if isinstance(error, EOFError) else error from None
+        self._idle.put_nowait(child)
+        if isinstance(outcome, GrammarError):
+            raise outcome
+        return outcome
+
+    async def _take(self) -> Child:
+        while True:
+            try:
+                async with asyncio.timeout(_PATIENCE):
+                    child = await self._idle.get()
+            except TimeoutError:
+                if len(self._children) < self._most and (self._starting is None or self._starting.done()):
+                    self._starting = self._background.start(self.start())
+                continue
+            if child.is_alive:
+                return child
+            await self._discard(child)
+
+    async def _discard(self, child: Child) -> None:
+        self._children.discard(child)
+        await child.kill()
