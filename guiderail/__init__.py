@@ -1,0 +1,1 @@
+"""Guiderail: an LLM server whose replies fit a schema."""

@@ -53,7 +53,9 @@ class Item:
     place: Place
 
 
-Thread = tuple[Item, int, int, bytes]  # An item being read: its automaton's state, its length, and its text if distinct.
+Thread = tuple[
+    Item, int, int, bytes
+]  # An item being read: its automaton's state, its length, and its text if distinct.
 Ending = tuple[Item, bytes]  # An item that has been read, and its text if that is to be remembered.
 
 

@@ -101,7 +101,9 @@ class Reaches:
         slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (_NO_SLACK, 0)
         trie, (_, state, need, room) = self._trie, situation
         avoid = np.array(shunned, np.int32)
-        return _walk(trie.nodes, trie.tokens, start.nodes, avoid, lexeme.automaton.words, state, slack, loop, need, room)
+        return _walk(
+            trie.nodes, trie.tokens, start.nodes, avoid, lexeme.automaton.words, state, slack, loop, need, room
+        )
 
     def _reach(self, inside: Ints | Bits, exits: Ints) -> Reach:
         nodes, next_bytes = _branching(self._trie.nodes, exits)

@@ -64,7 +64,9 @@ class Algebra:
                 case "allOf":
                     yield from self._branches(schema, keywords, keyword)
                 case "anyOf":
-                    yield tuple(dict.fromkeys(s for branch in self._branches(schema, keywords, keyword) for s in branch))
+                    yield tuple(
+                        dict.fromkeys(s for branch in self._branches(schema, keywords, keyword) for s in branch)
+                    )
                 case _ if keyword in _UNENFORCED or (keyword == "if" and contents.keys() & {"then", "else"}):
                     raise GrammarError(f"'{keyword}' is not supported", schema.at(keyword))
 

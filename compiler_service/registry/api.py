@@ -104,7 +104,9 @@ class RegistryApi:
 
     async def _bare_schema(self, request: web.Request) -> web.Response:
         source = (await self._schema(await self._addressed(request))).source
-        return web.Response(text=source.text, content_type=_MEDIA_TYPE if source.kind == "json_schema" else "text/plain")
+        return web.Response(
+            text=source.text, content_type=_MEDIA_TYPE if source.kind == "json_schema" else "text/plain"
+        )
 
     async def _schema_by_id(self, request: web.Request) -> web.Response:
         if (schema_id := parse_id(request.match_info["id"])) is None:
@@ -123,7 +125,9 @@ class RegistryApi:
 
     async def _describe(self, version: Version) -> web.Response:
         schema = await self._schema(version)
-        return _reply({"subject": version.subject, "version": version.version, "id": schema.id, **_fields(schema.source)})
+        return _reply(
+            {"subject": version.subject, "version": version.version, "id": schema.id, **_fields(schema.source)}
+        )
 
 
 def _fields(source: Source) -> dict[str, str]:

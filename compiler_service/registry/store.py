@@ -73,7 +73,9 @@ class Store:
 
     def schema(self, name: int | str) -> StoredSchema:
         """By id, or by digest."""
-        for row in self._rows(select(schemas).where((schemas.c.id if isinstance(name, int) else schemas.c.digest) == name)):
+        for row in self._rows(
+            select(schemas).where((schemas.c.id if isinstance(name, int) else schemas.c.digest) == name)
+        ):
             return StoredSchema(row.id, Source(kind=row.kind, text=row.source))
         raise NotFoundError("schema", name)
 
@@ -108,7 +110,9 @@ class Store:
 
 def _add_version(connection: Connection, subject: str, source: Source, digest: str) -> int:
     subject_id = _row_id(connection, subjects, subjects.c.name == subject, name=subject)
-    schema_id = _row_id(connection, schemas, schemas.c.digest == digest, digest=digest, kind=source.kind, source=source.text)
+    schema_id = _row_id(
+        connection, schemas, schemas.c.digest == digest, digest=digest, kind=source.kind, source=source.text
+    )
     ours = versions.c.subject_id == subject_id
     # The number is read first, so that a version added after either read makes the insert fail.
     number: int = 1 + (connection.scalar(select(func.max(versions.c.version)).where(ours)) or 0)

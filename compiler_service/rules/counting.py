@@ -24,7 +24,9 @@ def count_bounds(rule: Rule, least: int, most: int) -> Bounds:
     return _bounds(len(rule.edges), links, rule.finals, least, most)
 
 
-def _bounds(states: int, links: Iterable[tuple[int, int, bool]], finals: Iterable[int], least: int, most: int) -> Bounds:
+def _bounds(
+    states: int, links: Iterable[tuple[int, int, bool]], finals: Iterable[int], least: int, most: int
+) -> Bounds:
     limits.LOWER_BOUND.check(least)
     # States are numbered away from the start, so this order carries values back from the ends in few sweeps.
     table = np.array(sorted(links, reverse=True), np.int32).reshape(-1, 3)

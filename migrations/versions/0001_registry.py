@@ -28,7 +28,9 @@ def upgrade() -> None:
     op.create_table(
         "versions",
         sa.Column("sequence", sa.Integer),
-        sa.Column("subject_id", sa.Integer, sa.ForeignKey("subjects.id", name="fk_versions_subject_id"), nullable=False),
+        sa.Column(
+            "subject_id", sa.Integer, sa.ForeignKey("subjects.id", name="fk_versions_subject_id"), nullable=False
+        ),
         sa.Column("version", sa.Integer, nullable=False),
         sa.Column("schema_id", sa.Integer, sa.ForeignKey("schemas.id", name="fk_versions_schema_id"), nullable=False),
         sa.PrimaryKeyConstraint("sequence", name="pk_versions"),

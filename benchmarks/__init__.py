@@ -1,0 +1,1 @@
+"""Programs that measure servers. See docs/benchmarks.md."""

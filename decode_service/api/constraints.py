@@ -1,0 +1,104 @@
+"""Finds the one constraint in a body, under any of its names. Whatever asks for one is enforced or refused."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from decode_service.api.bodies import Body
+from decode_service.api.errors import ApiError, unsupported
+from decode_service.grammars.plans import Constraint
+from shared.plan import REGISTRY_SCHEME, Kind, Options, Source, escape_surrogates
+from shared.validation import parse_json
+
+_STRICT_TASKS = ("extract", "route", "tool_args")
+# Top-level fields of vLLM and SGLang, each with the key of `structured_outputs` that it stands for.
+_SYNONYMS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "gbnf",
+}
+# Fields that cannot be honoured, each with the values under which it asks for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_whitespace_pattern": (),
+    "on_budget": ("cut",),
+    "relaxed_fields": ([],),
+    "schema_in_prompt": (False,),
+    "structural_tag": (),
+    "suffix": ("",),
+    "tail": (),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+
+
+def constraint_of(body: Body) -> Constraint | None:
+    for name, harmless in _UNSUPPORTED.items():
+        is_disabled = name == "tools" and body.others.get("tool_choice") == "none"
+        if name in body.others and body.others[name] not in harmless and not is_disabled:
+            raise unsupported(name)
+    asked = list(_asked(body))
+    if len(asked) > 1:
+        raise ApiError(f"a request takes one constraint, but this has {asked[0][0]} and {asked[1][0]}", asked[1][0])
+    if body.task_kind == "mixed":
+        raise ApiError("task_kind 'mixed' is not supported", "task_kind", code="unsupported_parameter")
+    if body.task_kind is not None and (body.task_kind in _STRICT_TASKS) != bool(asked):
+        raise ApiError(f"task_kind '{body.task_kind}' {'takes no' if asked else 'needs a'} constraint", "task_kind")
+    if not asked:
+        return None
+    options = body.structured_outputs.model_dump(include=set(Options.model_fields), exclude_none=True)
+    return Constraint(_grammar(*asked[0]), Options(**options))
+
+
+def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
+    """Each constraint's field, form and value."""
+    form = body.response_format
+    if form and form.type == "json_object":
+        yield "response_format", "json_object", True
+    elif form and form.type == "json_schema":
+        if form.json_schema is None:
+            raise ApiError("response_format.json_schema is required", "response_format.json_schema")
+        yield "response_format", "json", form.json_schema.content
+    for name, value in body.structured_outputs:
+        if value is not None and name not in Options.model_fields and (value or name != "json_object"):
+            key = name.removesuffix("_schema")
+            yield f"structured_outputs.{key}", key, value
+    for name, key in _SYNONYMS.items():
+        if name in body.others:
+            yield name, key, body.others[name]
+
+
+def _grammar(param: str, form: str, value: Any) -> Source | str:
+    if form in ("json", "json_object"):
+        return _schema(param, value if form == "json" else {"type": "object"})
+    if form == "choice":
+        if not (isinstance(value, list) and value and all(isinstance(option, str) for option in value)):
+            raise ApiError(f"{param} must be a list of at least one string", param)
+        form, value = "regex", "|".join(map(re.escape, value))
+    if not isinstance(value, str):
+        raise ApiError(f"{param} must be a string", param)
+    text = escape_surrogates(value)
+    if form == "registry":
+        return text.removeprefix(REGISTRY_SCHEME)
+    kind: Kind = (
+        "regex" if form == "regex" else "gbnf" if form == "gbnf" or (form == "grammar" and "::=" in text) else "lark"
+    )
+    return Source(kind=kind, text=text)
+
+
+def _schema(param: str, schema: Any) -> Source | str:
+    try:
+        schema = parse_json(schema) if isinstance(schema, str) else schema
+        source = Source.of_schema(schema)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the schema in {param} is not valid JSON: {error}", param) from None
+    match schema:
+        case {"$ref": str(target), **rest} if not rest and target.startswith(REGISTRY_SCHEME) and "#" not in target:
+            return escape_surrogates(target).removeprefix(REGISTRY_SCHEME)
+    return source

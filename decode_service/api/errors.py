@@ -1,0 +1,45 @@
+"""Every failure, in OpenAI's error shape."""
+
+import logging
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from decode_service.grammars.link import RefusedError
+
+_REFUSALS = {"invalid_grammar": 400, "grammar_not_found": 404, "compiler_unavailable": 503}
+_log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def unsupported(param: str) -> ApiError:
+    """For a field that would change the reply, and so must not be ignored."""
+    return ApiError(f"{param} is not supported", param, code="unsupported_parameter")
+
+
+@web.middleware
+async def as_openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        failure = error
+    except RefusedError as error:
+        failure = ApiError(str(error), status=_REFUSALS[error.reason], code=error.reason)
+    except web.HTTPError as error:
+        failure = ApiError(error.text or error.reason, status=error.status)
+    except Exception:
+        _log.exception("%s %s failed", request.method, request.path)
+        failure = ApiError("the server failed; its log has the cause", status=500)
+    return web.json_response(failure.body(), status=failure.status)

@@ -1,0 +1,28 @@
+"""Turns a reply's bytes into text that is safe to send: whole characters, and nothing that may become a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+
+    def push(self, data: bytes) -> str:
+        text = self._held + self._decoder.decode(data)
+        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = next(
+            (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """What was held back. A character that the last token left unfinished is dropped."""
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,1 @@
+"""Turns requests into tokens. It knows no HTTP, and only `engine` itself touches the model."""

@@ -1,0 +1,150 @@
+"""Owns the KV pool's slots, one per token, and keeps those of finished work in a radix tree for reuse.
+
+Every slot is in exactly one state: free; evictable, in a node that no lease holds; or in use, in a held node or private
+to a lease. A lease holds its whole path, so a node is released no later than its parent, and the node that was released
+longest ago is always a leaf.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shared.jit import Ints
+
+_NO_SLOTS: Ints = np.zeros(0, np.int32)
+
+
+@dataclass(eq=False)
+class Node:
+    salt: str
+    tokens: Sequence[int]
+    slots: Ints
+    parent: "Node | None"
+    children: dict[tuple[str, int], "Node"] = field(default_factory=dict)
+    holders: int = 0
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.salt, self.tokens[0]
+
+
+@dataclass(eq=False)
+class Lease:
+    """A request's slots, in the order of its tokens. The first `shared` are the tree's, down to `node`."""
+
+    salt: str = ""  # Only leases with equal salts share anything.
+    slots: Ints = field(default_factory=lambda: _NO_SLOTS)
+    shared: int = 0
+    node: Node | None = None
+
+
+class RadixCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.free = capacity
+        self.evictable = 0
+        self._stack = np.arange(capacity, dtype=np.int32)[::-1].copy()  # The first `free` of these are free.
+        self._root = Node("", (), _NO_SLOTS, None)
+        self._released: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.free + self.evictable
+
+    def grow(self, lease: Lease, count: int) -> None:
+        """Give a lease private slots, evicting if need be."""
+        assert count <= self.available
+        while self.free < count:
+            self._evict(count - self.free)
+        self.free -= count
+        lease.slots = np.concatenate([lease.slots, self._stack[self.free : self.free + count][::-1]])
+
+    def truncate(self, lease: Lease, length: int) -> None:
+        """Take back the private slots past `length`."""
+        assert length >= lease.shared
+        self._give_back(lease.slots[length:])
+        lease.slots = lease.slots[:length]
+
+    def share(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """Use the tree's slots for as many of the lease's tokens as it has, and hand it those that it lacks.
+
+        The lease grows if the tree reaches further. Slots handed over must be filled before any other row reads them.
+        """
+        node = lease.node or self._root
+        while lease.shared < len(tokens):
+            start, end = lease.shared, min(len(lease.slots), len(tokens))
+            child = node.children.get((lease.salt, tokens[start]))
+            if child is not None:
+                child = self._common_part(child, tokens[start : start + len(child.tokens)])
+                end = start + len(child.tokens)
+                self._give_back(lease.slots[start:end])
+                lease.slots = np.concatenate([lease.slots[:start], child.slots, lease.slots[end:]])
+                self._hold(child)
+            elif start < end:
+                child = Node(lease.salt, tokens[start:end], lease.slots[start:end].copy(), node, holders=1)
+                node.children[child.key] = child
+            else:
+                break
+            lease.node, lease.shared, node = child, end, child
+
+    def release(self, lease: Lease) -> None:
+        self.truncate(lease, lease.shared)
+        for node in _path(lease.node):
+            node.holders -= 1
+            if not node.holders:
+                self._released[node] = None
+                self.evictable += len(node.slots)
+        lease.slots, lease.shared, lease.node = _NO_SLOTS, 0, None
+
+    def audit(self, leases: Sequence[Lease]) -> None:
+        """Recount everything, given all live leases, and raise if the books do not balance."""
+        nodes = list(self._root.children.values())
+        for node in nodes:
+            nodes += node.children.values()
+        held = [node for lease in leases for node in _path(lease.node)]
+        assert all(node.holders == held.count(node) for node in nodes)
+        assert set(self._released) == set(nodes) - set(held)
+        assert self.evictable == sum(len(node.slots) for node in self._released)
+        owned = [node.slots for node in nodes] + [lease.slots[lease.shared :] for lease in leases]
+        assert sorted(np.concatenate([self._stack[: self.free], *owned])) == list(range(self.capacity))
+
+    def _common_part(self, node: Node, tokens: Sequence[int]) -> Node:
+        """The node, or a new parent split off it, with just the tokens that both start with."""
+        if node.tokens == tokens:
+            return node
+        count = next((index for index, token in enumerate(tokens) if token != node.tokens[index]), len(tokens))
+        assert node.parent is not None
+        upper = Node(node.salt, node.tokens[:count], node.slots[:count], node.parent, holders=node.holders)
+        node.parent.children[upper.key] = upper
+        node.tokens, node.slots, node.parent = node.tokens[count:], node.slots[count:], upper
+        upper.children[node.key] = node
+        return upper
+
+    def _hold(self, node: Node) -> None:
+        if not node.holders:
+            self._released.pop(node, None)
+            self.evictable -= len(node.slots)
+        node.holders += 1
+
+    def _evict(self, count: int) -> None:
+        """Free up to `count` slots from the end of the leaf that has been unused for longest."""
+        leaf = next(iter(self._released))
+        keep = max(len(leaf.slots) - count, 0)
+        if not keep:
+            assert leaf.parent is not None
+            del self._released[leaf], leaf.parent.children[leaf.key]
+        self._give_back(leaf.slots[keep:])
+        self.evictable -= len(leaf.slots) - keep
+        leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
+
+    def _give_back(self, slots: Ints) -> None:
+        self._stack[self.free : self.free + len(slots)] = slots[::-1]
+        self.free += len(slots)
+
+
+def _path(node: Node | None) -> Iterator[Node]:
+    while node is not None and node.parent is not None:
+        yield node
+        node = node.parent

@@ -1,0 +1,1 @@
+"""The arithmetic of a forward pass on a CPU."""

@@ -1,0 +1,82 @@
+"""A float32 matrix product that keeps bfloat16 weights as they are, and widens them as it reads them.
+
+Widening is a shift, and exact. The result is that of float32 weights, for half of the memory and half of its traffic,
+which is what bounds a step of few rows. Each output is summed in one fixed order, whatever else is in the batch.
+
+Weights are packed in panels of `PANEL` outputs. For each input, a panel has one vector of 32-bit words, which hold the
+first half of its outputs in their low bits and the second half in their high bits.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from decode_service.kernels.simd import FLOATS, LANES, TILE_ROWS, WORDS, emit_address, emit_call, emit_fma, emit_splat
+from shared.jit import Floats, kernel
+
+PANEL = 2 * LANES
+_BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels pass by.
+
+
+def pack(weight: torch.Tensor) -> NDArray[np.int32]:
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
+    panels = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
+    return panels.view(torch.int32).squeeze(-1).numpy()
+
+
+@kernel(parallel=True)
+def multiply(x: Floats, panels: NDArray[np.int32], out: Floats) -> None:
+    """`out = x @ weight.T`, where `out` has a column for every output of every panel."""
+    for first in range(0, len(x), _BLOCK_ROWS):
+        last = min(first + _BLOCK_ROWS, len(x))
+        for panel in prange(len(panels)):
+            for row in range(first, last, TILE_ROWS):
+                _tile(x, panels, out, row, min(last - row, TILE_ROWS), panel)
+
+
+@intrinsic
+def _tile(_: Any, x: Any, panels: Any, out: Any, row: Any, rows: Any, panel: Any) -> Any:
+    """Multiply up to `TILE_ROWS` rows by one panel. There is a loop for each count of rows."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        x_array, panel_array, out_array, first, count, index = arguments
+        inputs = builder.extract_value(context.make_array(x)(context, builder, x_array).shape, 1)
+        outputs = builder.extract_value(context.make_array(out)(context, builder, out_array).shape, 1)
+        source = emit_address(context, builder, x, x_array, builder.mul(first, inputs))
+        weights = emit_address(
+            context, builder, panels, panel_array, builder.mul(builder.mul(index, inputs), index.type(LANES))
+        )
+        corner = builder.add(builder.mul(first, outputs), builder.mul(index, index.type(PANEL)))
+        target = emit_address(context, builder, out, out_array, corner)
+        for height in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", count, count.type(height))):
+                sums = _emit_sums(builder, height, source, builder.bitcast(weights, WORDS.as_pointer()), inputs)
+                for offset, pair in enumerate(sums):
+                    line = builder.gep(target, [builder.mul(outputs, outputs.type(offset))])
+                    for half, value in enumerate(pair):
+                        address = builder.gep(builder.bitcast(line, FLOATS.as_pointer()), [outputs.type(half)])
+                        builder.store(builder.load(value), address, align=4)
+
+    return types.void(x, panels, out, types.intp, types.intp, types.intp), generate
+
+
+def _emit_sums(builder: Any, height: int, source: Any, weights: Any, inputs: Any) -> list[list[Any]]:
+    sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in range(height)]
+    lines = [builder.gep(source, [builder.mul(inputs, inputs.type(offset))]) for offset in range(height)]
+    with cgutils.for_range(builder, inputs) as loop:
+        words = builder.load(builder.gep(weights, [loop.index]), align=4)
+        # Fetch the next panel while this one is worked on. A prefetch past the end is harmless.
+        ahead = builder.bitcast(builder.gep(weights, [builder.add(loop.index, inputs)]), cgutils.voidptr_t)
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(ir.IntType(32), (0, 2, 1)))
+        halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
+        for line, pair in zip(lines, sums, strict=True):
+            value = emit_splat(builder, builder.load(builder.gep(line, [loop.index])))
+            for half, running in zip(halves, pair, strict=True):
+                builder.store(emit_fma(builder, value, builder.bitcast(half, FLOATS), builder.load(running)), running)
+    return sums

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and runs it over a packed batch."""

@@ -1,0 +1,3 @@
+from guiderail.cli import app
+
+app(prog_name="guiderail")

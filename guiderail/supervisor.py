@@ -1,0 +1,67 @@
+"""Runs the two services for `guiderail serve`. They start together and end together.
+
+Only a compiler that was killed is started again, since the decoder can serve known grammars in the meantime.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+
+_SUPERVISED = "GUIDERAIL_SUPERVISED"
+_GRACE_SECONDS = 5
+_log = logging.getLogger(__name__)
+
+
+def run(settings: Mapping[str, str]) -> int:
+    """Returns the exit status. `settings` are `GUIDERAIL_*` variables."""
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    with tempfile.TemporaryDirectory(prefix="guiderail-") as folder:  # Only this user can reach a socket in it.
+        environment = {**os.environ, **settings, "GUIDERAIL_LINK": f"ipc://{folder}/link", _SUPERVISED: "1"}
+        compiler, decoder = _start("compiler", environment), _start("decode", environment)
+        try:
+            while not stopping.is_set():
+                if decoder.poll() is not None or (compiler.poll() or 0) > 0:
+                    return 1
+                if compiler.returncode is not None:
+                    _log.warning("the compiler was stopped; starting it again")
+                    compiler = _start("compiler", environment)
+                time.sleep(0.1)
+            return 0
+        finally:
+            _stop(decoder, compiler)
+
+
+def end_with_supervisor() -> None:
+    """In a supervised service, stop when standard input closes, as it does even if the supervisor is killed."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if os.environ.pop(_SUPERVISED, None):
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _start(command: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    # A session of its own keeps the terminal's Ctrl-C away from it, so that it is stopped once and in order.
+    arguments = [sys.executable, "-P", "-m", "guiderail", command]
+    return subprocess.Popen(arguments, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _stop(*services: subprocess.Popen[bytes]) -> None:
+    for service in services:
+        service.terminate()
+    for service in services:
+        try:
+            service.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            service.kill()
+            service.wait()
