@@ -17,7 +17,7 @@ class Limit(NamedTuple):
 SOURCE = Limit(16 << 20, "characters of source")
 JSON_DEPTH = Limit(200, "levels of JSON nesting")
 COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
-ALTERNATIVES = Limit(20_000, "alternatives for one value")
+ALTERNATIVES = Limit(100_000, "alternatives for one value")
 MERGES = Limit(500_000, "merges of subschemas")
 NUMBER_DIGITS = Limit(400, "digits in a numeric bound")
 RULES = Limit(100_000, "rules")

@@ -44,7 +44,7 @@ class Publisher:
             self._socket.bind(endpoint)
         except zmq.ZMQError as error:
             self._socket.close()
-            raise StartupError(f"cannot bind the link to {endpoint}: {zmq.strerror(error.errno)}") from None
+            raise StartupError(f"cannot bind the link to {endpoint}: {error.strerror}") from None
         catalog.listeners.append(self._announce)
         self._background.start(self._listen())
 

@@ -32,7 +32,7 @@ class Bounds:
         return count if count >= self.least and self.most == UNBOUNDED else count + 1
 
     def outlook(self, count: int, horizon: int) -> tuple[int, int]:
-        """What is still needed and what still fits, in one form for all counts that `horizon` steps cannot tell apart."""
+        """What is still needed and what still fits, alike for all counts that `horizon` steps cannot tell apart."""
         need, room = max(self.least - count, 0), self.most - count
         if room >= max(need, horizon) + self._most_slack:
             room = UNBOUNDED

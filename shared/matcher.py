@@ -1,7 +1,7 @@
 """Follows one reply through a snapshot, token by token.
 
-Its state is immutable: the lexemes being read, and the parser's row if one has just ended. `copy.copy` therefore forks a
-matcher in constant time, and keeping a copy is how to roll back.
+Its state is immutable: the lexemes being read, and the parser's row if one has just ended. `copy.copy` therefore forks
+a matcher in constant time, and keeping a copy is how to roll back.
 """
 
 from shared.automaton import ACCEPTS, DEAD, TICKS

@@ -6,7 +6,7 @@ costs time and never correctness: a matcher's own items keep alive all that they
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -117,7 +117,7 @@ def _remember(place: Place, text: bytes) -> Place:
 
 def _close(
     rules: tuple[Rule, ...], seeds: list[Place]
-) -> tuple[dict[int, list[Place]], Iterable[tuple[Lexeme | Special, Place]], bool]:
+) -> tuple[dict[int, list[Place]], Collection[tuple[Lexeme | Special, Place]], bool]:
     """Follow all that reads no text. Gives the calls made, the symbols to read next, and whether the text may end."""
     callers: dict[int, list[Place]] = defaultdict(list)
     reads: dict[tuple[Lexeme | Special, Place], None] = {}

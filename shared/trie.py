@@ -29,7 +29,7 @@ class Trie:
 
     def text(self, node: int) -> bytes:
         """The bytes on the path to a node."""
-        return self._texts[self.nodes[node, FIRST]][: self.nodes[node, DEPTH]]
+        return self._texts[int(self.nodes[node, FIRST])][: self.nodes[node, DEPTH]]
 
     def tokens_from(self, node: int) -> Ints:
         """The tokens that end at a node or below it."""

@@ -15,6 +15,7 @@ from compiler_service.regex.lower import pattern_dfa
 
 Shapes = tuple[Shape, ...]
 
+_SHAPE_OF = {dict: Object, list: Array, str: String, int: Number, float: Number, bool: Constant, type(None): Constant}
 _UNENFORCED = ("oneOf", "not", "$dynamicRef", "$recursiveRef")
 
 
@@ -26,7 +27,9 @@ class Algebra:
 
     def shapes(self, schemas: AllOf) -> Shapes:
         """The values that all of the schemas accept."""
-        return reduce(self._intersection, map(self._shapes_of, schemas), ANYTHING)
+        shapes = reduce(self._intersection, map(self._shapes_of, schemas), ANYTHING)
+        # Constants are checked only now: their members may lead back to a schema that was still being read.
+        return tuple(shape for shape in shapes if not isinstance(shape, Constant) or self._admits(shape, shape.value))
 
     def _shapes_of(self, schema: Schema) -> Shapes:
         if schema not in self._read:
@@ -79,35 +82,28 @@ class Algebra:
         if ours is ANYTHING or theirs is ANYTHING:
             return theirs if ours is ANYTHING else ours
         by_type: dict[type, list[Any]] = defaultdict(list)
+        by_value: dict[Hashable, list[Any]] = defaultdict(list)
         for shape in theirs:
-            by_type[type(shape)].append(shape)
-        their_constants = {_identity(constant.value) for constant in by_type[Constant]}
+            (by_value[_identity(shape.value)] if isinstance(shape, Constant) else by_type[type(shape)]).append(shape)
         met: list[Shape] = []
         for shape in ours:
-            if not isinstance(shape, Constant):
-                self._spend(len(by_type[type(shape)]))
+            if isinstance(shape, Constant):
+                met += (
+                    Constant(shape.value, shape.within + other.within) for other in by_value[_identity(shape.value)]
+                )
+                met += (_narrowed(shape, other) for other in by_type[_SHAPE_OF[type(shape.value)]])
+            else:
                 met += (shape.meet(other) for other in by_type[type(shape)])
-                limits.ALTERNATIVES.check(len(met))
-            elif _identity(shape.value) in their_constants:
-                met.append(shape)
-        for constants, shapes in ((ours, theirs), (theirs, ours)):
-            typed = [shape for shape in shapes if not isinstance(shape, Constant)]
-            for constant in constants:
-                if isinstance(constant, Constant):
-                    met += self._admitted(constant, typed)
+                constants = (other for others in by_value.values() for other in others)
+                met += (_narrowed(other, shape) for other in constants if _SHAPE_OF[type(other.value)] is type(shape))
+            limits.ALTERNATIVES.check(len(met))
+        self._spend(len(met))
         return tuple(dict.fromkeys(met))
-
-    def _admitted(self, constant: Constant, shapes: list[Typed]) -> list[Constant]:
-        for shape in shapes:
-            if self._admits(shape, constant.value):
-                whole = isinstance(shape, Number) and shape.integer and isinstance(constant.value, float)
-                return [Constant(int(Decimal(repr(constant.value)))) if whole else constant]
-        return []
 
     def _admits(self, shape: Shape, value: Any) -> bool:
         match shape, value:
             case Constant(), _:
-                return _identity(shape.value) == _identity(value)
+                return _identity(shape.value) == _identity(value) and all(self._admits(s, value) for s in shape.within)
             case Number(), int() | float() if not isinstance(value, bool):
                 number = Decimal(repr(value))
                 within = shape.floor.holds(number) and shape.negated_floor.holds(number.copy_negate())
@@ -128,11 +124,20 @@ class Algebra:
 
     def _accepts(self, schemas: AllOf, value: Any) -> bool:
         self._spend(1)
-        return any(self._admits(shape, value) for shape in self.shapes(schemas))
+        return any(
+            self._admits(shape, value) for shape in reduce(self._intersection, map(self._shapes_of, schemas), ANYTHING)
+        )
 
     def _spend(self, merges: int) -> None:
         self._merges += merges
         limits.MERGES.check(self._merges)
+
+
+def _narrowed(constant: Constant, shape: Typed) -> Constant:
+    value = constant.value
+    if isinstance(shape, Number) and shape.integer and isinstance(value, float) and value.is_integer():
+        value = int(Decimal(repr(value)))
+    return Constant(value, (*constant.within, shape))
 
 
 def refuse_unenforced(shape: Typed) -> None:

@@ -57,7 +57,7 @@ class Keywords:
 
     def shapes(self) -> Iterator[Shape]:
         types = self._types()
-        by_type = {"object": self._object(), "array": self._array(), "string": self._string()}
+        by_type: dict[str, Shape] = {"object": self._object(), "array": self._array(), "string": self._string()}
         number = self._number(integer="number" not in types)
         yield from (shape for name, shape in by_type.items() if name in types)
         if "number" in types or "integer" in types:
@@ -97,7 +97,8 @@ class Keywords:
         if old_tuple and "prefixItems" in self._values:
             raise self.invalid("items", "a schema when it stands beside 'prefixItems'")
         first, rest = ("items", "additionalItems") if old_tuple else ("prefixItems", "items")
-        prefix = tuple((self._schema.child(first, index),) for index in range(len(self.get(first, list))))
+        indexes = range(len(self.get(first, list)))
+        prefix: tuple[AllOf, ...] = tuple((self._schema.child(first, index),) for index in indexes)
         others = self._subschema(rest)
         if not old_tuple and not self._schema.has_prefix_items:  # There, `items` holds for the first items too.
             prefix = tuple(item + others for item in prefix)

@@ -163,7 +163,7 @@ class _Lowering:
         return self._builder.literal(_spell(name)[1:])
 
     def _punctuation(self, template: str) -> Lexeme:
-        """In the template, `~` is a gap that only flexible whitespace fills, and `_` one where `json.dumps` has a space."""
+        """`~` is a gap that only flexible whitespace fills, and `_` one where `json.dumps` has a space."""
         if self._options.whitespace != "flexible":
             space = " " if self._options.whitespace == "spaced" else ""
             return self._builder.literal(template.replace("~", "").replace("_", space).encode())

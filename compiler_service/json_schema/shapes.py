@@ -28,6 +28,9 @@ class Size(NamedTuple):
         return self.least <= size <= self.most
 
 
+ANY_SIZE = Size()
+
+
 class Floor(NamedTuple):
     """A lower bound. An upper bound is the floor of the negated number. Of two floors, the greater is the tighter."""
 
@@ -50,7 +53,10 @@ class Unenforced(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """One value, provided that it also fits the shapes in `within`."""
+
     value: Any
+    within: tuple["Typed", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Number:
 
 @dataclass(frozen=True)
 class String:
-    length: Size = Size()
+    length: Size = ANY_SIZE
     patterns: tuple[str, ...] = ()
     unenforced: Unenforced | None = None
 
@@ -78,7 +84,7 @@ class String:
 
 @dataclass(frozen=True)
 class Array:
-    count: Size = Size()
+    count: Size = ANY_SIZE
     prefix: tuple[AllOf, ...] = ()
     rest: AllOf = ()
     unenforced: Unenforced | None = None

@@ -22,7 +22,8 @@ def dot(flags: int, *, ecma: bool) -> CharSet:
 
 def members(parts: Iterable[tuple[Any, Any]], flags: int, *, ecma: bool, negated: bool = False) -> CharSet:
     """The characters of a bracketed class, given as the parser's literals, ranges and categories."""
-    listed, named = [], []
+    listed: list[tuple[int, int]] = []
+    named: list[tuple[int, int]] = []
     for op, value in parts:
         match str(op):
             case "NEGATE":

@@ -87,14 +87,15 @@ class _Lowering:
                 for branch in value[1]:
                     self._nfa.skip(self.sequence(branch, start, flags), end)
             case "MAX_REPEAT" | "MIN_REPEAT":  # Laziness picks among matches; it does not change which texts match.
-                self._repeat(*value, start, end, flags)
+                self._repeat(value, start, end, flags)
             case "AT" if str(value) in _ANCHORS:
                 self._nfa.anchor(start, _ANCHORS[str(value)], end)
             case _:
                 raise GrammarError(f"the regex has {_UNENFORCED.get(op, op)}, which cannot be enforced")
         return end
 
-    def _repeat(self, least: int, most: int, body: Any, start: int, end: int, flags: int) -> None:
+    def _repeat(self, repetition: tuple[int, int, Any], start: int, end: int, flags: int) -> None:
+        least, most, body = repetition
         unbounded = most == _parser.MAXREPEAT
         for done in range(max(least, 1) if unbounded else most):
             if done >= least:

@@ -25,7 +25,7 @@ class Fields(BaseModel):
 class StructuredOutputs(Fields):
     model_config = ConfigDict(extra="forbid")  # An unknown key here could be a constraint.
 
-    json_schema: Schema | None = Field(None, alias="json")
+    json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = None

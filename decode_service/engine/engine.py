@@ -1,4 +1,4 @@
-"""One step: schedule, run, settle. Whatever goes wrong with one request's grammar or sampling fails that request alone."""
+"""One step: schedule, run, settle. A fault in one request's grammar or sampling fails that request alone."""
 
 import logging
 from collections.abc import Callable

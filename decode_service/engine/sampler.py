@@ -1,7 +1,7 @@
 """Picks one token from one row of logits.
 
-The order is: log-probabilities, penalties and bias, the grammar's mask, then temperature and the cut-offs. Randomness is
-a function of seed, choice and position alone, so batching, preemption and drafts cannot change a reply.
+The order is: log-probabilities, penalties and bias, the grammar's mask, then temperature and the cut-offs. Randomness
+is a function of seed, choice and position alone, so batching, preemption and drafts cannot change a reply.
 """
 
 import numpy as np

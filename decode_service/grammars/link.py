@@ -42,7 +42,7 @@ class Link:
             self._socket.connect(endpoint)
         except zmq.ZMQError as error:
             self._close()
-            raise StartupError(f"cannot connect the link to {endpoint}: {zmq.strerror(error.errno)}") from None
+            raise StartupError(f"cannot connect the link to {endpoint}: {error.strerror}") from None
         self._background.start(self._watch())
         self._background.start(self._listen())
 

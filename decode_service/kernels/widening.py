@@ -27,7 +27,7 @@ _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels p
 def pack(weight: torch.Tensor) -> NDArray[np.int32]:
     padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
     panels = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
-    return panels.view(torch.int32).squeeze(-1).numpy()
+    return np.asarray(panels.view(torch.int32).squeeze(-1).numpy())
 
 
 @kernel(parallel=True)

@@ -1,0 +1,172 @@
+"""The inference API of a served tiny model, through the `openai` SDK with strict validation of replies."""
+
+import http.client
+import json
+import re
+
+import openai
+import pytest
+
+from tests.support.models import END, TURN
+from tests.support.services import serve
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"ignore_eos": True, "max_tokens": 480, "n": 100}
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model, tmp_path_factory):
+    with serve(
+        tiny_model, tmp_path_factory.mktemp("api"), "--served-model-name", "tiny", "--max-num-seqs", "8"
+    ) as server:
+        yield server
+    assert "Traceback" not in server.log.read_text()
+
+
+def chat(served, stream=False, **fields):
+    return served.client.chat.completions.create(model="tiny", messages=HELLO, stream=stream, extra_body=fields)
+
+
+def text(served, **fields):
+    return chat(served, **fields).choices[0].message.content
+
+
+def post(served, path, body):
+    connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
+    connection.request("POST", f"/v1/{path}", body if isinstance(body, bytes) else json.dumps(body))
+    return connection
+
+
+def test_the_model_is_listed(served):
+    assert [(model.id, model.max_model_len) for model in served.client.models.list()] == [("tiny", 512)]
+
+
+def test_a_stream_joins_to_the_whole_reply(served):
+    fields = {"seed": 1, "n": 3, "max_tokens": 40, "logprobs": True, "top_logprobs": 2, "regex": "[狗-猫é]{4}"}
+    whole = chat(served, **fields)
+    with served.client.chat.completions.stream(
+        model="tiny", messages=HELLO, stream_options={"include_usage": True}, extra_body=fields
+    ) as stream:
+        joined = stream.get_final_completion()
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    for ours, theirs in zip(whole.choices, joined.choices, strict=True):
+        assert (ours.message.content, ours.finish_reason) == (theirs.message.content, "stop")
+        assert bytes(byte for entry in theirs.logprobs.content for byte in entry.bytes).decode() == ours.message.content
+        assert all(len(entry.top_logprobs) == 2 for entry in ours.logprobs.content)
+    assert joined.usage.completion_tokens == whole.usage.completion_tokens
+    assert joined.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+
+
+def test_completions_take_texts_and_ids_streamed_or_not(served):
+    create = served.client.completions.create
+    fields = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+    reply = create(prompt=["!", "ab"], n=2, logprobs=1, **fields)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 4 * 16)
+    assert [choice.finish_reason for choice in reply.choices] == ["length"] * 4
+    assert len(reply.choices[0].logprobs.token_logprobs) == 16
+    assert create(prompt=[0], echo=True, **fields).choices[0].text == "!" + reply.choices[1].text
+    lenient = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")  # The SDK's type has no unfinished choice.
+    chunks = lenient.completions.create(prompt="ab", stream=True, **fields)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[2].text
+
+
+def test_a_constrained_completion_is_not_cut_at_sixteen_tokens(served):
+    reply = served.client.completions.create(model="tiny", prompt="a", extra_body={"regex": "a{30}"})
+    assert reply.choices[0].text == "a" * 30
+
+
+def test_stops_end_plain_text_but_never_a_constrained_document(served):
+    fields = {"temperature": 0, "max_tokens": 30, "logit_bias": dict.fromkeys(range(64, 90), 50)}
+    full = text(served, **fields)
+    stopped = chat(served, stop=[full[10:13]], **fields).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (full.partition(full[10:13])[0], "stop")
+    constant = {"json": {"const": {"step": "HALT now"}}}
+    assert text(served, structured_outputs=constant, stop="HALT", stop_token_ids=[1]) == '{"step": "HALT now"}'
+
+
+@pytest.mark.parametrize("end", [END, TURN])
+def test_every_end_token_ends_a_reply_and_only_a_complete_one(served, end):
+    assert text(served, logit_bias={end: 100}) == ""
+    assert text(served, logit_bias={end: 100}, regex="ab+", ignore_eos=True) == "ab"
+    assert chat(served, logit_bias={end: 100}, min_tokens=3).usage.completion_tokens == 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [1, 2]}}}},
+            r"\[1, 2\]",
+        ),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {92: 100}}, r"\{\}"),
+        ({"structured_outputs": {"json": '{"const": [1, 2]}', "whitespace": "compact", "regex": None}}, r"\[1,2\]"),
+        ({"structured_outputs": {"json": {"type": "object", "properties": {"a": False}}}}, r"\{\}"),
+        ({"structured_outputs": {"choice": ["a.b", "c|d"]}, "task_kind": "route"}, r"a\.b|c\|d"),
+        ({"structured_outputs": {"regex": "[0-9]{3}"}, "unknown": 1}, "[0-9]{3}"),
+        ({"guided_json": {"type": "null"}}, "null"),
+    ],
+)
+def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
+    choice = chat(served, **fields).choices[0]
+    assert re.fullmatch(pattern, choice.message.content)
+    assert len(choice.guiderail["grammar"]["hash"]) == 64
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "status", "cause"),
+    [
+        ({"model": "other"}, 404, "'other'"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content.0"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, 400, "no tools here"),
+        ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "context length is 512"),
+        ({"messages": [{"role": "user", "content": "x" * 600_000}]}, 400, "context length is 512"),
+        ({"max_tokens": 500}, 400, "context length is 512"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"logit_bias": {"270": 1}}, 400, "no token 270"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template"),
+        ({"structured_outputs": {"json": "{"}}, 400, "not valid JSON"),
+        ({"structured_outputs": {"json": {"items": {"type": "text"}}}}, 400, "#/items/type"),
+        ({"structured_outputs": {"json": False}}, 400, "unsatisfiable"),
+        ({"structured_outputs": {"regex": "("}}, 400, "regex is broken"),
+        ({"structured_outputs": {"choice": []}}, 400, "choice"),
+        ({"structured_outputs": {"grammar": 'start: "a"'}}, 400, "lark"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, 400, "structural_tag"),
+        ({"structured_outputs": {"registry": "nobody/1"}}, 404, "nobody"),
+        ({"structured_outputs": {"json": {"items": {"$ref": "registry:nobody/1"}}}}, 404, "nobody"),
+        ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, 400, "one constraint"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, 400, "json_schema"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ({"task_kind": "extract"}, 400, "needs a constraint"),
+        ({"regex": "a", "on_budget": "close"}, 400, "on_budget"),
+    ],
+)
+def test_bad_input_is_a_4xx_that_names_its_cause(served, fields, status, cause, stream):
+    with pytest.raises(openai.APIStatusError) as caught:
+        chat(served, stream, **fields)
+    assert (caught.value.status_code, caught.value.type) == (status, "invalid_request_error")
+    assert cause in caught.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "a", "top_p": NaN}', rb'{"prompt": "\ud800"}',
+     b'{"prompt": ""}', b'{"prompt": []}', b'{"prompt": [-1]}', b'{"prompt": [1, "a"]}'],
+    ids=range(11),
+)  # fmt: skip
+def test_a_malformed_body_is_a_400(served, body):
+    response = post(served, "completions", body).getresponse()
+    assert (response.status, set(json.load(response)["error"])) == (400, {"message", "type", "param", "code"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_aborts_running_and_waiting_choices(served, stream):
+    before = served.metric("computed_tokens_total")
+    connection = post(served, "chat/completions", {"messages": HELLO, "stream": stream, **ENDLESS})
+    served.wait(lambda: served.metric("requests_waiting"))
+    connection.close()
+    served.wait(lambda: served.metric("requests_running") + served.metric("requests_waiting") == 0)
+    assert served.metric("kv_pool_usage_ratio") == 0
+    assert served.metric("computed_tokens_total") - before < 100 * 480 / 2

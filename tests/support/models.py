@@ -1,0 +1,34 @@
+"""Checkpoints with random weights and a tokenizer of single bytes."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END, TURN, TOKENS = 256, 257, 258
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer():
+    backend = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<end>", "<turn>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+
+
+def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, **overrides):
+    """It has more logits than tokens, and its generation config names another end token than its tokenizer."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "max_position_embeddings": 512}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
+    tokens = {"vocab_size": TOKENS + 30, "bos_token_id": None, "eos_token_id": TURN}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | tokens | overrides))
+    for parameter in model.parameters():  # Biases and norms start out trivial, and would hide mistakes.
+        parameter.data.normal_(mean=float(parameter.ndim == 1) / 2, std=0.2)
+    model.to(dtype).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

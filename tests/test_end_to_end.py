@@ -1,0 +1,67 @@
+"""`guiderail serve` with a real model, used as the README shows."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from benchmarks import reference, tickets
+from tests.support.models import SMALL_MODEL
+from tests.support.schemas import is_valid
+from tests.support.services import serve
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "quickstart.py"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with serve(SMALL_MODEL, tmp_path_factory.mktemp("real")) as server:
+        yield server
+
+
+def test_the_quickstart_registers_a_schema_and_gets_a_reply_that_fits(served):
+    urls = {"OPENAI_BASE_URL": f"{served.url}/v1", "REGISTRY_URL": served.registry_url}
+    output = subprocess.check_output([sys.executable, EXAMPLE], env=os.environ | urls, text=True)
+    reply, grammar = map(json.loads, output.splitlines())
+    assert reply.keys() == {"product", "priority"}
+    assert (grammar["subject"], grammar["version"]) == ("ticket", 1)
+
+
+def test_the_sdk_parses_a_reply_into_a_pydantic_model(served):
+    class City(BaseModel):
+        name: str = Field(max_length=20)
+        country: Literal["France", "Japan", "Peru"]
+
+    class Trip(BaseModel):
+        stops: list[City] = Field(min_length=1, max_length=2)
+        days: int | None = Field(ge=1, le=30)
+
+    messages = [{"role": "user", "content": "As JSON: a trip of 3 days to Paris."}]
+    reply = served.client.chat.completions.parse(
+        model=SMALL_MODEL, messages=messages, response_format=Trip, temperature=0
+    )
+    assert reply.choices[0].message.parsed.stops[0].name == "Paris"
+
+
+def test_a_plain_reply_is_the_models_own(served):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    chunks = list(
+        served.client.chat.completions.create(model=SMALL_MODEL, messages=messages, temperature=0, stream=True)
+    )
+    assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_mixed_traffic_is_batched_valid_and_mostly_right(served, tokenizer):
+    steps = served.metric("steps_total")
+    done = asyncio.run(reference.run_round(f"{served.url}/v1", reference.Variant.MIXED, range(8), concurrency=8))
+    assert all(is_valid(tickets.schema(), reply.text) for reply in done.replies[::2])
+    assert reference.summarize([done], reference.Variant.MIXED, tokenizer)["accuracy"] > 0.7
+    assert served.metric("steps_total") - steps < 140
+    assert served.metric("prompt_tokens_cached_total") > 7 * 300
