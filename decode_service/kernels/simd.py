@@ -17,7 +17,7 @@ from shared.jit import kernel
 
 _AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
 LANES = 16 if _AVX512 else 8
-TILE_ROWS = 12 if _AVX512 else 6  # Two sums a row, and three operands, must fit in the registers.
+TILE_ROWS = 8 if _AVX512 else 6  # Two sums a row, and three operands, must fit in the registers.
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
