@@ -1,17 +1,22 @@
 """From a grammar's source to a snapshot: pick the front end, lower to rules, warm."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from compiler_service import limits, warming
 from compiler_service.automata.spelling import as_utf8
+from compiler_service.cfg.gbnf import lower_gbnf
+from compiler_service.cfg.lark import lower_lark
 from compiler_service.errors import GrammarError
 from compiler_service.json_schema.lower import lower_schema
 from compiler_service.regex.lower import regex_dfa
+from compiler_service.report import Compiled, advise_if_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START
+from shared.grammar import Lexeme
 from shared.plan import ExtraKeys, KeyOrder, Options, Whitespace
 from shared.snapshot import Snapshot
 from shared.validation import describe
@@ -26,37 +31,66 @@ def compile_grammar(
     whitespace: Whitespace = "flexible",
     key_order: KeyOrder = "declared",
     extra_keys: ExtraKeys = "allow",
-) -> Snapshot:
-    """Compile a parsed JSON Schema, or the text of a `"regex"`. Whatever is wrong with it is a `GrammarError`.
+) -> Compiled:
+    """Compile a parsed JSON Schema, a list of strings as a `"choice"`, or the text of a `"regex"`, `"lark"` or `"gbnf"`.
 
-    The snapshot works with any vocabulary. Giving one saves its matchers their slowest first masks.
+    Whatever is wrong with the grammar is a `GrammarError`. The snapshot works with any vocabulary; giving one saves its
+    matchers their slowest first masks. Its `report` is the width report.
     """
     try:
         options = Options(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys)
     except ValidationError as error:
         raise GrammarError(describe(error)[1]) from None
-    snapshot = lower(source, kind, options, {})
-    return snapshot if vocabulary is None else warming.warm(snapshot, vocabulary, warming.LIGHT)
+    return compile_source(source, kind, options, {}, vocabulary, warming.LIGHT)
 
 
-def lower(source: Any, kind: str, options: Options, references: Mapping[str, Any]) -> Snapshot:
+def compile_source(
+    source: Any, kind: str, options: Options, references: Mapping[str, Any], vocabulary: Vocabulary | None, masks: int
+) -> Compiled:
     """`references` are the other documents that a schema may refer to, by URI."""
+    start, builder = time.perf_counter(), Builder()
     try:
-        match kind:
-            case "json_schema":
-                return lower_schema(source, options, references)
-            case "regex":
-                return _lower_regex(source)
+        if kind == "json_schema":
+            snapshot = lower_schema(builder, source, options, references)
+        elif kind == "choice":
+            snapshot = _lower_choice(builder, source)
+        elif kind not in _TEXT_KINDS:
+            raise GrammarError(f"the kind {kind!r} is not one of json_schema, choice, {', '.join(_TEXT_KINDS)}")
+        elif not isinstance(source, str):
+            raise GrammarError(f"a grammar of kind {kind} must be a string")
+        else:
+            limits.TEXT_SOURCE.check(len(source))
+            snapshot = _TEXT_KINDS[kind](builder, source.removeprefix("\ufeff" if kind != "regex" else ""))
     except RecursionError:
         raise GrammarError("the grammar is past the limit on nesting") from None
-    raise GrammarError(f"grammars of kind {kind!r} are not supported; the kinds are 'json_schema' and 'regex'")
+    if vocabulary is not None:
+        snapshot = warming.warm(snapshot, vocabulary, masks)
+    return Compiled(snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, time.perf_counter() - start)
 
 
-def _lower_regex(source: Any) -> Snapshot:
-    if not isinstance(source, str):
-        raise GrammarError("a regex must be a string")
-    limits.SOURCE.check(len(source))
-    builder = Builder()
+def _lower_regex(builder: Builder, source: str) -> Snapshot:
+    lexeme = builder.lexeme(as_utf8(regex_dfa(source)))
+    advise_if_wide(builder.findings, (1, 1), "the regex", lexeme)
+    return _only(builder, lexeme)
+
+
+def _lower_choice(builder: Builder, options: Any) -> Snapshot:
+    if not (isinstance(options, list | tuple) and options and all(isinstance(option, str) for option in options)):
+        raise GrammarError("a choice must be a list of at least one string")
+    try:
+        return _only(builder, builder.literal(*(option.encode() for option in options)))
+    except UnicodeEncodeError:
+        raise GrammarError("a choice holds a lone surrogate, which is not text") from None
+
+
+def _only(builder: Builder, lexeme: Lexeme) -> Snapshot:
     rule = builder.rule()
-    rule.edge(START, builder.lexeme(as_utf8(regex_dfa(source))), rule.node(final=True))
+    rule.edge(START, lexeme, rule.node(final=True))
     return builder.build()
+
+
+_TEXT_KINDS: dict[str, Callable[[Builder, str], Snapshot]] = {
+    "regex": _lower_regex,
+    "lark": lower_lark,
+    "gbnf": lower_gbnf,
+}

@@ -3,26 +3,37 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+Place = str | tuple[int, int]  # A JSON pointer, or a line and column.
+
 
 class GrammarError(ValueError):
     """The grammar is broken, matches nothing, is past a limit, or asks for something that cannot be enforced.
 
-    For a JSON Schema, `pointer` is the JSON pointer of the cause; the root's is the empty string.
+    In a JSON Schema, `pointer` is the JSON pointer of the cause; the root's is the empty string. In a Lark or GBNF
+    grammar, `line` and `column` count from 1.
     """
 
-    def __init__(self, reason: str, pointer: str | None = None) -> None:
-        super().__init__(reason, pointer)
+    def __init__(self, reason: str, place: Place | None = None) -> None:
+        super().__init__(reason, place)
         self.reason = reason
-        self.pointer = pointer
+        self.place = place
+        self.pointer = place if isinstance(place, str) else None
+        self.line, self.column = place if isinstance(place, tuple) else (None, None)
 
     def __str__(self) -> str:
-        return self.reason if self.pointer is None else f"{self.reason} (at #{self.pointer})"
+        return self.reason if self.place is None else f"{self.reason} (at {describe_place(self.place)})"
+
+
+def describe_place(place: Place) -> str:
+    return f"#{place}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 
 
 @contextmanager
-def located(pointer: str) -> Iterator[None]:
-    """Give this pointer to errors that have none."""
+def located(place: Place | None) -> Iterator[None]:
+    """Give this place to errors that have none."""
     try:
         yield
     except GrammarError as error:
-        raise GrammarError(error.reason, pointer if error.pointer is None else error.pointer) from None
+        if error.place is None:
+            raise GrammarError(error.reason, place) from None
+        raise

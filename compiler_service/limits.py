@@ -14,11 +14,15 @@ class Limit(NamedTuple):
             raise GrammarError(f"the grammar is past the limit of {self.most:,} {self.of}")
 
 
-SOURCE = Limit(16 << 20, "characters of source")
+SOURCE = Limit(16 << 20, "characters in a schema")
+TEXT_SOURCE = Limit(1 << 20, "characters in a regex, Lark or GBNF grammar")
 JSON_DEPTH = Limit(200, "levels of JSON nesting")
 COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
-ALTERNATIVES = Limit(100_000, "alternatives for one value")
-MERGES = Limit(500_000, "merges of subschemas")
+ALTERNATIVES = Limit(200_000, "alternatives for one value")
+MERGES = Limit(1_000_000, "steps to combine subschemas")
+EVALUATIONS = Limit(256, "ways to tell which keys or items are unevaluated")
+KEY_CLASSES = Limit(256, "kinds of key that an object's patterns tell apart")
+ARRAY_STATES = Limit(5_000, "states to count what an array contains")
 NUMBER_DIGITS = Limit(400, "digits in a numeric bound")
 RULES = Limit(100_000, "rules")
 EDGES = Limit(1_000_000, "rule edges")
@@ -26,8 +30,14 @@ NFA_STATES = Limit(200_000, "states in a regex, with its repetitions written out
 DFA_STATES = Limit(20_000, "states in a deterministic automaton")
 DFA_WORK = Limit(5_000_000, "steps to make a regex deterministic")
 ARCS = Limit(2_000_000, "transitions in a lexeme")
+LEXEME_PARTS = Limit(64, "ways for one terminal to end")
+EXPANSIONS = Limit(50_000, "alternatives and symbols in a Lark grammar, with its options and references written out")
+GRAMMAR_DEPTH = Limit(100, "levels of nesting in a rule")
 LOWER_BOUND = Limit(1_000_000, "as a least length or count")
 SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a length")
+
+# Where combinators multiply to more alternatives than this, the first are kept and the compile warns.
+KEPT_ALTERNATIVES = 64
 
 # Past these, the compile worker is killed.
 WORKER_SECONDS = 20

@@ -7,9 +7,10 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from compiler_service.errors import GrammarError
 from shared.automaton import DEAD, TICKS
 from shared.grammar import Lexeme
-from shared.masks import Masks
+from shared.cache import Cache
 from shared.reach import Reaches, Situation
 from shared.snapshot import Snapshot, WarmMask
 from shared.vocabulary import Vocabulary
@@ -21,18 +22,20 @@ _SEARCH = 1_000  # States to look through for each mask.
 
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
-    masks = Masks.of(vocabulary)
-    masks.stay_within_limit()
-    reaches = masks.reaches
+    if missing := snapshot.special_names - vocabulary.named.keys():
+        raise GrammarError(f"the model's tokenizer has no added token {min(missing)}")
+    cache = Cache.of(vocabulary)
+    reaches = cache.masks.reaches
     wide: dict[Situation, WarmMask] = {}
     for lexeme, situation in islice(_situations(snapshot, reaches), count * _SEARCH):
         if situation not in wide and _reads_words(lexeme, situation[1]):
             reach = reaches.reach(lexeme, situation, reaches.root)
             exits = reach.exits.nodes if reach.exits else np.zeros(0, np.int32)
-            wide[situation] = WarmMask(situation, reaches.union([reach]), exits)
+            wide[situation] = WarmMask(situation, reaches.bits(reach), exits)
+            cache.count_miss()
             if len(wide) == count:
                 break
-    return Snapshot(snapshot.rules, {**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
+    return Snapshot(snapshot.rules, snapshot.warnings, {**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
 
 
 def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, Situation]]:

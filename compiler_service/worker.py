@@ -1,4 +1,4 @@
-"""The program that a compile worker runs: take a job, answer with a snapshot's bytes or a `GrammarError`."""
+"""The program that a compile worker runs: take a job, answer with its `Product` or a `GrammarError`."""
 
 import json
 import os
@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 
 from compiler_service import limits, warming
-from compiler_service.compiler import lower
+from compiler_service.compiler import compile_source
 from compiler_service.errors import GrammarError
-from compiler_service.workers import Job
+from compiler_service.workers import Job, Product
 from shared.child import Parent
 from shared.plan import Options, Source
 from shared.snapshot import Snapshot
@@ -18,23 +18,20 @@ from shared.vocabulary import Vocabulary
 _vocabulary = lru_cache(maxsize=4)(Vocabulary.from_bytes)
 
 
-def work(job: Job) -> bytes:
-    if job.compiled is not None:
-        snapshot = Snapshot.from_bytes(job.compiled)
-    else:
-        source = json.loads(job.source.text) if job.source.kind == "json_schema" else job.source.text
-        references = {uri: json.loads(text) for uri, text in job.references.items()}
-        snapshot = lower(source, job.source.kind, job.options, references)
-    if job.vocabulary is not None:
-        snapshot = warming.warm(snapshot, _vocabulary(job.vocabulary), job.warm_masks)
-    return snapshot.to_bytes()
+def work(job: Job) -> Product:
+    vocabulary = None if job.vocabulary is None else _vocabulary(job.vocabulary)
+    if job.compiled is not None and vocabulary is not None:
+        return Product(warming.warm(Snapshot.from_bytes(job.compiled), vocabulary, job.warm_masks).to_bytes())
+    references = {uri: json.loads(text) for uri, text in job.references.items()}
+    compiled = compile_source(job.source.parsed(), job.source.kind, job.options, references, vocabulary, job.warm_masks)
+    return Product(compiled.to_bytes(), compiled.report.as_json() if job.with_report else None)
 
 
 def main() -> None:
     parent = Parent()
     # One small job loads the kernels, so that no real job spends its time limit on that.
     letters = Vocabulary([b"", b"a"], [0]).to_bytes()
-    work(Job(Source.of_schema({"maxLength": 1}), Options(), vocabulary=letters, warm_masks=1))
+    work(Job(Source.of_schema({"maxLength": 1}), Options(), vocabulary=letters, warm_masks=1, with_report=True))
     os.nice(5)  # A decoder on the same machine comes first.
     with suppress(ValueError):  # Not every system lets this be set.
         resource.setrlimit(resource.RLIMIT_DATA, (limits.WORKER_BYTES, limits.WORKER_BYTES))

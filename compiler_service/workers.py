@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from compiler_service import limits
 from compiler_service.errors import GrammarError
@@ -20,6 +21,12 @@ class Job:
     compiled: bytes | None = None  # The source's snapshot, if only warming is left to do.
     vocabulary: bytes | None = None
     warm_masks: int = 0
+    with_report: bool = False
+
+
+class Product(NamedTuple):
+    snapshot: bytes
+    report: dict[str, Any] | None = None
 
 
 class WorkerLostError(RuntimeError):
@@ -52,11 +59,11 @@ class Workers:
         await self._background.stop()
         await asyncio.gather(*map(self._discard, list(self._children)))
 
-    async def run(self, job: Job) -> bytes:
+    async def run(self, job: Job) -> Product:
         child = await self._take()
         child.send(job)
         try:
-            outcome: bytes | GrammarError = await asyncio.wait_for(child.receive(), self._seconds)
+            outcome: Product | GrammarError = await asyncio.wait_for(child.receive(), self._seconds)
         except BaseException as error:
             await self._discard(child)
             if isinstance(error, TimeoutError):

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -35,14 +35,20 @@ class Automaton:
         self.flags, self._starts, self._lows, self._highs, self._targets = (
             column.data for column in columns(self.words)
         )
+        self.first_bytes = sum((2 << high) - (1 << low) for low, high, _ in self.arcs(0))  # As a bit set.
+
+    @staticmethod
+    def of(data: bytes) -> "Automaton":
+        """The one that is already in memory, if there is one."""
+        return _IN_MEMORY.get(data) or _IN_MEMORY.setdefault(data, Automaton(data))
 
     @classmethod
-    def from_arcs(cls, arcs: Sequence[Sequence[Arc]], flags: Sequence[int]) -> Self:
+    def from_arcs(cls, arcs: Sequence[Sequence[Arc]], flags: Sequence[int]) -> "Automaton":
         flat = [arc for row in arcs for arc in row]
         words = [len(arcs), len(flat), *flags, 0, *accumulate(map(len, arcs))]
         for column in zip(*flat, strict=True):
             words += column
-        return cls(np.array(words, np.int32).tobytes())
+        return cls.of(np.array(words, np.int32).tobytes())
 
     def __len__(self) -> int:
         return len(self.flags)
@@ -71,9 +77,13 @@ class Automaton:
         return len(self._targets) < len(self) and self._lows == self._highs
 
     @cached_property
-    def first_bytes(self) -> int:
-        """The bytes that a match can start with, as a bit set."""
-        return sum((2 << high) - (1 << low) for low, high, _ in self.arcs(0))
+    def is_endless(self) -> bool:
+        """Whether every state that has an arc can reach a cycle. If one cannot, another leads only to dead stops."""
+        stops = {state for state in range(len(self)) if not self.continues(state)}
+        return all(state in stops or any(arc[2] not in stops for arc in self.arcs(state)) for state in range(len(self)))
+
+
+_IN_MEMORY: WeakValueDictionary[bytes, Automaton] = WeakValueDictionary()
 
 
 @kernel()

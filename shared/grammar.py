@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shared.automaton import Automaton
-from shared.bounds import Bounds
+from shared.bounds import UNBOUNDED, Bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +18,17 @@ class Lexeme:
     """Text that an automaton accepts.
 
     With `taken`, the lexeme is *distinct*: its text is none of those, and none that a distinct lexeme has read earlier
-    in the same run of the rule. A distinct lexeme ends in a delimiter of its own, and can grow without limit before
-    it, so that only the delimiter is ever refused.
+    in the same run of the rule.
     """
 
     automaton: Automaton
     length: Bounds | None = None
     taken: frozenset[bytes] | None = None
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether every prefix that can go on at all has endlessly many completions, so that none is ever used up."""
+        return self.automaton.is_endless and (self.length is None or self.length.most == UNBOUNDED)
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,19 @@ class Rule:
     required: frozenset[int] = frozenset()
 
     @cached_property
-    def choices(self) -> dict[int, frozenset[int]]:
-        """The nodes that only marked edges leave, with those marks. Once they are all taken, the node is a dead end."""
-        return {
-            node: frozenset(edge.mark for edge in edges)
+    def is_plain(self) -> bool:
+        """Whether its graph alone decides which edges can be taken, as long as no distinct text has been read."""
+        return self.count is None and not self.required and not any(edge.mark for row in self.edges for edge in row)
+
+    @cached_property
+    def exhaustible(self) -> frozenset[int]:
+        """The nodes that have a way out which can be used up. One is entered only if some way out is left."""
+        return frozenset(
+            node
             for node, edges in enumerate(self.edges)
-            if node not in self.finals and all(edge.mark for edge in edges)
-        }
+            if node not in self.finals and any(_can_be_used_up(edge) for edge in edges)
+        )
+
+
+def _can_be_used_up(edge: Edge) -> bool:
+    return bool(edge.mark) or (isinstance(edge.symbol, Lexeme) and edge.symbol.taken is not None)

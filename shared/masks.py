@@ -1,149 +1,116 @@
-"""Masks for parser states, cached per vocabulary and bounded in bytes.
+"""Builds the mask of a parser state.
 
 A mask is the union of reaches: those of the lexemes being read, and of every lexeme that the parser lets follow within
 one token. The parser is asked once per lexeme on that path, never per byte or per token.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from shared import walk
+from shared.distinct import has_texts
 from shared.jit import Bits
 from shared.parser import Ending, Item, Parser, Row, Thread
 from shared.reach import Frontier, Reach, Reaches
-from shared.snapshot import Snapshot, SnapshotError
 from shared.trie import Trie
 from shared.vocabulary import Vocabulary
 
-MAX_BYTES = 256 << 20
-_BYTES_PER_ENTRY = 300
-
-Lead = tuple[Item, Reach]
-
 
 class Mask(NamedTuple):
-    """`doubtful` tokens finish two distinct lexemes, so only reading them can tell whether the two texts differ."""
+    """Shared mask words, and 32-bit ids to allow as well.
 
-    bits: Bits
-    doubtful: tuple[int, ...]
+    The walk does not know which text a token gives a distinct lexeme. Where that could matter later in the same token,
+    the token is `doubtful`, and only reading it can tell.
+    """
+
+    many: Bits
+    few: bytes
+    doubtful: tuple[int, ...] = ()
 
 
 class Masks:
-    """Everything cached for one vocabulary. Past `MAX_BYTES` it all goes, and what is in use is built again."""
+    """What all grammars share over one vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.trie = Trie(vocabulary.tokens)
-        self._words = (len(vocabulary) + 31) // 32
-        self._fingerprint = vocabulary.fingerprint
-        self._named = vocabulary.named
-        self._stop = Reach(np.array(sorted(vocabulary.stop_tokens), np.int32), None)
-        self._forget()
-
-    @staticmethod
-    def of(vocabulary: Vocabulary) -> "Masks":
-        if vocabulary not in _BY_VOCABULARY:
-            _BY_VOCABULARY[vocabulary] = Masks(vocabulary)
-        return _BY_VOCABULARY[vocabulary]
+        self.words = (len(vocabulary) + 31) // 32
+        self._trie = Trie(vocabulary.tokens)
+        self._stop = np.array(sorted(vocabulary.stop_tokens), np.int32).tobytes()
+        self._named = {name: token.to_bytes(4, "little") for name, token in vocabulary.named.items()}
+        self._nothing = np.zeros(self.words, np.uint32)
+        self.forget()
 
     @property
     def size(self) -> int:
-        return self._size + self.parser.size + self.reaches.size
+        return self.reaches.size + 4 * self.words * len(self._unions)
 
-    def start(self, snapshot: Snapshot) -> Row:
-        self.stay_within_limit()
-        row = self._starts.get(snapshot)
-        if row is None:
-            if missing := snapshot.special_names - self._named.keys():
-                raise SnapshotError(f"the vocabulary has no token {min(missing)}")
-            try:
-                for warm in snapshot.warm.get(self._fingerprint, ()):
-                    self.reaches.adopt(*warm)
-            except ValueError as error:
-                raise SnapshotError(str(error)) from None
-            row = self._starts[snapshot] = self.parser.start(snapshot.rules)
-            self._size += snapshot.size  # The tables keep its rules alive.
-        return row
-
-    def mask(self, threads: tuple[Thread, ...], row: Row) -> Mask:
-        root = self.reaches.root
-        key = tuple([self._lead(thread, root) for thread in threads]), row.specials, row.complete
-        mask = self._masks.get(key)
-        if mask is None:
-            parts, doubtful = self._follow(key[0])
-            if row.complete:
-                parts.add(self._stop)
-            if row.specials:
-                parts.add(Reach(np.array([self._named[name] for name, _ in row.specials], np.int32), None))
-            mask = self._masks[key] = Mask(self._union(frozenset(parts)), tuple(doubtful))
-            self._size += _BYTES_PER_ENTRY + 64 * len(threads)
-            self.stay_within_limit()
-        return mask
-
-    def stay_within_limit(self) -> None:
-        if self.size > MAX_BYTES:
-            self._forget()
-
-    def _forget(self) -> None:
-        self.parser = Parser()
-        self.reaches = Reaches(self.trie, self._words)
-        self._size = 0
-        self._starts: WeakKeyDictionary[Snapshot, Row] = WeakKeyDictionary()
-        self._masks: dict[object, Mask] = {}
+    def forget(self) -> None:
+        self.reaches = Reaches(self._trie, self.words)
         self._unions: dict[frozenset[Reach], Bits] = {}
 
-    def _lead(self, thread: Thread, start: Frontier) -> Lead:
-        item, state, length, text = thread
-        lexeme = item.lexeme
-        situation = self.reaches.situation(lexeme, state, length)
-        if lexeme.taken is None:
-            return item, self.reaches.reach(lexeme, situation, start)
-        endings = self.reaches.endings(lexeme, situation, start)
-        rests = [used[len(text) :] for used in (*lexeme.taken, *item.place.tally.texts) if used.startswith(text)]
-        shunned = sorted(node for rest in rests for node in endings.get(rest, ()))
-        return item, self.reaches.reach(lexeme, situation, start, tuple(shunned))
-
-    def _follow(self, first: tuple[Lead, ...]) -> tuple[set[Reach], set[int]]:
-        """Every reach that a token can end in, and the doubtful tokens."""
-        parts: set[Reach] = set()
-        doubtful: set[int] = set()
+    def mask(self, parser: Parser, threads: tuple[Thread, ...], row: Row) -> Mask:
+        reaches = self.reaches
+        few = [self._named[name] for name, _ in row.specials] + [self._stop] * row.complete
+        many: list[Reach] = []
+        doubtful: list[Reach | Frontier] = []
         visited: set[tuple[Row, Frontier, bool]] = set()
-        pending = [(first, False)]
-        while pending:
-            leads, past_distinct = pending.pop()
-            ended: dict[Frontier, list[Ending]] = defaultdict(list)
-            for item, reach in leads:
-                if len(reach.inside):
-                    parts.add(reach)
-                if reach.exits is not None:
-                    ended[reach.exits].append((item, b""))
-            for frontier, endings in ended.items():
-                row = self.parser.after(tuple(endings))
-                past = past_distinct or any(item.lexeme.taken is not None for item, _ in endings)
-                if (row, frontier, past) in visited:
+        pending = [(threads, reaches.root, False)]
+        for threads, start, past_distinct in pending:
+            ended: dict[Frontier, list[Ending]] = {}
+            for item, state, length, text in threads:
+                if not (state or item.first_bytes & start.next_bytes):
                     continue
-                visited.add((row, frontier, past))
-                threads = [one for one in row.threads if one[0].lexeme.automaton.first_bytes & frontier.next_bytes]
-                pending.append((tuple([self._lead(thread, frontier) for thread in threads]), past))
-                if past:
-                    doubtful.update(*(self._finishers(item, frontier) for item, *_ in threads))
-        return parts, doubtful
+                shunned = b"" if item.bans is None else reaches.shunned(item.bans, text, start)
+                reach = reaches.reach(item.lexeme, reaches.situation(item.lexeme, state, length), start, shunned)
+                if reach.many is None:
+                    few.append(reach.few)
+                else:
+                    many.append(reach)
+                if reach.exits is not None:
+                    ended.setdefault(reach.exits, []).append((item, b""))
+                if item.bans is not None:
+                    doubtful += self._doubts(item, reach, past_distinct)
+            for frontier, endings in ended.items():
+                past = past_distinct or any([item.bans for item, _ in endings])
+                following = parser.after(tuple(endings))
+                if (following, frontier, past) not in visited:
+                    visited.add((following, frontier, past))
+                    pending.append((following.threads, frontier, past))
+        mask = Mask(self._union(many), b"".join(few))
+        return mask._replace(doubtful=self._among(mask, doubtful)) if doubtful else mask
 
-    def _finishers(self, item: Item, start: Frontier) -> list[int]:
-        """The tokens that hold a whole distinct lexeme from `start` on."""
-        if item.lexeme.taken is None:
-            return []
-        endings = self.reaches.endings(item.lexeme, self.reaches.situation(item.lexeme, 0, 0), start)
-        return [token for nodes in endings.values() for node in nodes for token in self.trie.tokens_from(node).tolist()]
+    def without(self, mask: Mask, banned: list[int]) -> Mask:
+        bits = mask.many.copy()
+        walk.allow(bits, mask.few)
+        for token in banned:
+            bits[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
+        return Mask(bits, b"")
 
-    def _union(self, parts: frozenset[Reach]) -> Bits:
-        bits = self._unions.get(parts)
-        if bits is None:
-            bits = self._unions[parts] = self.reaches.union(parts)
-            bits.flags.writeable = False
-            self._size += _BYTES_PER_ENTRY + bits.nbytes + 40 * len(parts)
-        return bits
+    def _doubts(self, item: Item, reach: Reach, past_distinct: bool) -> list[Frontier | Reach]:
+        """Where a distinct lexeme makes tokens doubtful: below a frontier, or inside a reach."""
+        lexeme, doubts = item.lexeme, list[Frontier | Reach]()
+        if past_distinct:
+            # The text before may equal this one or, in a finite language, leave a prefix of it spent.
+            doubts += [] if lexeme.is_endless and not reach.ends_a_token else [reach]
+        used = len(item.place[3].texts) + self._trie.depth
+        if reach.exits and (past_distinct or not (lexeme.is_endless or has_texts((lexeme,), 1 << used.bit_length()))):
+            doubts.append(reach.exits)  # Or this text may be the language's last, and then no separator may follow.
+        return doubts
 
+    def _among(self, mask: Mask, doubts: list[Frontier | Reach]) -> tuple[int, ...]:
+        allowed, suspect = mask.many.copy(), self._nothing.copy()
+        walk.allow(allowed, mask.few)
+        for doubt in doubts:
+            if isinstance(doubt, Reach):
+                suspect |= self.reaches.bits(doubt)
+            else:
+                walk.allow(suspect, b"".join([self._trie.tokens_from(node).tobytes() for node in doubt.nodes.tolist()]))
+        return tuple(walk.members(allowed & suspect).tolist())
 
-_BY_VOCABULARY: WeakKeyDictionary[Vocabulary, Masks] = WeakKeyDictionary()
+    def _union(self, reaches: list[Reach]) -> Bits:
+        if len(reaches) < 2:
+            return self._nothing if not reaches or reaches[0].many is None else reaches[0].many
+        key = frozenset(reaches)
+        if key not in self._unions:
+            self._unions[key] = np.bitwise_or.reduce([reach.many for reach in key if reach.many is not None])
+        return self._unions[key]

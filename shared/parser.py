@@ -3,13 +3,15 @@
 Items name their origin by an interned frame, not by position. Equal situations are therefore the same objects across
 array items and across requests, and each step is computed once. Nothing here is ever changed, so forgetting the tables
 costs time and never correctness: a matcher's own items keep alive all that they need.
+
+Places and threads are plain tuples, since making them is most of what a cold step costs.
 """
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shared.distinct import Bans, bans
 from shared.grammar import Call, Edge, Lexeme, Rule, Special
 
 MAX_PLACES = 50_000  # Parses alive at one point of the text.
@@ -28,38 +30,33 @@ class Tally(NamedTuple):
     texts: frozenset[bytes] = frozenset()
 
 
-class Place(NamedTuple):
-    """A point in one run of a rule. The origin is None if the run began in the row or frame that holds the place."""
-
-    rule: int
-    node: int
-    origin: "Frame | None"
-    tally: Tally
+# A point in one run of a rule: the rule, the node, the origin and the tally. The origin is None if the run began in the
+# row or frame that holds the place.
+Place = tuple[int, int, "Frame | None", Tally]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Frame:
     """Where to go on when a rule that began at some point of the text ends. The outermost frame has no callers."""
 
-    rules: tuple[Rule, ...]
     callers: dict[int, list[Place]]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Item:
     """A lexeme that may be read next, and the place it leads to."""
 
     lexeme: Lexeme
     place: Place
+    bans: Bans | None
+    first_bytes: int
 
 
-Thread = tuple[
-    Item, int, int, bytes
-]  # An item being read: its automaton's state, its length, and its text if distinct.
+Thread = tuple[Item, int, int, bytes]  # An item being read: its automaton's state, its length, its text if distinct.
 Ending = tuple[Item, bytes]  # An item that has been read, and its text if that is to be remembered.
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Row:
     """All that may come next at the end of a lexeme."""
 
@@ -69,68 +66,74 @@ class Row:
 
 
 _FRESH = Tally()
+_OUTERMOST = Frame({})
 
 
 class Parser:
-    """The tables are shared by all grammars. `size` estimates their bytes."""
+    """The tables of one grammar. `size` estimates their bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.size = 0
+        self._rules = rules
         self._frames: dict[object, Frame] = {}
-        self._items: dict[tuple[Lexeme, Place], Item] = {}
+        self._threads: dict[tuple[Lexeme | Special, Place], Thread] = {}
         self._rows: dict[tuple[Ending, ...], Row] = {}
 
-    def start(self, rules: tuple[Rule, ...]) -> Row:
-        return self.row([Place(0, 0, Frame(rules, {}), _FRESH)])
+    def start(self) -> Row:
+        return self.row([(0, 0, _OUTERMOST, _FRESH)])
 
     def after(self, endings: tuple[Ending, ...]) -> Row:
         """The row once these items end at the same byte. Taking them together is what merges ambiguous parses."""
         row = self._rows.get(endings)
         if row is None:
-            row = self._rows[endings] = self.row([_remember(item.place, text) for item, text in endings])
+            row = self._rows[endings] = self.row(
+                [_with_text(item.place, text) if text else item.place for item, text in endings]
+            )
         return row
 
     def row(self, seeds: list[Place]) -> Row:
-        assert seeds[0].origin is not None
-        rules = seeds[0].origin.rules
-        callers, reads, complete = _close(rules, seeds)
-        here = self._frame(rules, callers) if callers else None
+        self.size += _BYTES_PER_ENTRY + 120 * len(seeds[0][3].texts)
+        callers, reads, complete = _close(self._rules, seeds)
+        here = self._frame(callers) if callers else None
         threads, specials = [], []
         for symbol, place in reads:
-            if place.origin is None:
-                place = Place(place.rule, place.node, here, place.tally)
+            if place[2] is None:
+                place = place[0], place[1], here, place[3]
             if isinstance(symbol, Special):
                 specials.append((symbol.name, place))
+            elif thread := self._threads.get((symbol, place)):
+                threads.append(thread)
             else:
-                threads.append((self._items.setdefault((symbol, place), Item(symbol, place)), 0, 0, b""))
-        self.size += _BYTES_PER_ENTRY * (1 + len(reads) + len(callers)) + 40 * len(seeds[0].tally.texts)
+                banned = None if symbol.taken is None else bans(symbol, place[3].texts)
+                threads.append((Item(symbol, place, banned, symbol.automaton.first_bytes), 0, 0, b""))
+                self._threads[symbol, place] = threads[-1]
+        self.size += _BYTES_PER_ENTRY * (len(reads) + len(callers))
         return Row(tuple(threads), tuple(specials), complete)
 
-    def _frame(self, rules: tuple[Rule, ...], callers: dict[int, list[Place]]) -> Frame:
-        key = frozenset((rule, place) for rule, places in callers.items() for place in places)
-        return self._frames.setdefault(key, Frame(rules, callers))
+    def _frame(self, callers: dict[int, list[Place]]) -> Frame:
+        key = frozenset([(rule, place) for rule, places in callers.items() for place in places])
+        return self._frames.setdefault(key, Frame(callers))
 
 
-def _remember(place: Place, text: bytes) -> Place:
-    return place._replace(tally=place.tally._replace(texts=place.tally.texts | {text})) if text else place
+def _with_text(place: Place, text: bytes) -> Place:
+    ticks, marks, texts = place[3]
+    return *place[:3], Tally(ticks, marks, texts | {text})
 
 
 def _close(
-    rules: tuple[Rule, ...], seeds: list[Place]
+    rules: tuple[Rule, ...], pending: list[Place]
 ) -> tuple[dict[int, list[Place]], Collection[tuple[Lexeme | Special, Place]], bool]:
     """Follow all that reads no text. Gives the calls made, the symbols to read next, and whether the text may end."""
-    callers: dict[int, list[Place]] = defaultdict(list)
+    callers: dict[int, list[Place]] = {}
     reads: dict[tuple[Lexeme | Special, Place], None] = {}
     matched_nothing: set[int] = set()
     complete = False
     visited: set[Place] = set()
-    pending = seeds[::-1]
-    while pending:
-        place = pending.pop()
+    for place in pending:
         if place in visited:
             continue
         visited.add(place)
-        if len(visited) > MAX_PLACES:
+        if len(pending) > MAX_PLACES:
             raise AmbiguityError(f"the text has more than {MAX_PLACES} partial parses")
         index, node, origin, tally = place
         rule = rules[index]
@@ -139,19 +142,19 @@ def _close(
                 matched_nothing.add(index)
                 pending += callers[index]
             elif origin.callers:
-                pending += (back if back.origin else back._replace(origin=origin) for back in origin.callers[index])
+                pending += [(caller, to, begun or origin, kept) for caller, to, begun, kept in origin.callers[index]]
             else:
                 complete = True
         for edge in rule.edges[node]:
-            taken = _take(rule, edge, tally)
+            taken = tally if rule.is_plain and not tally.texts else _take(rule, edge, tally)
             if taken is None:
                 continue
-            symbol, onward = edge.symbol, Place(index, edge.target, origin, taken)
+            symbol, onward = edge[0], (index, edge[1], origin, taken)
             if symbol is None:
                 pending.append(onward)
             elif isinstance(symbol, Call):
-                callers[symbol.rule].append(onward)
-                pending.append(Place(symbol.rule, 0, None, _FRESH))
+                callers.setdefault(symbol.rule, []).append(onward)
+                pending.append((symbol.rule, 0, None, _FRESH))
                 if symbol.rule in matched_nothing:
                     pending.append(onward)
             else:
@@ -161,17 +164,25 @@ def _close(
 
 def _take(rule: Rule, edge: Edge, tally: Tally) -> Tally | None:
     """The tally after an edge, or None if the rule could not be finished that way."""
-    if edge.mark:
-        if edge.mark in tally.marks:
+    symbol, target, ticks, mark, closes = edge
+    if mark:
+        if mark in tally.marks:
             return None
-        tally = tally._replace(marks=tally.marks | {edge.mark})
-    if edge.closes and not rule.required <= tally.marks:
+        tally = Tally(tally.ticks, tally.marks | {mark}, tally.texts)
+    if closes and not rule.required <= tally.marks:
         return None
-    if tally.marks and edge.target in rule.choices and rule.choices[edge.target] <= tally.marks:
+    if (
+        tally.texts
+        and isinstance(symbol, Lexeme)
+        and symbol.taken is not None
+        and b"" in bans(symbol, tally.texts).kinds
+    ):
         return None
     if rule.count is not None:
-        if edge.ticks:
-            tally = tally._replace(ticks=rule.count.bump(tally.ticks))
-        if not rule.count.admits(tally.ticks, edge.target):
+        if ticks:
+            tally = Tally(rule.count.bump(tally.ticks), tally.marks, tally.texts)
+        if not rule.count.admits(tally.ticks, target):
             return None
+    if target in rule.exhaustible and not any(_take(rule, onward, tally) for onward in rule.edges[target]):
+        return None
     return tally

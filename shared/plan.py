@@ -15,7 +15,7 @@ from shared.snapshot import FORMAT_VERSION
 COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
 REGISTRY_SCHEME = "registry:"
 
-Kind = Literal["json_schema", "regex", "lark", "gbnf"]
+Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf"]
 Whitespace = Literal["flexible", "spaced", "compact"]
 KeyOrder = Literal["declared", "any"]
 ExtraKeys = Literal["allow", "declared", "auto"]
@@ -38,9 +38,12 @@ class Source(Value):
     text: str
 
     @classmethod
-    def of_schema(cls, schema: Any) -> Self:
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-        return cls(kind="json_schema", text=escape_surrogates(text))
+    def of_schema(cls, schema: Any, kind: Kind = "json_schema") -> Self:
+        return cls(kind=kind, text=escape_surrogates(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))))
+
+    def parsed(self) -> Any:
+        """As `compile_grammar` takes it."""
+        return json.loads(self.text) if self.kind in ("json_schema", "choice") else self.text
 
     def references(self) -> list[str]:
         """The registered versions that a schema names, as `subject/version`."""

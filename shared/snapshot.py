@@ -5,6 +5,7 @@ bounds, so loading checks every index.
 """
 
 import hashlib
+import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,9 +41,10 @@ class WarmMask(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot:
-    """Immutable, and shared by any number of matchers. Its fields are internal."""
+    """Immutable, and shared by any number of matchers. Of its fields, only `warnings` is public."""
 
     rules: tuple[Rule, ...]
+    warnings: tuple[str, ...] = ()
     warm: Mapping[str, tuple[WarmMask, ...]] = field(default_factory=dict)  # by vocabulary fingerprint
 
     @cached_property
@@ -64,6 +66,7 @@ class Snapshot:
         automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
         payload = msgpack.packb(
             {
+                "warnings": self.warnings,
                 "automata": [automaton.data for automaton in automata],
                 "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
                 "rules": [_pack_rule(rule, symbols) for rule in self.rules],
@@ -80,14 +83,15 @@ class Snapshot:
         check_seal(data)
         try:
             fields = msgpack.unpackb(data[_PAYLOAD:], use_list=False)
-            automata = [Automaton(words) for words in fields["automata"]]
+            automata = [Automaton.of(words) for words in fields["automata"]]
             symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
             rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
             warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
+            warnings = tuple("" + warning for warning in fields["warnings"])
             _below(0, len(rules))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
-        return cls(rules, warm)
+        return cls(rules, warnings, warm)
 
 
 def check_seal(data: bytes) -> None:
@@ -98,6 +102,15 @@ def check_seal(data: bytes) -> None:
         raise SnapshotError(f"the snapshot is not of format version {FORMAT_VERSION}; compile it again")
     if hashlib.sha256(data[_PAYLOAD:]).digest() != data[len(_HEADER) : _PAYLOAD]:
         raise SnapshotError("the snapshot is damaged: its checksum does not match")
+
+
+def read_warnings(data: bytes) -> list[str]:
+    """The warnings of a sealed snapshot, which come first so that the rest need not be read."""
+    unpacker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=len(data))
+    unpacker.read_bytes(_PAYLOAD)
+    unpacker.read_map_header()
+    unpacker.skip()
+    return list(unpacker.unpack())
 
 
 def _number(entries: Iterable[_Entry]) -> dict[_Entry, int]:

@@ -18,18 +18,14 @@ CHILDREN, BYTE, FIRST, OWN_END, END, DEPTH = range(6)
 class Trie:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         ranked = sorted((token for token, text in enumerate(tokens) if text), key=tokens.__getitem__)
-        self._texts = [tokens[token] for token in ranked]
-        offsets = np.cumsum([0, *map(len, self._texts)], dtype=np.int32)
+        texts = [tokens[token] for token in ranked]
+        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
         self.tokens: Ints = np.array(ranked, np.int32)
-        self.nodes = _lay_out(np.frombuffer(b"".join(self._texts), np.uint8), offsets)
+        self.nodes = _lay_out(np.frombuffer(b"".join(texts), np.uint8), offsets)
         self.depth = int(self.nodes[:, DEPTH].max())
 
     def __len__(self) -> int:
         return len(self.nodes) - 1
-
-    def text(self, node: int) -> bytes:
-        """The bytes on the path to a node."""
-        return self._texts[int(self.nodes[node, FIRST])][: self.nodes[node, DEPTH]]
 
     def tokens_from(self, node: int) -> Ints:
         """The tokens that end at a node or below it."""

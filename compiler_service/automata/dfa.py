@@ -1,8 +1,10 @@
 """Deterministic automata over characters. Each is minimal and has no dead state, except the start of an empty one."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import TypeVar
 
 from compiler_service import limits
@@ -29,6 +31,14 @@ class Dfa:
             state = next((target for low, high, target in self.ranges(state) if low <= point <= high), None)
         return state in self.finals
 
+    @cached_property
+    def certain(self) -> int | None:
+        """The state from which every text is accepted, if there is one."""
+        loops = (state for state in self.finals if set(self.moves[state].values()) == {state})
+        return next(
+            (state for state in loops if tuple(span[:2] for span in self.ranges(state)) == charset.EVERYTHING), None
+        )
+
     def ranges(self, state: int) -> list[tuple[int, int, int]]:
         """A state's moves as sorted character ranges with their targets."""
         moves = self.moves[state].items()
@@ -50,7 +60,7 @@ def build(
     finals = {number for number, state in enumerate(states) if accepts(state)}
     live = reachable(finals, ((target, source) for source, row in enumerate(rows) for _, target in row))
     if 0 not in live:
-        return Dfa((), ({},), frozenset())
+        return NO_TEXT
     rows = [[move for move in row if move[1] in live] for row in rows]
     block_of = _equivalence(rows, [finals, live - finals])
     member = {block: state for state, block in block_of.items()}
@@ -63,20 +73,56 @@ def build(
     return Dfa(tuple(classes), tuple(map(dict, merged)), accepting)
 
 
+@lru_cache(maxsize=512)
 def intersection(left: Dfa, right: Dfa) -> Dfa:
-    shared = {
-        (min(holders), max(holders) - len(left.classes)): chars
-        for holders, chars in charset.partition(left.classes + right.classes).items()
-        if len(holders) == 2
-    }
+    if ANY_TEXT in (left, right):
+        return right if left is ANY_TEXT else left
+    return _product(left, right, operator.and_)
+
+
+@lru_cache(maxsize=512)
+def union(left: Dfa, right: Dfa) -> Dfa:
+    return _product(left, right, operator.or_)
+
+
+@lru_cache(maxsize=512)
+def difference(left: Dfa, right: Dfa) -> Dfa:
+    return _product(left, right, operator.gt)
+
+
+@lru_cache(maxsize=512)
+def one_of(texts: frozenset[str]) -> Dfa:
+    letters = {char: index for index, char in enumerate(sorted(set("".join(texts))))}
+    onward = defaultdict(set)
+    for text in texts:
+        limits.DFA_STATES.check(len(text) + len(onward))
+        for end, char in enumerate(text):
+            onward[text[:end]].add((letters[char], text[: end + 1]))
+    return build([charset.of(char) for char in letters], "", lambda text: sorted(onward[text]), texts.__contains__)
+
+
+@lru_cache(maxsize=512)
+def of_length(least: int, most: int | None) -> Dfa:
+    def moves(count: int) -> list[tuple[int, int]]:
+        return [(0, min(count + 1, least))] if most is None else [(0, count + 1)] * (count < most)
+
+    return build([charset.EVERYTHING], 0, moves, lambda count: count >= least)
+
+
+def _product(left: Dfa, right: Dfa, keep: Callable[[bool, bool], bool]) -> Dfa:
+    """Run both side by side. One that has no move drops out, as state -1."""
+    classes = charset.partition(left.classes + right.classes)
+    split = len(left.classes)
+    pairs = [(min(holders), max(holders) - split) for holders in classes]
 
     def moves(pair: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
-        ours, theirs = left.moves[pair[0]], right.moves[pair[1]]
-        for index, (our_class, their_class) in enumerate(shared):
-            if our_class in ours and their_class in theirs:
-                yield index, (ours[our_class], theirs[their_class])
+        ours, theirs = (dfa.moves[state] if state >= 0 else {} for dfa, state in zip((left, right), pair, strict=True))
+        for index, (our_class, their_class) in enumerate(pairs):
+            following = ours.get(our_class, -1), theirs.get(their_class, -1)
+            if keep(following[0] >= 0, False) or keep(following[0] >= 0, following[1] >= 0):
+                yield index, following
 
-    return build(list(shared.values()), (0, 0), moves, lambda pair: pair[0] in left.finals and pair[1] in right.finals)
+    return build(list(classes.values()), (0, 0), moves, lambda at: keep(at[0] in left.finals, at[1] in right.finals))
 
 
 def shortest_matches(dfa: Dfa) -> Dfa:
@@ -114,3 +160,4 @@ def _equivalence(rows: list[list[tuple[int, int]]], blocks: list[set[int]]) -> d
 
 
 ANY_TEXT = Dfa((charset.EVERYTHING,), ({0: 0},), frozenset({0}))
+NO_TEXT = Dfa((), ({},), frozenset())

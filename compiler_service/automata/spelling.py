@@ -22,10 +22,11 @@ _QUOTE, _BACKSLASH, _SLASH, _U = b'"\\/u'
 
 @lru_cache(maxsize=512)
 def as_utf8(dfa: Dfa) -> Automaton:
+    """Each character ticks."""
     speller = _Speller(len(dfa.moves))
     for state in range(len(dfa.moves)):
         speller.arcs[state] = speller.utf8(tuple(dfa.ranges(state)))
-        speller.flags[state] = ACCEPTS if state in dfa.finals else 0
+        speller.flags[state] = TICKS | ACCEPTS * (state in dfa.finals)
     return Automaton.from_arcs(speller.arcs, speller.flags)
 
 
@@ -44,6 +45,13 @@ def as_json_string(dfa: Dfa, *, one_spelling: bool = False) -> Automaton:
             arcs.append((_QUOTE, _QUOTE, end))
         speller.arcs[state], speller.flags[state] = sorted(arcs), TICKS
     return Automaton.from_arcs(speller.arcs, speller.flags)
+
+
+@lru_cache(maxsize=512)
+def with_opening_quote(inside: Automaton) -> Automaton:
+    """A whole JSON string. The quote ticks too."""
+    moved = ([(low, high, target + 1) for low, high, target in inside.arcs(state)] for state in range(len(inside)))
+    return Automaton.from_arcs([[(_QUOTE, _QUOTE, 1)], *moved], [0, *inside.flags])
 
 
 def literals(texts: Iterable[bytes]) -> Automaton:

@@ -1,1 +1,1 @@
-"""JSON Schema: read into shapes, which are intersected, and only then lowered to rules."""
+"""JSON Schema: read into formulas, solved to unions of shapes, and only then lowered to rules."""

@@ -5,91 +5,125 @@ Only the documents handed in can be referred to. Nothing is fetched.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
+from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012, lookup_recursive_ref
 
 from compiler_service import limits
 from compiler_service.errors import GrammarError, located
 from shared.validation import parse_json
 
-_DRAFTS: dict[str, Specification[Any]] = {
-    "draft-04": DRAFT4,
-    "draft-06": DRAFT6,
-    "draft-07": DRAFT7,
-    "2019-09": DRAFT201909,
-}
 _MALFORMED = (AttributeError, TypeError, ValueError)  # What `referencing` raises on a document that is no schema.
 
-Places = dict[int, tuple[str, Specification[Any]]]  # By the identity of each object and array: its pointer and draft.
+
+class Draft(NamedTuple):
+    name: str
+    specification: Specification[Any]
+    later_keywords: frozenset[str]  # Those that only later drafts have. Validators ignore them.
+    ref_hides_siblings: bool = False
+    contains_evaluates: bool = False
 
 
-@dataclass(frozen=True)
+_SINCE_2020 = frozenset({"prefixItems", "$dynamicRef"})
+_SINCE_2019 = _SINCE_2020 | {"dependentRequired", "dependentSchemas", "minContains", "maxContains", "$recursiveRef"}
+_SINCE_2019 |= {"unevaluatedItems", "unevaluatedProperties"}
+_SINCE_7 = _SINCE_2019 | {"if", "then", "else"}
+_LATEST = Draft("2020-12", DRAFT202012, frozenset(), contains_evaluates=True)
+_DRAFTS = (
+    Draft("draft-04", DRAFT4, _SINCE_7 | {"const", "contains", "propertyNames"}, ref_hides_siblings=True),
+    Draft("draft-06", DRAFT6, _SINCE_7, ref_hides_siblings=True),
+    Draft("draft-07", DRAFT7, _SINCE_2019, ref_hides_siblings=True),
+    Draft("2019-09", DRAFT201909, _SINCE_2020),
+    _LATEST,
+)
+
+
+@dataclass(frozen=True, eq=False)
 class Schema:
-    """Two are equal if they stand in the same place."""
+    """There is one for each place, or where references are dynamic, one for each scope in which a place is reached."""
 
     pointer: str
-    contents: dict[str, Any] | bool = field(compare=False)
-    draft: Specification[Any] = field(compare=False)
-    resolver: Any = field(compare=False)
-    places: Places = field(compare=False)
-
-    @property
-    def ref_hides_siblings(self) -> bool:
-        return self.draft in (DRAFT4, DRAFT6, DRAFT7)
-
-    @property
-    def has_prefix_items(self) -> bool:
-        return self.draft is DRAFT202012
+    contents: dict[str, Any] | bool
+    draft: Draft
+    resolver: Any
+    document: "_Document"
 
     def at(self, *path: str | int) -> str:
-        return self.pointer + "".join(f"/{_escape(step)}" for step in path)
+        return self.pointer + "".join([f"/{_escape(step)}" for step in path])
 
     def child(self, *path: str | int) -> "Schema":
         contents: Any = self.contents
         for step in path:
             contents = contents[step]
-        pointer = self.at(*path)
-        _check_is_schema(contents, pointer)
-        try:
-            resolver = self.resolver.in_subresource(self.draft.create_resource(contents))
-        except _MALFORMED:
-            resolver = self.resolver  # Its id is no URI, so it opens no scope.
-        return Schema(pointer, contents, self.draft, resolver, self.places)
+        resolver = self.resolver
+        if isinstance(contents, dict) and ("$id" in contents or "id" in contents):
+            with suppress(*_MALFORMED):  # An id that is no URI opens no scope.
+                resolver = resolver.in_subresource(self.draft.specification.create_resource(contents))
+        return self.document.schema(contents, self.at(*path), self.draft, resolver)
 
-    def target(self, reference: str) -> "Schema":
+    def target(self, keyword: str, reference: str) -> "Schema":
         try:
-            resolved = self.resolver.lookup(reference)
-        except (Unresolvable, *_MALFORMED):
-            reason = f"$ref {reference!r} names nothing in this schema, and other documents are never fetched"
-            raise GrammarError(reason, self.at("$ref")) from None
-        _check_is_schema(resolved.contents, self.at("$ref"))
-        pointer, draft = self.places.get(id(resolved.contents), (self.at("$ref"), self.draft))
-        return Schema(pointer, resolved.contents, draft, resolved.resolver, self.places)
+            found = (
+                lookup_recursive_ref(self.resolver) if keyword == "$recursiveRef" else self.resolver.lookup(reference)
+            )
+        except (Unresolvable, LookupError, *_MALFORMED):
+            reason = f"{keyword} {reference!r} names nothing in this schema, and other documents are never fetched"
+            raise GrammarError(reason, self.at(keyword)) from None
+        return self.document.schema(found.contents, self.at(keyword), self.draft, found.resolver)
+
+
+class _Document:
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[str, Draft]] = {}  # By the identity of each object.
+        self._schemas: dict[object, Schema] = {}
+        self._is_dynamic = False
+
+    def index(self, value: Any, pointer: str, draft: Draft, depth: int = 1) -> None:
+        limits.JSON_DEPTH.check(depth)
+        if isinstance(value, dict):
+            if "$schema" in value and (depth == 1 or "$id" in value):
+                draft = _draft_of(value, pointer, draft)
+            self._places[id(value)] = pointer, draft
+            self._is_dynamic |= "$dynamicAnchor" in value or "$recursiveAnchor" in value
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(child, dict | list):
+                self.index(child, f"{pointer}/{_escape(step)}", draft, depth + 1)
+
+    def schema(self, contents: Any, pointer: str, draft: Draft, resolver: Any) -> Schema:
+        """The pointer and draft are used unless the contents are known to stand elsewhere."""
+        if not isinstance(contents, dict | bool):
+            raise GrammarError("a schema must be an object or a boolean", pointer)
+        pointer, draft = self._places.get(id(contents), (pointer, draft))
+        scope = [uri for uri, _ in resolver.dynamic_scope()] if self._is_dynamic else []
+        key = pointer, id(contents), *dict.fromkeys(reversed(scope))
+        if key not in self._schemas:
+            self._schemas[key] = Schema(pointer, contents, draft, resolver, self)
+        return self._schemas[key]
 
 
 def load(source: Any, references: Mapping[str, Any]) -> Schema:
     """The root. A place in another document has that document's URI as the first step of its pointer."""
-    places: Places = {}
-    resources = {}
-    for uri, document in {"": source, **references}.items():
+    document, resources = _Document(), {}
+    for uri, contents in {"": source, **references}.items():
         pointer = f"/{_escape(uri)}" if uri else ""
         with located(pointer):
-            contents = _as_json(document)
-            _check_is_schema(contents, pointer)
-            draft = _draft_of(contents)
-            _index(contents, pointer, draft, places)
-        resources[uri] = draft.create_resource(contents)
+            contents = _as_json(contents)
+            if isinstance(contents, dict):
+                document.index(contents, pointer, _LATEST)
+        draft = _draft_of(contents, pointer, _LATEST) if isinstance(contents, dict) else _LATEST
+        resources[uri] = draft.specification.create_resource(contents)
     root = resources.pop("")
     try:
-        resolver = Registry().with_resources(resources.items()).resolver_with_root(root)
+        registry = Registry().with_resources(resources.items())
+        resolver = registry.resolver_with_root(root) if isinstance(root.contents, dict) else registry.resolver()
     except _MALFORMED:
         raise GrammarError("the schema's id is not a URI", "") from None
-    return Schema("", root.contents, _draft_of(root.contents), resolver, places)
+    return document.schema(root.contents, "", _LATEST, resolver)
 
 
 def _as_json(document: Any) -> Any:
@@ -110,25 +144,13 @@ def _plain_number(value: Any) -> int | float:
     raise TypeError(f"{value!r} is not a JSON value that can be held exactly")
 
 
-def _draft_of(contents: Any) -> Specification[Any]:
-    dialect = str(contents.get("$schema")) if isinstance(contents, dict) else ""
+def _draft_of(contents: dict[str, Any], pointer: str, default: Draft) -> Draft:
+    dialect = contents.get("$schema")
+    if not isinstance(dialect, str):
+        return default
     if any(f"draft-0{number}" in dialect for number in range(4)):
-        raise GrammarError("drafts before 4 are not supported", "/$schema")
-    return next((draft for name, draft in _DRAFTS.items() if name in dialect), DRAFT202012)
-
-
-def _index(value: Any, pointer: str, draft: Specification[Any], places: Places, depth: int = 1) -> None:
-    limits.JSON_DEPTH.check(depth)
-    if isinstance(value, dict | list):
-        places[id(value)] = pointer, draft
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(child, dict | list):
-                _index(child, f"{pointer}/{_escape(step)}", draft, places, depth + 1)
-
-
-def _check_is_schema(contents: Any, pointer: str) -> None:
-    if not isinstance(contents, dict | bool):
-        raise GrammarError("a schema must be an object or a boolean", pointer)
+        raise GrammarError("drafts before 4 are not supported", f"{pointer}/$schema")
+    return next((draft for draft in _DRAFTS if draft.name in dialect), default)
 
 
 def _escape(step: str | int) -> str:

@@ -1,9 +1,9 @@
-"""The texts of the JSON numbers within bounds. They are compared digit by digit, as exact decimals."""
+"""The texts of the JSON numbers that fit a shape. They are compared and divided digit by digit, as exact decimals."""
 
 import math
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from compiler_service import limits
@@ -11,21 +11,99 @@ from compiler_service.automata import charset, dfa
 from compiler_service.automata.dfa import Dfa
 from compiler_service.json_schema.shapes import NO_FLOOR, Floor, Number
 from compiler_service.regex.lower import regex_dfa
+from shared.bounds import UNBOUNDED
 
 DIGITS = 20  # Before the point, and again after it: enough for any 64-bit integer and any float that has no exponent.
+_FLOAT_DIGITS = 15  # Decimals of this many digits are all different floats.
 _ALPHABET = "0123456789.-+eE"
 
 
+class Numbers(NamedTuple):
+    dfa: Dfa
+    longest: int = (
+        UNBOUNDED  # In characters. Where there are remainders to track, counting digits too would multiply states.
+    )
+
+
 @lru_cache(maxsize=512)
-def number_dfa(shape: Number) -> Dfa:
+def numbers(shape: Number, *, one_spelling: bool = False) -> Numbers:
     floors = {sign: floor for sign, floor in ((1, shape.floor), (-1, shape.negated_floor)) if floor != NO_FLOOR}
     if not shape.integer:
         floors = {sign: _safe_for_floats(floor) for sign, floor in floors.items()}
-    numbers = _within(floors, shape.integer, DIGITS)
-    if not numbers.finals:  # The bounds may leave only numbers that are longer than usual.
-        digits = max(len(format(floor.value, "f")) for floor in floors.values()) + 1
-        numbers = _within(floors, shape.integer, max(digits, DIGITS))
-    return numbers
+    bounds = [_above(floor, sign) for sign, floor in floors.items()]
+    minus = "" if 1 in floors and floors[1].value >= 0 else "-?"
+    needed = max(
+        (len(format(value, "f")) + 1 for value in (*(f.value for f in floors.values()), *shape.multiple_of)), default=0
+    )
+    if shape.multiple_of or shape.no_multiple_of or one_spelling:
+        fraction = "" if shape.integer else r"(\.[0-9]*[1-9])?" if one_spelling else r"(\.[0-9]+)?"
+        syntax = regex_dfa(f"{'(?!-0$)' * one_spelling}{minus}(0|[1-9][0-9]*){fraction}")
+        texts = reduce(dfa.intersection, map(_multiples, shape.multiple_of), syntax)
+        texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
+        # A float reader must not round a number onto one that is excluded, or onto its neighbour in an array.
+        rounds_badly = not shape.integer and (shape.no_multiple_of or one_spelling)
+        return Numbers(texts, _FLOAT_DIGITS if rounds_badly else max(DIGITS + 1, min(needed, 2 * DIGITS)))
+    for digits in (DIGITS, max(DIGITS, needed)):  # The bounds may leave only numbers that are longer than usual.
+        source = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
+        if not shape.integer:
+            source += rf"(\.[0-9]{{1,{digits}}})?"
+            if not any(floor.value for floor in floors.values()):  # An exponent moves a number past any bound but zero.
+                source += "([eE][+-]?[0-9]{1,2})?"
+        texts = reduce(dfa.intersection, bounds, regex_dfa(source))
+        if texts.finals:
+            break
+    if not shape.integer and any(floor.value for floor in floors.values()):
+        texts = dfa.union(texts, _scientific(shape))
+    return Numbers(texts)
+
+
+def _scientific(shape: Number) -> Dfa:
+    """Numbers with one digit before the point, for each power of ten that lies wholly within the bounds."""
+
+    def exponents(sign: int) -> str:
+        def within(power: int) -> bool:
+            number = Decimal(f"{sign}e{power}")
+            return shape.floor.holds(number) and shape.negated_floor.holds(-number)
+
+        powers = (power for power in range(-99, 100) if within(power) and within(power + 1))
+        return "|".join(
+            ("-" if power < 0 else r"\+?") + ("0?" if abs(power) < 10 else "") + str(abs(power)) for power in powers
+        )
+
+    forms = (
+        rf"{minus}[1-9](\.[0-9]{{1,{DIGITS}}})?[eE]({powers})"
+        for minus, sign in (("", 1), ("-", -1))
+        if (powers := exponents(sign))
+    )
+    return regex_dfa("|".join(forms) or "(?!)")
+
+
+@lru_cache(maxsize=512)
+def _multiples(divisor: Decimal) -> Dfa:
+    """Among well-formed numbers with no exponent. Zeros at the end are counted apart, so a power of ten costs little."""
+    whole, _, fraction = format(divisor, "f").partition(".")
+    limits.NUMBER_DIGITS.check(len(whole) + len(fraction))
+    places, digits = len(fraction.rstrip("0")), whole + fraction.rstrip("0")
+    modulus, zeros = int(digits.rstrip("0")), len(digits) - len(digits.rstrip("0"))
+
+    def append(remainder: int, held: int, digit: int) -> tuple[int, int]:
+        if digit:
+            return (remainder * 10 ** (held + 1) + digit) % modulus, 0
+        return (remainder, held + 1) if held < zeros else (remainder * 10 % modulus, held)
+
+    def moves(at: tuple[int, int, int]) -> Iterator[tuple[int, tuple[int, int, int]]]:
+        remainder, held, read = at  # `read` counts the digits after the point, and is -1 before it.
+        if read == places:
+            yield 0, at
+            return
+        yield from ((digit, (*append(remainder, held, digit), read + (read >= 0))) for digit in range(10))
+        if read < 0:
+            yield from ((_ALPHABET.index("."), (remainder, held, 0)), (_ALPHABET.index("-"), at))
+
+    def accepts(at: tuple[int, int, int]) -> bool:
+        return at[0] * 10 ** (places - max(at[2], 0)) % modulus == 0 and at[1] == zeros
+
+    return dfa.build([charset.of(char) for char in _ALPHABET], (0, zeros, -1), moves, accepts)
 
 
 def _safe_for_floats(floor: Floor) -> Floor:
@@ -34,19 +112,6 @@ def _safe_for_floats(floor: Floor) -> Floor:
     if floor.exclusive and floor.value and math.isfinite(following):
         return Floor(Decimal(repr(following)), False)
     return floor
-
-
-def _within(floors: dict[int, Floor], integer: bool, digits: int) -> Dfa:
-    minus = "" if 1 in floors and floors[1].value >= 0 else "-?"
-    syntax = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
-    if not integer:
-        # An exponent moves a number past any bound but zero. With two digits, it neither overflows nor underflows.
-        exponent = "" if any(floor.value for floor in floors.values()) else "([eE][+-]?[0-9]{1,2})?"
-        syntax += rf"(\.[0-9]{{1,{digits}}})?{exponent}"
-    numbers = regex_dfa(syntax)
-    for sign, floor in floors.items():
-        numbers = dfa.intersection(numbers, _above(floor, sign))
-    return numbers
 
 
 class _Reading(NamedTuple):

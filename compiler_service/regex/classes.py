@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable
+from enum import Enum, auto
 from functools import cache
 from typing import Any
 
@@ -16,11 +17,27 @@ _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _ECMA_SPACE = r"[\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]"
 
 
-def dot(flags: int, *, ecma: bool) -> CharSet:
-    return charset.complement(charset.of("" if flags & re.DOTALL else "\n\r\u2028\u2029" if ecma else "\n"))
+class Dialect(Enum):
+    """JSON Schema's dialect is ECMA-262, but validators written in Python use their own, with Unicode classes.
+
+    A pattern is therefore read in two ways: for the texts that both dialects match, and for those that either does. A
+    negation swaps the two, so that whatever is generated is valid under both.
+    """
+
+    PYTHON = auto()
+    BOTH = auto()
+    EITHER = auto()
+
+    def negated(self) -> "Dialect":
+        return {Dialect.BOTH: Dialect.EITHER, Dialect.EITHER: Dialect.BOTH}.get(self, self)
 
 
-def members(parts: Iterable[tuple[Any, Any]], flags: int, *, ecma: bool, negated: bool = False) -> CharSet:
+def dot(flags: int, dialect: Dialect) -> CharSet:
+    breaks = "\n\r\u2028\u2029" if dialect is Dialect.BOTH else "\n"
+    return charset.complement(charset.of("" if flags & re.DOTALL else breaks))
+
+
+def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Dialect, *, negated: bool = False) -> CharSet:
     """The characters of a bracketed class, given as the parser's literals, ranges and categories."""
     listed: list[tuple[int, int]] = []
     named: list[tuple[int, int]] = []
@@ -33,7 +50,7 @@ def members(parts: Iterable[tuple[Any, Any]], flags: int, *, ecma: bool, negated
             case "RANGE":
                 listed.append(value)
             case _:
-                named += _category(str(value), flags & re.ASCII, ecma, negated)
+                named += _category(str(value), flags & re.ASCII, dialect.negated() if negated else dialect)
     if flags & re.IGNORECASE and listed:
         same = re.findall(f"[{as_class_text(listed)}]", _cased_characters(), flags & (re.IGNORECASE | re.ASCII))
         listed += charset.of("".join(same))
@@ -53,16 +70,13 @@ def unicode_property(name: str) -> CharSet:
 
 
 @cache
-def _category(name: str, ascii_only: int, ecma: bool, negated: bool) -> CharSet:
-    """JSON Schema's dialect is ECMA-262, but validators in Python read these classes as Unicode.
-
-    A pattern therefore admits only what both readings do: their intersection, or under a negation their union.
-    """
+def _category(name: str, ascii_only: int, dialect: Dialect) -> CharSet:
     escape, inverse = _CATEGORIES[name.rpartition("_")[2]], "_NOT_" in name
     chars = _matches(re.compile(f"{escape}+", ascii_only))
-    if ecma:
-        strict = _matches(re.compile(f"{_ECMA_SPACE if escape == _CATEGORIES['SPACE'] else escape}+", re.ASCII))
-        chars = charset.union(chars + strict) if negated != inverse else charset.intersection(chars, strict)
+    if dialect is not Dialect.PYTHON:
+        ecma = _matches(re.compile(f"{_ECMA_SPACE if escape == _CATEGORIES['SPACE'] else escape}+", re.ASCII))
+        either = (dialect is Dialect.EITHER) != inverse
+        chars = charset.union(chars + ecma) if either else charset.intersection(chars, ecma)
     return charset.complement(chars) if inverse else chars
 
 

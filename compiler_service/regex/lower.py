@@ -2,27 +2,26 @@
 
 import re
 import warnings
-from functools import lru_cache
+from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, NoReturn
 
-from compiler_service.automata import charset
+from compiler_service.automata import charset, dfa
 from compiler_service.automata.dfa import Dfa
-from compiler_service.automata.nfa import Anchor, Nfa
+from compiler_service.automata.nfa import Ahead, AtStart, Behind, Guard, Nfa
+from compiler_service.automata.subsets import any_match, first_match
 from compiler_service.errors import GrammarError
 from compiler_service.regex import classes, ecma
+from compiler_service.regex.classes import Dialect
 
-_ANCHORS = {
-    "AT_BEGINNING": Anchor.START,
-    "AT_BEGINNING_STRING": Anchor.START,
-    "AT_END": Anchor.END,
-    "AT_END_STRING": Anchor.END,
+_END = dfa.one_of(frozenset({""}))
+_END_OR_LAST_BREAK = dfa.one_of(frozenset({"", "\n"}))
+_BOUNDARIES = {
+    "AT_BOUNDARY": r"(?<=\w)(?!\w)|(?<!\w)(?=\w)",
+    "AT_NON_BOUNDARY": r"(?<=\w)(?=\w)|(?<!\w)(?!\w)(?:(?<=[\s\S])|(?=[\s\S]))",
 }
+_LINE_ANCHORS = {"AT_BEGINNING": r"\A|(?<=\n)", "AT_END": r"\Z|(?=\n)"}
 _UNENFORCED = {
-    "ASSERT": "a lookaround",
-    "ASSERT_NOT": "a lookaround",
-    "FAILURE": "a lookaround",
-    "AT": "a word boundary",
     "ATOMIC_GROUP": "an atomic group",
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional group",
@@ -33,26 +32,29 @@ _UNENFORCED = {
 @lru_cache(maxsize=512)
 def regex_dfa(source: str) -> Dfa:
     """The texts that `re.fullmatch(source, text)` accepts."""
-    nfa = Nfa()
-    tree = _parse(source, with_position=True)
-    return nfa.determinize(_Lowering(nfa, is_ecma=False).sequence(tree, 0, tree.state.flags))
+    tree, lowering = _parse(source), _Lowering(Dialect.PYTHON)
+    return any_match(lowering.nfa, lowering.sequence(tree, 0, tree.state.flags))
 
 
 @lru_cache(maxsize=512)
-def pattern_dfa(source: str) -> Dfa:
-    """The texts in which a JSON Schema `pattern` finds a match."""
-    nfa = Nfa()
+def pattern_dfa(source: str, loose: bool = False) -> Dfa:
+    """The texts in which a JSON Schema `pattern` certainly finds a match or, if `loose`, those in which it may."""
     translated = ecma.to_python(source)
     tree = _parse(translated, with_position=translated == source)
-    start, final = nfa.state(), nfa.state()
-    nfa.read(0, charset.EVERYTHING, 0)
-    nfa.skip(0, start)
-    nfa.skip(_Lowering(nfa, is_ecma=True).sequence(tree, start, tree.state.flags), final)
-    nfa.read(final, charset.EVERYTHING, final)
-    return nfa.determinize(final)
+    lowering = _Lowering(Dialect.EITHER if loose else Dialect.BOTH)
+    return any_match(lowering.nfa, lowering.then_anything(lowering.after_anything(tree, tree.state.flags)))
 
 
-def _parse(source: str, *, with_position: bool) -> Any:
+@lru_cache(maxsize=512)
+def terminal_dfas(source: str) -> list[tuple[Dfa, Dfa]]:
+    """What a lexer that calls `re.match` reads: pairs of a language, and all that may follow it."""
+    tree, lowering = _parse(source, with_position=False), _Lowering(Dialect.PYTHON, is_ordered=True)
+    if not tree.getwidth()[0]:
+        raise GrammarError("a terminal must not match the empty text")
+    return first_match(lowering.nfa, lowering.sequence(tree, 0, tree.state.flags))
+
+
+def _parse(source: str, *, with_position: bool = True) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(source)
@@ -62,58 +64,133 @@ def _parse(source: str, *, with_position: bool) -> Any:
         raise GrammarError(f"the regex is broken: {error}") from None
 
 
+_parse_once = cache(_parse)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise GrammarError(f"the regex has {what}, which cannot be enforced")
+
+
 class _Lowering:
     """Each method adds a piece that begins at `start`, adds no way back to it, and returns the state where it ends."""
 
-    def __init__(self, nfa: Nfa, *, is_ecma: bool) -> None:
-        self._nfa = nfa
-        self._is_ecma = is_ecma
-        self._chars: dict[object, charset.CharSet] = {}
+    def __init__(self, dialect: Dialect, *, is_ordered: bool = False, looking: int = 0) -> None:
+        self.nfa = Nfa()
+        self._dialect = dialect
+        self._is_ordered = is_ordered
+        self._looking = looking  # 1 inside a lookahead, -1 inside a lookbehind.
+        self._known: dict[object, Any] = {}
 
     def sequence(self, nodes: Any, start: int, flags: int) -> int:
         for op, value in nodes:
             start = self._node(str(op), value, start, flags)
         return start
 
+    def after_anything(self, nodes: Any, flags: int) -> int:
+        self.nfa.read(0, charset.EVERYTHING, 0)
+        return self.sequence(nodes, self._fork(0), flags)
+
+    def then_anything(self, start: int) -> int:
+        end = self.nfa.sink()
+        self.nfa.skip(start, end)
+        return end
+
+    def _fork(self, start: int) -> int:
+        entry = self.nfa.state()
+        self.nfa.skip(start, entry)
+        return entry
+
     def _node(self, op: str, value: Any, start: int, flags: int) -> int:
         if op == "SUBPATTERN":
             _, added, removed, body = value
-            return self.sequence(body, start, (flags | added) & ~removed)
-        end = self._nfa.state()
+            return self.sequence(body, start, ((flags & ~re.ASCII if added & re.UNICODE else flags) | added) & ~removed)
+        if op == "AT" and (same := (_BOUNDARIES | (_LINE_ANCHORS if flags & re.MULTILINE else {})).get(str(value))):
+            return self.sequence(_parse_once(same), start, flags)
+        end = self.nfa.state()
         match op:
             case "LITERAL" | "NOT_LITERAL" | "IN" | "ANY":
-                self._nfa.read(start, self._characters(op, value, flags), end)
+                self.nfa.read(start, self._characters(op, value, flags), end)
             case "BRANCH":
                 for branch in value[1]:
-                    self._nfa.skip(self.sequence(branch, start, flags), end)
-            case "MAX_REPEAT" | "MIN_REPEAT":  # Laziness picks among matches; it does not change which texts match.
-                self._repeat(value, start, end, flags)
-            case "AT" if str(value) in _ANCHORS:
-                self._nfa.anchor(start, _ANCHORS[str(value)], end)
+                    self.nfa.skip(self.sequence(branch, self._fork(start), flags), end)
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                self._repeat(value, start, end, flags, lazy=op == "MIN_REPEAT")
+            case "AT":
+                self.nfa.skip(start, end, self._anchor(str(value)))
+            case "ASSERT" | "ASSERT_NOT":
+                if (key := (op, id(value), flags)) not in self._known:
+                    self._known[key] = self._lookaround(value[0], value[1], flags, negated=op == "ASSERT_NOT")
+                self.nfa.skip(start, end, self._known[key])
+            case "FAILURE":
+                pass
             case _:
-                raise GrammarError(f"the regex has {_UNENFORCED.get(op, op)}, which cannot be enforced")
+                _refuse(_UNENFORCED.get(op, op))
         return end
 
-    def _repeat(self, repetition: tuple[int, int, Any], start: int, end: int, flags: int) -> None:
+    def _repeat(self, repetition: tuple[int, int, Any], start: int, end: int, flags: int, *, lazy: bool) -> None:
         least, most, body = repetition
+        if self._is_ordered and most > 1 and not body.getwidth()[0] and re.search("BRANCH|MIN_REPEAT", repr(body)):
+            _refuse("a repeated choice that can be empty")  # Python leaves such a loop at a point of its own.
+
+        def again_or_leave(source: int, entry: int) -> None:
+            for target in (end, entry) if lazy else (entry, end):
+                self.nfa.skip(source, target)
+
         unbounded = most == _parser.MAXREPEAT
         for done in range(max(least, 1) if unbounded else most):
-            if done >= least:
-                self._nfa.skip(start, end)
-            entry = self._nfa.state()
-            self._nfa.skip(start, entry)
+            entry = self.nfa.state()
+            if done < least:
+                self.nfa.skip(start, entry)
+            else:
+                again_or_leave(start, entry)
             start = self.sequence(body, entry, flags)
         if unbounded:
-            self._nfa.skip(start, entry)
-        self._nfa.skip(start, end)
+            again_or_leave(start, entry)
+        else:
+            self.nfa.skip(start, end)
 
-    def _characters(self, op: str, value: Any, flags: int) -> charset.CharSet:
+    def _anchor(self, name: str) -> Guard:
+        if name.startswith("AT_BEGINNING"):
+            if self._is_ordered:
+                _refuse("an anchor at the start of the text")
+            return AtStart()
+        if self._looking < 0:
+            _refuse("an end anchor inside a lookbehind")
+        end = _END_OR_LAST_BREAK if name == "AT_END" and self._dialect is not Dialect.BOTH else _END
+        return Ahead(end, end)
+
+    def _lookaround(self, direction: int, body: Any, flags: int, *, negated: bool) -> Guard:
+        if self._looking and min(self._looking, direction) < 0:
+            _refuse("a lookbehind or word boundary nested with another lookaround")
+
+        def language(*, at_start: bool) -> Dfa:
+            inner = _Lowering(self._dialect.negated() if negated else self._dialect, looking=direction)
+            end = (
+                inner.after_anything(body, flags)
+                if direction < 0
+                else inner.then_anything(inner.sequence(body, 0, flags))
+            )
+            matches = any_match(inner.nfa, end, at_start=at_start)
+            return dfa.difference(dfa.ANY_TEXT, matches) if negated else matches
+
+        has_start_anchor = "AT_BEGINNING" in repr(body)
+        if has_start_anchor and self._is_ordered:
+            _refuse("an anchor at the start of the text")
+        first = language(at_start=True)
+        if direction > 0:
+            return Ahead(first, language(at_start=False) if has_start_anchor else first)
+        least, most = body.getwidth()
+        if least != most and self._dialect is Dialect.PYTHON:
+            raise GrammarError("the regex is broken: a lookbehind must have a fixed width")
+        return Behind(first, most if self._is_ordered else 0)
+
+    def _characters(self, op: str, value: Any, flags: int) -> Any:
         parts = tuple(value) if op == "IN" else (("LITERAL", value),)
         key = op, parts, flags
-        if key not in self._chars:
-            self._chars[key] = (
-                classes.dot(flags, ecma=self._is_ecma)
+        if key not in self._known:
+            self._known[key] = (
+                classes.dot(flags, self._dialect)
                 if op == "ANY"
-                else classes.members(parts, flags, ecma=self._is_ecma, negated=op == "NOT_LITERAL")
+                else classes.members(parts, flags, self._dialect, negated=op == "NOT_LITERAL")
             )
-        return self._chars[key]
+        return self._known[key]

@@ -94,13 +94,13 @@ class RegistryApi:
             raise RegistryError(400, f"the body is not valid JSON: {error}") from None
         try:
             # A client that hangs up must not leave a version half announced.
-            version = await asyncio.shield(self._catalog.register(subject, source))
+            version, report = await asyncio.shield(self._catalog.register(subject, source))
         except NotFoundError as error:
             raise GrammarError(f"a reference cannot be resolved: {error}") from None
-        return await self._describe(version)
+        return _reply({**await self._describe(version), "report": report})
 
     async def _version(self, request: web.Request) -> web.Response:
-        return await self._describe(await self._addressed(request))
+        return _reply(await self._describe(await self._addressed(request)))
 
     async def _bare_schema(self, request: web.Request) -> web.Response:
         source = (await self._schema(await self._addressed(request))).source
@@ -123,11 +123,9 @@ class RegistryApi:
     async def _schema(self, version: Version) -> StoredSchema:
         return await asyncio.to_thread(self._store.schema, version.digest)
 
-    async def _describe(self, version: Version) -> web.Response:
+    async def _describe(self, version: Version) -> dict[str, Any]:
         schema = await self._schema(version)
-        return _reply(
-            {"subject": version.subject, "version": version.version, "id": schema.id, **_fields(schema.source)}
-        )
+        return {"subject": version.subject, "version": version.version, "id": schema.id, **_fields(schema.source)}
 
 
 def _fields(source: Source) -> dict[str, str]:

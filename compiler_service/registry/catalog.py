@@ -6,6 +6,7 @@ A version is stored only once it has compiled. Stored snapshots are a cache: a m
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from compiler_service import warming
 from compiler_service.errors import GrammarError
@@ -31,19 +32,22 @@ class Catalog:
         self._workers = workers
         self._flights = SingleFlight[bytes]()
 
-    async def register(self, subject: str, source: Source) -> Version:
+    async def register(self, subject: str, source: Source) -> tuple[Version, dict[str, Any] | None]:
+        """The version, and its width report."""
         names = source.references()
         if moving := [name for name in names if name.endswith("/latest")]:
             raise GrammarError(f"a version never changes, so it cannot refer to {REGISTRY_SCHEME}{moving[0]}")
         references = {name: await self.resolve(name) for name in names}
         digest = source.digest(references)
         key = plan_key(digest, Options(), "")
-        snapshot = await self._stored(key) or await self._workers.run(await self._job(source, references, Options()))
+        snapshot, report = await self._workers.run(
+            replace(await self._job(source, references, Options()), with_report=True)
+        )
         version = await asyncio.to_thread(self.store.add_version, subject, source, digest)
         for listener in self.listeners:
             listener()
         await asyncio.to_thread(self.store.put_snapshot, key, digest, snapshot)
-        return version
+        return version, report
 
     async def resolve(self, reference: str) -> Version:
         subject, _, selector = reference.rpartition("/")
@@ -62,7 +66,7 @@ class Catalog:
             job = await self._job(source, {name: await self.resolve(name) for name in source.references()}, options)
             compiled = await self._stored(plan_key(version.digest, options, ""))
             job = replace(job, compiled=compiled, vocabulary=vocabulary.to_bytes(), warm_masks=warming.DEEP)
-            snapshot = await self._workers.run(job)
+            snapshot, _ = await self._workers.run(job)
             await asyncio.to_thread(self.store.put_snapshot, key, version.digest, snapshot)
             return snapshot
 
@@ -73,7 +77,8 @@ class Catalog:
     ) -> bytes:
         async def produce() -> bytes:
             job = await self._job(source, references, options)
-            return await self._workers.run(replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT))
+            job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT)
+            return (await self._workers.run(job)).snapshot
 
         return await self._flights.run(plan_key(source.digest(references), options, vocabulary.fingerprint), produce)
 

@@ -2,9 +2,11 @@
 
 from compiler_service import limits
 from compiler_service.automata import spelling
+from compiler_service.automata.dfa import Dfa
+from compiler_service.report import Findings
 from compiler_service.rules.counting import length_bounds
 from compiler_service.rules.draft import Draft
-from compiler_service.rules.follow import enforce_follow_limits
+from compiler_service.rules.follow import Watcher, enforce_follow_limits
 from compiler_service.rules.trim import trim
 from shared.automaton import Automaton
 from shared.bounds import UNBOUNDED
@@ -16,10 +18,12 @@ class Builder:
     """The first rule made is the grammar's."""
 
     def __init__(self) -> None:
+        self.findings = Findings()
+        self._edges = 0
         self._drafts: list[Draft] = []
         self._lexemes: dict[object, Lexeme] = {}
         self._literals: dict[frozenset[bytes], Lexeme] = {}
-        self._follow_limits: dict[Lexeme, Automaton] = {}
+        self._follow_limits: dict[Lexeme, Watcher] = {}
 
     def rule(self) -> Draft:
         limits.RULES.check(len(self._drafts))
@@ -33,15 +37,15 @@ class Builder:
         least: int = 0,
         most: int = UNBOUNDED,
         taken: frozenset[bytes] | None = None,
-        not_before: Automaton | None = None,
+        followed_by: Dfa | None = None,
     ) -> Lexeme:
-        """With `not_before`, the text after a non-empty match must not start with a match of that automaton."""
-        key = automaton, least, most, taken, not_before
+        """With `followed_by`, that automaton must accept all of the text after a non-empty match."""
+        key = automaton, least, most, taken, followed_by
         if key not in self._lexemes:
             length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
             self._lexemes[key] = Lexeme(automaton, length, taken)
-            if not_before is not None:
-                self._follow_limits[self._lexemes[key]] = not_before
+            if followed_by is not None and followed_by.certain != 0:
+                self._follow_limits[self._lexemes[key]] = Watcher(spelling.as_utf8(followed_by), followed_by.certain)
         return self._lexemes[key]
 
     def literal(self, *texts: bytes) -> Lexeme:
@@ -64,11 +68,15 @@ class Builder:
             ]
         return Call(offset)
 
+    def count_edges(self, rule: Draft) -> None:
+        """For a front end whose rules can be far larger than its source, to be stopped early."""
+        self._edges += sum(map(len, rule.edges))
+        limits.EDGES.check(self._edges)
+
     def build(self) -> Snapshot:
         """Raises `EmptyGrammarError` if no text matches."""
-        limits.EDGES.check(sum(len(edges) for draft in self._drafts for edges in draft.edges))
         drafts = enforce_follow_limits(self._drafts, self._follow_limits) if self._follow_limits else self._drafts
-        return Snapshot(trim(drafts))
+        return Snapshot(trim(drafts), tuple(map(str, self.findings.warnings)))
 
 
 def _shifted(symbol: Symbol, offset: int) -> Symbol:

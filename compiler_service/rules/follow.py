@@ -1,14 +1,16 @@
 """Compiles away limits on what may follow a lexeme.
 
-A real lexer does not end a name where another letter follows. Such a limit is an automaton that watches the text after
-the lexeme and objects if it accepts. This pass splits every rule and lexeme by the watchers pending before and after
-it. The result is an ordinary grammar, so trimming finds the dead ends that limits cause, and the matcher needs nothing.
+A real lexer does not end a name where another letter follows. Such a limit is an automaton that must accept all of the
+text after the lexeme, and it watches that text until it is certain to. This pass splits every rule and lexeme by the
+watchers pending before and after it. The result is an ordinary grammar, so trimming finds the dead ends that limits
+cause, and the matcher needs nothing.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from compiler_service import limits
 from compiler_service.automata.graph import explore, reachable
@@ -17,24 +19,32 @@ from compiler_service.rules.draft import START, Draft
 from shared.automaton import ACCEPTS, DEAD, Automaton
 from shared.grammar import Call, Edge, Lexeme, Special, Symbol
 
-Watchers = frozenset[tuple[Automaton, int]]
+
+class Watcher(NamedTuple):
+    automaton: Automaton
+    certain: int | None  # The state in which it has seen enough.
+    state: int = 0
+
+
+Watchers = frozenset[Watcher]
 Entry = tuple[int, Watchers]  # A rule, and the watchers pending where it begins.
 
 _NONE: Watchers = frozenset()
 
 
-def enforce_follow_limits(drafts: list[Draft], follow_limits: Mapping[Lexeme, Automaton]) -> list[Draft]:
+def enforce_follow_limits(drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> list[Draft]:
     return _Splitter(drafts, follow_limits).run()
 
 
 class _Splitter:
-    def __init__(self, drafts: list[Draft], follow_limits: Mapping[Lexeme, Automaton]) -> None:
+    def __init__(self, drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> None:
         self._drafts = drafts
         self._follow_limits = follow_limits
         self._lexemes: dict[tuple[Lexeme, Watchers], dict[Watchers, Lexeme]] = {}
         self._exits: dict[Entry, dict[Watchers, Call]] = {}
         self._callers: dict[Entry, dict[Entry, None]] = defaultdict(dict)
         self._pending: dict[Entry, None] = {}
+        self._work = 0
         self._split = [Draft(Call(0))]
 
     def run(self) -> list[Draft]:
@@ -42,8 +52,9 @@ class _Splitter:
         while self._pending:
             self._split_rule(self._pending.popitem()[0])
         end = self._split[0].node(final=True)
-        for call in top.values():
-            self._split[0].edge(START, call, end)
+        for after, call in top.items():
+            if _may_end(after):
+                self._split[0].edge(START, call, end)
         return self._split
 
     def _enter(self, entry: Entry) -> dict[Watchers, Call]:
@@ -62,6 +73,8 @@ class _Splitter:
                     yield edge._replace(symbol=symbol), (edge.target, after)
 
         points, rows = explore((START, entry[1]), moves, limits.EDGES)
+        self._work += sum(map(len, rows))
+        limits.EDGES.check(self._work)
         edges = [[edge._replace(target=target) for edge, target in row] for row in rows]
         finals = defaultdict(set)
         for number, (node, after) in enumerate(points):
@@ -85,12 +98,12 @@ class _Splitter:
                     self._lexemes[symbol, before] = self._split_lexeme(symbol, before)
                 return self._lexemes[symbol, before]
             case Special():
-                return {_NONE: symbol}
+                return {_NONE: symbol} if _may_end(before) else {}
         return {before: None}
 
     def _split_lexeme(self, lexeme: Lexeme, before: Watchers) -> dict[Watchers, Lexeme]:
         automaton = lexeme.automaton
-        own = frozenset({(self._follow_limits[lexeme], 0)}) if lexeme in self._follow_limits else _NONE
+        own = frozenset({self._follow_limits[lexeme]}) if lexeme in self._follow_limits else _NONE
         if not before:
             return {own: lexeme}
 
@@ -117,9 +130,14 @@ class _Splitter:
 
 def _watch(watchers: Watchers, byte: int) -> Watchers | None:
     """The watchers still pending after a byte, or None if one objects."""
-    moved = [(watcher, watcher.step(state, byte)) for watcher, state in watchers]
-    pending = frozenset(pair for pair in moved if pair[1] != DEAD)
-    return None if any(watcher.flags[state] & ACCEPTS for watcher, state in pending) else pending
+    moved = [watcher._replace(state=watcher.automaton.step(watcher.state, byte)) for watcher in watchers]
+    if any(watcher.state == DEAD for watcher in moved):
+        return None
+    return frozenset(watcher for watcher in moved if watcher.state != watcher.certain)
+
+
+def _may_end(watchers: Watchers) -> bool:
+    return all(watcher.automaton.flags[watcher.state] & ACCEPTS for watcher in watchers)
 
 
 def _ending_at(finals: set[int], rows: list[list[tuple[tuple[int, int], int]]], flags: list[int]) -> Automaton:

@@ -7,6 +7,7 @@ from compiler_service.errors import GrammarError
 from compiler_service.rules.counting import count_bounds
 from compiler_service.rules.draft import START, Draft
 from shared.bounds import UNBOUNDED
+from shared.distinct import has_texts
 from shared.grammar import Call, Edge, Lexeme, Rule, Symbol
 
 
@@ -63,15 +64,33 @@ def _trimmed(draft: Draft, productive: dict[int, Rule]) -> Rule | None:
     if not draft.least and draft.most >= UNBOUNDED:
         return rule
     count = count_bounds(rule, draft.least, draft.most)
-    return Rule(rule.edges, finals, count, rule.required) if count.admits(0, START) else None
+    return (
+        Rule(rule.edges, finals, count, rule.required)
+        if count.admits(0, START) and _can_tick(rule, draft.least)
+        else None
+    )
+
+
+def _can_tick(rule: Rule, times: int) -> bool:
+    """The slack table takes every edge to be repeatable, but marks and distinct texts run out."""
+    marks, lexemes = set(), []
+    for edge in (edge for edges in rule.edges for edge in edges if edge.ticks):
+        if edge.mark:
+            marks.add(edge.mark)
+        elif isinstance(edge.symbol, Lexeme) and edge.symbol.taken is not None:
+            lexemes.append(edge.symbol)
+        else:
+            return True
+    return has_texts(tuple(lexemes), times - len(marks))
 
 
 def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
     match edge.symbol:
         case Call(rule):
             return rule in productive
-        case Lexeme(automaton, length):
-            return automaton.continues(0) and (length is None or length.admits(0, 0))
+        case Lexeme(automaton, length, taken):
+            can_read = automaton.continues(0) and (length is None or length.admits(0, 0))
+            return can_read and (not taken or edge.symbol.is_endless or has_texts((edge.symbol,), 1))
     return True
 
 

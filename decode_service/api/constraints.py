@@ -10,6 +10,7 @@ from decode_service.grammars.plans import Constraint
 from shared.plan import REGISTRY_SCHEME, Kind, Options, Source, escape_surrogates
 from shared.validation import parse_json
 
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _STRICT_TASKS = ("extract", "route", "tool_args")
 # Top-level fields of vLLM and SGLang, each with the key of `structured_outputs` that it stands for.
 _SYNONYMS = {
@@ -78,16 +79,18 @@ def _grammar(param: str, form: str, value: Any) -> Source | str:
     if form in ("json", "json_object"):
         return _schema(param, value if form == "json" else {"type": "object"})
     if form == "choice":
-        if not (isinstance(value, list) and value and all(isinstance(option, str) for option in value)):
-            raise ApiError(f"{param} must be a list of at least one string", param)
-        form, value = "regex", "|".join(map(re.escape, value))
+        return Source.of_schema(value, "choice")
     if not isinstance(value, str):
         raise ApiError(f"{param} must be a string", param)
     text = escape_surrogates(value)
     if form == "registry":
         return text.removeprefix(REGISTRY_SCHEME)
     kind: Kind = (
-        "regex" if form == "regex" else "gbnf" if form == "gbnf" or (form == "grammar" and "::=" in text) else "lark"
+        "regex"
+        if form == "regex"
+        else "gbnf"
+        if form == "gbnf" or (form == "grammar" and _GBNF_RULE.search(text))
+        else "lark"
     )
     return Source(kind=kind, text=text)
 

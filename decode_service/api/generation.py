@@ -15,6 +15,7 @@ from decode_service.engine.client import EngineClient
 from decode_service.engine.messages import Failure, Finish, Progress, Request, Sampling, Token
 from decode_service.grammars.plans import Enforced, Plans
 from decode_service.metrics import Metrics
+from shared.snapshot import read_warnings
 from shared.vocabulary import Vocabulary
 
 
@@ -128,7 +129,8 @@ class Generation:
             return {"grammar": None}
         version = self._grammar.version
         registered = {"subject": version.subject, "version": version.version} if version else {}
-        return {"grammar": {"hash": self._grammar.digest, **registered}}
+        warnings = read_warnings(self._grammar.plan.snapshot)
+        return {"grammar": {"hash": self._grammar.digest, **registered, **({"warnings": warnings} if warnings else {})}}
 
     def _advance(self, choice: _Choice, progress: Progress) -> Delta:
         metrics, before = self._backend.metrics, choice.generated

@@ -1,0 +1,53 @@
+"""Lowers a Lark grammar so that its texts are those which `lark.Lark(grammar)` parses.
+
+That parser tries every terminal that it expects, but takes from each only the one match that `re.match` returns. A
+terminal therefore becomes lexemes with limits on what may follow them. Priorities only choose among trees.
+"""
+
+from compiler_service.automata.spelling import as_utf8
+from compiler_service.cfg import lark_loader
+from compiler_service.errors import located
+from compiler_service.regex.lower import terminal_dfas
+from compiler_service.report import advise_if_wide
+from compiler_service.rules.builder import Builder
+from compiler_service.rules.draft import START, Draft
+from shared.grammar import Lexeme
+from shared.snapshot import Snapshot
+
+
+def lower_lark(builder: Builder, source: str) -> Snapshot:
+    bnf = lark_loader.load(source)
+    terminals = {name: _lexemes(builder, source, name, regex) for name, regex in bnf.terminals.items()}
+    ignored = [lexeme for name in bnf.ignored for lexeme in terminals[name]]
+
+    def skip_ignored(rule: Draft, node: int) -> int:
+        """Ignored text is read after each terminal, not before, so that it is read once however many may come next."""
+        for lexeme in ignored:
+            rule.edge(node, lexeme, node)
+        return node
+
+    top, rules = builder.rule(), {name: builder.rule() for name in bnf.rules}
+    top.edge(skip_ignored(top, START), rules["start"].call, top.node(final=True))
+    for name, rule in rules.items():
+        onward: dict[tuple[int, str], int] = {}  # Alternatives share their common prefixes.
+        for alternative in bnf.rules[name]:
+            node = START
+            for symbol in alternative:
+                if (node, symbol) not in onward:
+                    target = onward[node, symbol] = rule.node()
+                    for part in terminals.get(symbol, [rules[symbol].call] if symbol in rules else []):
+                        rule.edge(node, part, target)
+                    if symbol in terminals:
+                        skip_ignored(rule, target)
+                node = onward[node, symbol]
+            rule.finals.add(node)
+    return builder.build()
+
+
+def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme]:
+    place = lark_loader.place_of(source, name, regex)
+    with located(place):
+        lexemes = [builder.lexeme(as_utf8(texts), followed_by=rest) for texts, rest in terminal_dfas(regex)]
+    for lexeme in lexemes:
+        advise_if_wide(builder.findings, place or (1, 1), name, lexeme)
+    return lexemes

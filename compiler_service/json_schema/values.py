@@ -1,0 +1,57 @@
+"""What the writers of objects and arrays share: the rule for each inner value, and the tools to write with."""
+
+from collections import deque
+
+from compiler_service.json_schema.document import Schema
+from compiler_service.json_schema.membership import Membership
+from compiler_service.json_schema.notation import Notation
+from compiler_service.json_schema.reader import Reader
+from compiler_service.json_schema.shapes import AllOf, Formula, Not
+from compiler_service.json_schema.solver import Shapes, Solver
+from compiler_service.rules.builder import Builder
+from compiler_service.rules.draft import Draft
+from shared.grammar import Call
+from shared.plan import Options
+
+
+class Values:
+    """There is one rule for each set of formulas that applies to some value, so recursion in a schema stays finite."""
+
+    def __init__(self, builder: Builder, options: Options) -> None:
+        self.builder = builder
+        self.options = options
+        self.notation = Notation(builder, options.whitespace)
+        self.membership = Membership(Reader(builder.findings))
+        self.solver = Solver(self.membership)
+        self.unwritten: deque[tuple[AllOf, Draft, str]] = deque()
+        self.place = ""  # The pointer of the value being written.
+        self.is_open = False  # Whether it can be anything, which needs one piece of advice and not one for each type.
+        self._calls: dict[frozenset[Formula], Call] = {}
+
+    def call(self, formulas: AllOf) -> Call:
+        key = frozenset(formulas)
+        if key not in self._calls:
+            rule = self.builder.rule()
+            self._calls[key] = rule.call
+            self.unwritten.append((formulas, rule, place_of(formulas, self.place)))
+        return self._calls[key]
+
+    def shapes(self, formulas: AllOf) -> Shapes:
+        shapes, is_exact = self.solver.solve(formulas)
+        if not is_exact:
+            self.warn("the combinators here cannot be enforced exactly, so some valid values are never generated")
+        return shapes
+
+    def warn(self, message: str) -> None:
+        self.builder.findings.warn(self.place, message)
+
+    def advise(self, message: str) -> None:
+        if not self.is_open:
+            self.builder.findings.advise(self.place, message)
+
+
+def place_of(formulas: AllOf, default: str) -> str:
+    for formula in formulas:
+        if isinstance(formula, Schema):
+            return formula.pointer
+    return next((place_of(formula.parts, default) for formula in formulas if isinstance(formula, Not)), default)

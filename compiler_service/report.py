@@ -1,0 +1,97 @@
+"""The width report: how large a compiled grammar is, how much it leaves to the model, and where."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from random import Random
+from typing import Any, NamedTuple
+
+from compiler_service.errors import Place, describe_place
+from shared.grammar import Lexeme
+from shared.matcher import Matcher
+from shared.snapshot import Snapshot
+from shared.vocabulary import Vocabulary
+
+_SAMPLES, _SAMPLE_BYTES = 8, 300
+_FREE_RUN = 12  # A sample tries to end free text after about this many bytes.
+_LETTERS = 26
+_CLOSERS = b"\"']}),;\n"
+
+
+class Finding(NamedTuple):
+    place: str  # Such as `#/properties/name` or `line 3, column 1`.
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.message} (at {self.place})"
+
+
+class Findings:
+    """What a front end notices on its way. Each is kept once, in order."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[Finding, None] = {}
+        self.wide: dict[Finding, None] = {}
+
+    def warn(self, place: Place, message: str) -> None:
+        self.warnings[Finding(describe_place(place), message)] = None
+
+    def advise(self, place: Place, message: str) -> None:
+        self.wide[Finding(describe_place(place), message)] = None
+
+
+def advise_if_wide(findings: Findings, place: Place, name: str, lexeme: Lexeme) -> None:
+    automaton = lexeme.automaton
+    for state in range(len(automaton)):
+        if sum(high - low + 1 for low, high, target in automaton.arcs(state) if target == state) >= _LETTERS:
+            findings.advise(place, f"{name} reads free text of any length: bound the repetition, as in {{1,40}}")
+            return
+
+
+@dataclass(frozen=True)
+class WidthReport:
+    states: int
+    snapshot_bytes: int
+    compile_seconds: float
+    forced_share: float  # Of the bytes in seeded sample texts, those that had no alternative.
+    warnings: tuple[Finding, ...]  # Where valid texts were given up, or a keyword is not what it seems.
+    wide: tuple[Finding, ...]  # Where the grammar leaves much open, with advice.
+
+    def as_json(self) -> dict[str, Any]:
+        findings = {name: [finding._asdict() for finding in getattr(self, name)] for name in ("warnings", "wide")}
+        return asdict(self) | findings
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compiled(Snapshot):
+    """A snapshot fresh from the compiler, which can still report on itself."""
+
+    findings: Findings = field(default_factory=Findings)
+    seconds: float = 0.0
+
+    @cached_property
+    def report(self) -> WidthReport:
+        automata = {symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme)}
+        states = sum(map(len, automata)) + sum(len(rule.edges) for rule in self.rules)
+        findings = tuple(self.findings.warnings), tuple(self.findings.wide)
+        return WidthReport(states, len(self.to_bytes()), self.seconds, _forced_share(self), *findings)
+
+
+def _forced_share(snapshot: Snapshot) -> float:
+    named = {name: 257 + index for index, name in enumerate(sorted(snapshot.special_names))}
+    vocabulary = Vocabulary([*(bytes([byte]) for byte in range(256)), *[b""] * (1 + len(named))], [256], named)
+    random, forced, total = Random(0), 0, 0
+    for _ in range(_SAMPLES):
+        matcher = Matcher(snapshot, vocabulary)
+        for _ in range(_SAMPLE_BYTES):
+            bits = int.from_bytes(matcher.mask().tobytes(), "little")
+            allowed = [token for token in range(len(vocabulary)) if bits >> token & 1]
+            # Escapes are another spelling of a character, not another character.
+            plain = [token for token in allowed if token != ord("\\")] or allowed
+            usual = [token for token in plain if not 0x7F <= token < 256] or plain
+            closers = [token for token in usual if token == 256 or (token < 256 and token in _CLOSERS)]
+            token = random.choice(closers if closers and random.random() < 1 / _FREE_RUN else usual)
+            if token == 256:
+                break
+            matcher.accept(token)
+            forced, total = forced + (len(plain) == 1), total + 1
+    return forced / total if total else 1.0

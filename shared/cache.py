@@ -1,0 +1,55 @@
+"""All that is remembered for one vocabulary, bounded in bytes.
+
+A grammar's states go when its snapshot and matchers do. Past the limit everything goes, and what is in use is rebuilt.
+"""
+
+from weakref import WeakKeyDictionary, WeakSet
+
+from shared.masks import Masks
+from shared.snapshot import Snapshot, SnapshotError
+from shared.states import States
+from shared.vocabulary import Vocabulary
+
+MAX_BYTES = 256 << 20
+CHECK_EVERY = 256  # misses
+
+
+class Cache:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.masks = Masks(vocabulary)
+        self._by_snapshot: WeakKeyDictionary[Snapshot, States] = WeakKeyDictionary()
+        self._live: WeakSet[States] = WeakSet()
+        self._misses = 0
+
+    @staticmethod
+    def of(vocabulary: Vocabulary) -> "Cache":
+        if vocabulary not in _BY_VOCABULARY:
+            _BY_VOCABULARY[vocabulary] = Cache(vocabulary)
+        return _BY_VOCABULARY[vocabulary]
+
+    @property
+    def size(self) -> int:
+        return self.masks.size + sum(states.size for states in self._live)
+
+    def states(self, snapshot: Snapshot, vocabulary: Vocabulary) -> States:
+        states = self._by_snapshot.get(snapshot)
+        if states is None:
+            if missing := snapshot.special_names - vocabulary.named.keys():
+                raise SnapshotError(f"the vocabulary has no token {min(missing)}")
+            try:
+                for warm in snapshot.warm.get(vocabulary.fingerprint, ()):
+                    self.masks.reaches.adopt(*warm)
+            except ValueError as error:
+                raise SnapshotError(str(error)) from None
+            states = self._by_snapshot[snapshot] = States(snapshot, vocabulary, self.masks)
+            self._live.add(states)
+        return states
+
+    def count_miss(self) -> None:
+        self._misses += 1
+        if self._misses % CHECK_EVERY == 0 and self.size > MAX_BYTES:
+            for cached in (self.masks, *self._live):
+                cached.forget()
+
+
+_BY_VOCABULARY: WeakKeyDictionary[Vocabulary, Cache] = WeakKeyDictionary()
