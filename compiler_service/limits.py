@@ -19,7 +19,7 @@ TEXT_SOURCE = Limit(1 << 20, "characters in a regex, Lark or GBNF grammar")
 JSON_DEPTH = Limit(200, "levels of JSON nesting")
 COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
 ALTERNATIVES = Limit(200_000, "alternatives for one value")
-MERGES = Limit(1_000_000, "steps to combine subschemas")
+MERGES = Limit(600_000, "steps to combine subschemas")
 EVALUATIONS = Limit(256, "ways to tell which keys or items are unevaluated")
 KEY_CLASSES = Limit(256, "kinds of key that an object's patterns tell apart")
 ARRAY_STATES = Limit(5_000, "states to count what an array contains")
@@ -38,6 +38,11 @@ SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a
 
 # Where combinators multiply to more alternatives than this, the first are kept and the compile warns.
 KEPT_ALTERNATIVES = 64
+SOLUTION_STEPS = 30_000  # A value that has taken this many keeps an eighth as many from then on.
+
+# A proof that a subschema is empty only saves work, and is given up past these.
+PROOF_DEPTH = 5
+PROOF_STEPS = 2_000
 
 # Past these, the compile worker is killed.
 WORKER_SECONDS = 20

@@ -9,8 +9,8 @@ import numpy as np
 
 from compiler_service.errors import GrammarError
 from shared.automaton import DEAD, TICKS
-from shared.grammar import Lexeme
 from shared.cache import Cache
+from shared.grammar import Lexeme
 from shared.reach import Reaches, Situation
 from shared.snapshot import Snapshot, WarmMask
 from shared.vocabulary import Vocabulary

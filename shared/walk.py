@@ -77,19 +77,21 @@ def next_bytes(nodes: Ints, parents: Ints) -> Ints:
 @kernel()
 def banned_nodes(nodes: Ints, sources: Ints, packed: bytes, prefix: bytes) -> Ints:
     """For each of `Bans.packed` that extends the prefix, the nodes that its rest leads to, negated if it is spent."""
-    found = []
+    found = [0][:0]
     end = 0
     while end < len(packed):
         kind, start = packed[end], end + 5
-        end = start + (packed[end + 1] | packed[end + 2] << 8 | packed[end + 3] << 16 | packed[end + 4] << 24)
+        end = start + (packed[end + 1] + 256 * (packed[end + 2] + 256 * (packed[end + 3] + 256 * packed[end + 4])))
         same = 0
         while same < min(len(prefix), end - start) and packed[start + same] == prefix[same]:
             same += 1
         if same == len(prefix) < end - start:
             for source in sources:
-                if node := _descend(nodes, source, packed, start + same, end):
+                node = _descend(nodes, np.int64(source), packed, start + same, end)
+                if node:
                     found.append(-node if kind == SPENT else node)
-    return np.unique(np.array(found, np.int32)) if len(found) > 1 else np.array(found, np.int32)
+    found.sort()
+    return np.array(found, np.int32)
 
 
 @kernel()

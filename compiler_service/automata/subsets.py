@@ -5,7 +5,6 @@ in which it would try them. A thread that has passed a lookahead carries that au
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -67,6 +66,7 @@ class _Machine:
         self._finals = finals
         self._ordered = ordered
         self._work = 0
+        self._close = cache(self._closure)
         guards = dict.fromkeys(guard for skips in nfa.skips for guard, _ in skips)
         self._behinds = [guard for guard in guards if isinstance(guard, Behind)]
         self._horizon = max((guard.width for guard in self._behinds), default=0) + 1
@@ -85,7 +85,7 @@ class _Machine:
                     self._their_class[helper, index] = theirs
 
     def start(self, at_start: bool) -> _Subset:
-        return self._close([(0, _NO_DEBTS)], _Past((0,) * len(self._behinds), 0 if at_start else self._horizon))
+        return self._close(((0, _NO_DEBTS),), _Past((0,) * len(self._behinds), 0 if at_start else self._horizon))
 
     def moves(self, subset: _Subset) -> list[tuple[int, _Subset]]:
         targets = defaultdict(list)
@@ -94,7 +94,7 @@ class _Machine:
                 for index in self._classes_in[read[0]]:
                     if (left := self._pay(debts, index) if debts else debts) is not None:
                         targets[index].append((read[1], left))
-        return [(index, self._close(threads, self._later(subset.past, index))) for index, threads in targets.items()]
+        return [(index, self._close(tuple(to), self._later(subset.past, index))) for index, to in targets.items()]
 
     def winner(self, subset: _Subset) -> int | None:
         """The first final state whose debts are paid if the text ends here."""
@@ -125,7 +125,7 @@ class _Machine:
         states = (self._step(guard.dfa, at, index) for guard, at in zip(self._behinds, past.behinds, strict=True))
         return _Past(tuple(states), min(past.length + 1, self._horizon))
 
-    def _close(self, threads: Iterable[Thread], past: _Past) -> _Subset:
+    def _closure(self, threads: tuple[Thread, ...], past: _Past) -> _Subset:
         reads, skips = self._nfa.reads, self._nfa.skips
         seen: set[Thread] = set()
         kept: list[Thread] = []

@@ -34,11 +34,11 @@ from compiler_service.json_schema.strings import language_dfa
 class Membership:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self._steps = 0
+        self.steps = 0
 
     def spend(self, steps: int = 1) -> None:
-        self._steps += steps
-        limits.MERGES.check(self._steps)
+        self.steps += steps
+        limits.MERGES.check(self.steps)
 
     def fits(self, formulas: AllOf, value: Any, loose: bool) -> bool:
         return all(self._fits(formula, value, loose) for formula in formulas)

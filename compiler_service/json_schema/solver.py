@@ -4,7 +4,7 @@ Both operations, keeping what fits a formula and removing what does, may lose va
 one. Whenever they do lose some, the solution says that it is not exact.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -37,8 +37,6 @@ from compiler_service.json_schema.strings import keys_dfa, string_dfa
 
 Shapes = tuple[Shape, ...]
 
-_LOOK_DEPTH = 5  # How many levels of inner values to look through for a proof that a shape is empty.
-
 
 class Solution(NamedTuple):
     shapes: Shapes
@@ -50,11 +48,13 @@ class Solver:
         self._membership = membership
         self._losses = 0
         self._depth = 0
+        self._deadline = 0  # In steps: when the proof or the solution in hand has had its share.
         self._empty: dict[object, bool] = {}
+        self._disjoint: dict[tuple[Shape, Formula], bool] = {}
 
     def solve(self, formulas: AllOf) -> Solution:
         """An object in the solution has no `some` that a declared key could satisfy."""
-        before = self._losses
+        before, self._deadline = self._losses, self._membership.steps + limits.SOLUTION_STEPS
         shapes = self._keep(ANYTHING, Every(formulas))
         shapes = tuple(one for shape in shapes for one in self._named_witnesses(shape))
         is_exact, self._losses = self._losses == before, before
@@ -63,15 +63,27 @@ class Solver:
     def is_empty(self, formulas: AllOf) -> bool:
         """True only with a proof. Trimming the rules later finds all that this misses."""
         key = frozenset(formulas)
-        if key not in self._empty:
-            if self._depth == _LOOK_DEPTH:
-                return False
-            self._empty[key] = any(isinstance(formula, Not) and key.issuperset(formula.parts) for formula in formulas)
-            if not self._empty[key]:
-                self._depth += 1
-                self._empty[key] = self._nothing_of(ANYTHING, Every(formulas))
-                self._depth -= 1
-        return self._empty[key]
+        if key in self._empty:
+            return self._empty[key]
+        if any(isinstance(formula, Not) and key.issuperset(formula.parts) for formula in formulas):
+            return True
+        if self._depth == limits.PROOF_DEPTH:
+            return False
+        deadline = self._deadline
+        if not self._depth:
+            self._deadline = self._membership.steps + limits.PROOF_STEPS
+        self._empty[key] = False  # What a recursive schema finds.
+        self._depth += 1
+        is_empty = self._empty[key] = self._nothing_of(ANYTHING, Every(formulas))
+        self._depth -= 1
+        if self._depth and self._is_late and not is_empty:
+            del self._empty[key]  # It was cut short by the proof around it.
+        self._deadline = deadline
+        return is_empty
+
+    @property
+    def _is_late(self) -> bool:
+        return self._membership.steps > self._deadline
 
     def _nothing_of(self, shapes: Shapes, formula: Formula) -> bool:
         before = self._losses
@@ -84,6 +96,9 @@ class Solver:
         match formula:
             case _ if not shapes:
                 pass
+            case _ if self._depth and self._is_late:
+                self._losses += 1
+                return ()
             case Schema():
                 return self._keep(shapes, self._membership.reader.formula(formula))
             case Leaf():
@@ -116,8 +131,16 @@ class Solver:
         self._membership.spend()
         if isinstance(shape, Constant):
             return self._checked(shape, (Not((formula,)),))
-        if self._nothing_of((shape,), formula):
+        is_disjoint = self._disjoint.get((shape, formula))
+        if is_disjoint is None:
+            is_disjoint = self._nothing_of((shape,), formula)
+            if is_disjoint or not self._depth:
+                self._disjoint[shape, formula] = is_disjoint
+        if is_disjoint:
             return (shape,)
+        if self._depth and self._is_late:
+            self._losses += 1
+            return ()
         if isinstance(formula, Every):
             return tuple(rest for part in formula.parts for rest in self._remove((shape,), part))
         shapes: Any = (shape,)
@@ -129,7 +152,9 @@ class Solver:
 
     def _meet(self, shape: Shape, leaf: Leaf) -> Iterable[Shape]:
         if isinstance(shape, Constant):
-            return self._checked(shape, (leaf,))
+            if SHAPE_OF.get(type(shape.value)) in leaf.typed:
+                return self._checked(shape, (leaf,))
+            return (shape,) if shape.identity in leaf.constants else ()
         if other := leaf.typed.get(type(shape)):
             self._membership.spend(1 + len(shape.properties) // 16 if isinstance(shape, Object) else 1)
             return (shape.meet(other),)
@@ -153,7 +178,7 @@ class Solver:
     def _bounded(self, before: Shapes, after: Shapes) -> Shapes:
         """A wide union is kept whole. Only a product of unions is cut short."""
         limits.ALTERNATIVES.check(len(after))
-        most = max(len(before), limits.KEPT_ALTERNATIVES)
+        most = max(len(before), limits.KEPT_ALTERNATIVES // (8 if self._is_late else 1))
         if len(after) <= most or len(before) <= len(ANYTHING):
             return after
         typed = [shape for shape in after if not isinstance(shape, Constant)]
@@ -164,7 +189,15 @@ class Solver:
         return tuple(one for one in dict.fromkeys(shapes) if isinstance(one, Constant) or not self._is_void(one))
 
     def _is_void(self, shape: Typed) -> bool:
-        self._membership.spend()
+        if shape not in self._empty:
+            self._membership.spend(1 + len(shape.demands) // 8 if isinstance(shape, Object) else 1)
+            is_void = self._prove_void(shape)
+            if not is_void and self._depth:
+                return False  # A proof with more depth left might succeed.
+            self._empty[shape] = is_void
+        return self._empty[shape]
+
+    def _prove_void(self, shape: Typed) -> bool:
         match shape:
             case Number():
                 return _no_number(shape)
@@ -190,19 +223,17 @@ class Solver:
             return True
         values = [self._membership.member(shape, name, loose=True) for name in shape.required]
         return any(map(self.is_empty, values)) or any(
-            not self._witnesses(shape, members) and not self._may_be_undeclared(shape, members)
+            not self._may_be_undeclared(shape, members) and next(self._witnesses(shape, members), None) is None
             for members in shape.some
         )
 
-    def _witnesses(self, shape: Object, members: Members) -> list[str]:
+    def _witnesses(self, shape: Object, members: Members) -> Iterator[str]:
         """The declared keys that could be the one which `members` asks for."""
         names = both(shape.names, tuple(sorted({name for rule in shape.every for name in rule.other_than})))
         covered = (name for name in names if self._membership.covers(members, name, loose=True))
-        return [
-            name
-            for name in covered
-            if not self.is_empty(both(self._membership.member(shape, name, True), members.value))
-        ]
+        for name in covered:
+            if not self.is_empty(both(self._membership.member(shape, name, loose=True), members.value)):
+                yield name
 
     def _may_be_undeclared(self, shape: Object, members: Members) -> bool:
         keys = members.keys
