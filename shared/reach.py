@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared import walk
+from shared import sweep, walk
 from shared.bounds import UNBOUNDED
 from shared.distinct import Bans
 from shared.grammar import Lexeme
@@ -19,6 +19,7 @@ from shared.trie import Trie
 _NO_SLACK = np.frombuffer(b"", np.int32).reshape(0, 0)
 _NO_NODES = np.zeros(0, np.int32)
 _BYTES_PER_ENTRY = 400
+_SWEEP_GAIN = 256  # A walk that enters one node in so many has cost a tenth of a sweep, and most such walks are wide.
 
 Situation = tuple[bytes, int, int, int]  # automaton digest, state, length needed, room left
 
@@ -49,6 +50,7 @@ class Reaches:
         self.root = Frontier(np.zeros(1, np.int32), (1 << 256) - 1)
         self._trie = trie
         self._words = words
+        self._walk_budget = len(trie) // _SWEEP_GAIN
         self._frontiers: dict[bytes, Frontier | None] = {b"": None}
         self._reaches: dict[tuple[Situation, Frontier, bytes], Reach] = {}
 
@@ -62,19 +64,7 @@ class Reaches:
         key = situation, start, shunned
         reach = self._reaches.get(key)
         if reach is None:
-            slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (_NO_SLACK, 0)
-            avoid = np.frombuffer(shunned, np.int32).copy() if shunned else _NO_NODES
-            trie, (_, state, need, room) = self._trie, situation
-            found = walk.walk(
-                trie.nodes, trie.tokens, start.nodes, avoid, lexeme.automaton.words, state, slack, loop, need, room
-            )
-            data = found.tobytes()
-            split = walk.HEADER_BYTES + 4 * int.from_bytes(data[:4], "little")
-            few, many = data[walk.HEADER_BYTES : split], None
-            if len(few) > self._words // 2:  # Setting so many bits each time would cost more than copying words.
-                few, many = b"", np.zeros(self._words, np.uint32)
-                walk.allow(many, data[walk.HEADER_BYTES : split])
-            reach = self._reaches[key] = self._make(few, many, data[split:], data[8 : walk.HEADER_BYTES], data[4] > 0)
+            reach = self._reaches[key] = self._find(lexeme, situation, start, shunned)
         return reach
 
     def shunned(self, banned: Bans, text: bytes, start: Frontier) -> bytes:
@@ -86,14 +76,33 @@ class Reaches:
         if (situation, self.root, b"") not in self._reaches:
             if len(inside) != self._words or not ((exits >= 0) & (exits < len(self._trie))).all():
                 raise ValueError("a warm mask does not fit the vocabulary")
-            next_bytes = walk.next_bytes(self._trie.nodes, exits.copy()).tobytes()
-            self._reaches[situation, self.root, b""] = self._make(b"", inside.copy(), exits.tobytes(), next_bytes, True)
+            self._reaches[situation, self.root, b""] = self._wide(inside.copy(), exits.copy())
 
     def bits(self, reach: Reach) -> Bits:
         """A copy of the tokens inside, as mask words."""
         bits = np.zeros(self._words, np.uint32) if reach.many is None else reach.many.copy()
         walk.allow(bits, reach.few)
         return bits
+
+    def _find(self, lexeme: Lexeme, situation: Situation, start: Frontier, shunned: bytes) -> Reach:
+        trie, automaton, (_, state, need, room) = self._trie, lexeme.automaton, situation
+        slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (_NO_SLACK, 0)
+        reader = automaton.words, state, slack, loop, need, room
+        avoid = np.frombuffer(shunned, np.int32).copy() if shunned else _NO_NODES
+        can_sweep = start is self.root and not shunned and len(automaton) < sweep.MAX_STATES
+        budget = self._walk_budget + len(automaton) if can_sweep else UNBOUNDED
+        data = walk.walk(trie.nodes, trie.tokens, start.nodes, avoid, *reader, budget).tobytes()
+        if not data:
+            return self._wide(*sweep.sweep(trie.nodes, trie.links, trie.ends, *reader))
+        split = walk.HEADER_BYTES + 4 * int.from_bytes(data[:4], "little")
+        few, many = data[walk.HEADER_BYTES : split], None
+        if len(few) > self._words // 2:  # Setting so many bits each time would cost more than copying words.
+            few, many = b"", np.zeros(self._words, np.uint32)
+            walk.allow(many, data[walk.HEADER_BYTES : split])
+        return self._make(few, many, data[split:], data[8 : walk.HEADER_BYTES], data[4] > 0)
+
+    def _wide(self, inside: Bits, exits: Ints) -> Reach:
+        return self._make(b"", inside, exits.tobytes(), walk.next_bytes(self._trie.nodes, exits).tobytes(), True)
 
     def _make(self, few: bytes, many: Bits | None, exits: bytes, next_bytes: bytes, ends_a_token: bool) -> Reach:
         self.size += _BYTES_PER_ENTRY + (len(few) if many is None else many.nbytes)

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shared.jit import Bytes, Ints, kernel
+from shared.jit import Bits, Bytes, Ints, kernel
 
 # Columns of `Trie.nodes`. Ranks from FIRST up to OWN_END end at the node; those up to END pass through it.
 CHILDREN, BYTE, FIRST, OWN_END, END, DEPTH = range(6)
+_MAX_NODES, _MAX_DEPTH = 1 << 24, (1 << 16) - 1
 
 
 class Trie:
@@ -23,6 +24,15 @@ class Trie:
         self.tokens: Ints = np.array(ranked, np.int32)
         self.nodes = _lay_out(np.frombuffer(b"".join(texts), np.uint8), offsets)
         self.depth = int(self.nodes[:, DEPTH].max())
+        if len(self) > _MAX_NODES or self.depth > _MAX_DEPTH:
+            raise ValueError("the vocabulary is too large")
+        # The same trie, packed for a sweep: each node's parent and byte, and the node at which each token ends.
+        numbers = np.arange(len(self), dtype=np.uint32)
+        self.links: Bits = self.nodes[:-1, BYTE].astype(np.uint32)
+        self.links[1:] |= numbers.repeat(np.diff(self.nodes[:, CHILDREN])) << 8
+        by_rank = np.argsort(self.nodes[:-1, FIRST], kind="stable").astype(np.uint32)
+        self.ends: Bits = np.zeros(len(tokens) + -len(tokens) % 32, np.uint32)
+        self.ends[self.tokens] = by_rank.repeat((self.nodes[:, OWN_END] - self.nodes[:, FIRST])[by_rank])
 
     def __len__(self) -> int:
         return len(self.nodes) - 1

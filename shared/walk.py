@@ -23,16 +23,20 @@ def walk(
     loop: int,
     need: int,
     room: int,
+    budget: int,
 ) -> Ints:
     """Read the trie below the sources with an automaton, which may not end at a shunned node, nor enter a negated one.
 
     The result is the count of tokens read, whether one ends where the automaton accepts, the `next_bytes` of the exits,
-    those tokens, and the exits: the nodes with children where the automaton accepts.
+    those tokens, and the exits: the nodes with children where the automaton accepts. It is empty if the walk was
+    given up, after entering `budget` nodes.
     """
     flags, starts, lows, highs, targets = columns(automaton)
     tokens, exits, ends_a_token = [], [], False
     pending = [(np.int64(source), np.int64(first_state), 0) for source in sources[::-1]]
     while pending:
+        if (budget := budget - 1) < 0:
+            return np.zeros(0, np.int32)
         node, state, length = pending.pop()
         arc, last_arc = starts[state], starts[state + 1]
         for child in range(nodes[node, CHILDREN], nodes[node + 1, CHILDREN]):
