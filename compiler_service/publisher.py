@@ -7,12 +7,14 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import zmq
 
 from compiler_service.errors import GrammarError
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.store import NotFoundError
+from compiler_service.workers import WorkerLostError
 from shared import wire
 from shared.plan import Options, Version, escape_surrogates, plan_key
 from shared.serving import StartupError
@@ -31,6 +33,7 @@ class _Decoder:
     held: set[str]
     news: asyncio.Event = field(default_factory=asyncio.Event)
     acks: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
+    answers: WeakValueDictionary[int, asyncio.Task[None]] = field(default_factory=WeakValueDictionary)
 
 
 class Publisher:
@@ -76,7 +79,11 @@ class Publisher:
             case wire.Ack() if address in self._decoders:
                 self._decoders[address].acks.put_nowait(message.sequence)
             case wire.Resolve() | wire.Compile() if address in self._decoders:
-                self._background.start(self._answer(self._decoders[address], message))
+                decoder = self._decoders[address]
+                decoder.answers[message.id] = self._background.start(self._answer(decoder, message))
+            case wire.Cancel() if address in self._decoders:
+                if answer := self._decoders[address].answers.get(message.id):
+                    answer.cancel()
             case _:
                 raise ValueError(f"'{message.type}' was not expected")
 
@@ -101,7 +108,8 @@ class Publisher:
         key = plan_key(version.digest, Options(), decoder.vocabulary.fingerprint)
         snapshot = None
         if key not in decoder.held:
-            with suppress(GrammarError):  # A request for it will be told why. It must not hold up later versions.
+            # A request for it will be told why it failed. It must not hold up later versions.
+            with suppress(GrammarError, WorkerLostError):
                 snapshot = await self._catalog.registered_snapshot(version, Options(), decoder.vocabulary)
         if not await self._send(decoder, wire.Push(version=version, snapshot=snapshot)):
             raise ConnectionError("the decoder has left")

@@ -1,6 +1,7 @@
 """A pool of compile workers. One that overruns its time, or dies, costs only the job that it held."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from shared.plan import Options, Source
 from shared.tasks import Background
 
 _PATIENCE = 0.5  # Seconds that a job waits for a busy worker before another is started.
+_GRACE = 1  # Seconds left to a job that nobody waits for. Replacing its worker would take longer.
 
 
 @dataclass(frozen=True)
@@ -62,26 +64,41 @@ class Workers:
     async def run(self, job: Job) -> Product:
         child = await self._take()
         child.send(job)
+        outcome = asyncio.create_task(self._outcome(child))
+        try:
+            result = await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            self._background.start(_end_soon(outcome))
+            raise
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def _outcome(self, child: Child) -> Product | GrammarError | WorkerLostError:
         try:
             outcome: Product | GrammarError = await asyncio.wait_for(child.receive(), self._seconds)
         except BaseException as error:
             await self._discard(child)
             if isinstance(error, TimeoutError):
-                raise GrammarError(f"the grammar is past the limit of {self._seconds:g} seconds to compile") from None
-            raise WorkerLostError() if isinstance(error, EOFError) else error from None
+                return GrammarError(f"the grammar is past the limit of {self._seconds:g} seconds to compile")
+            if isinstance(error, EOFError):
+                return WorkerLostError()
+            raise
         self._idle.put_nowait(child)
-        if isinstance(outcome, GrammarError):
-            raise outcome
         return outcome
 
     async def _take(self) -> Child:
+        starting = None
         while True:
             try:
                 async with asyncio.timeout(_PATIENCE):
                     child = await self._idle.get()
             except TimeoutError:
+                if starting and starting.done() and starting.exception() and not self._children:
+                    raise WorkerLostError from None
                 if len(self._children) < self._most and (self._starting is None or self._starting.done()):
                     self._starting = self._background.start(self.start())
+                starting = self._starting
                 continue
             if child.is_alive:
                 return child
@@ -90,3 +107,8 @@ class Workers:
     async def _discard(self, child: Child) -> None:
         self._children.discard(child)
         await child.kill()
+
+
+async def _end_soon(job: asyncio.Task[Any]) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(job, _GRACE)

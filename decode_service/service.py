@@ -1,5 +1,6 @@
 """Puts the decode service together."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.sizes import Sizes
 from shared.child import Child
 from shared.serving import StartupError
+
+# By default an idle OpenMP thread spins for milliseconds. If another program takes a core, both of the engine's threads
+# share the other, and each of a step's hundreds of barriers then lasts that long.
+_THREADING = {"GOMP_SPINCOUNT": "3000"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ async def _running(
 ) -> AsyncIterator[web.Application]:
     metrics, name = Metrics(), settings.served_model_name or settings.model
     async with AsyncExitStack() as stack:
-        engine = EngineClient(await Child.start("decode_service.engine.process"), metrics.count_step)
+        engine = EngineClient(await Child.start("decode_service.engine.process", _THREADING), metrics.count_step)
         stack.push_async_callback(engine.stop)
         tokenizer, vocabulary = checkpoint.tokenizer()
         plans = Plans(settings.link, disk, vocabulary, name, checkpoint.folder.name, metrics.count_plan_lookup)
@@ -65,6 +70,8 @@ def _capacity(settings: Settings, checkpoint: Checkpoint) -> Capacity:
     context = settings.max_model_len or max(min(checkpoint.context_length, slots), 2)
     if context > checkpoint.context_length:
         raise StartupError(f"--max-model-len {context} is more than this model's {checkpoint.context_length} tokens")
+    if settings.kv_cache_memory_bytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise StartupError(f"--kv-cache-memory-bytes is more than this machine's {memory:,} bytes of memory")
     if context > slots:
         raise StartupError(f"the KV pool holds {slots} tokens, not {context}; raise --kv-cache-memory-bytes")
     return Capacity(context, slots, settings.max_num_seqs, settings.max_num_batched_tokens)

@@ -28,7 +28,9 @@ def run(settings: Mapping[str, str]) -> int:
         compiler, decoder = _start("compiler", environment), _start("decode", environment)
         try:
             while not stopping.is_set():
-                if decoder.poll() is not None or (compiler.poll() or 0) > 0:
+                if (decoder.poll() or 0) < 0:  # In any other case, the service has said why it ended.
+                    _log.error("the decoder was ended by signal %d", -decoder.returncode)
+                if decoder.returncode is not None or (compiler.poll() or 0) > 0:
                     return 1
                 if compiler.returncode is not None:
                     _log.warning("the compiler was stopped; starting it again")

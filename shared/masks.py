@@ -71,7 +71,7 @@ class Masks:
                 if item.bans is not None:
                     doubtful += self._doubts(item, reach, past_distinct)
             for frontier, endings in ended.items():
-                past = past_distinct or any([item.bans for item, _ in endings])
+                past = past_distinct or any(item.bans for item, _ in endings)
                 following = parser.after(tuple(endings))
                 if (following, frontier, past) not in visited:
                     visited.add((following, frontier, past))

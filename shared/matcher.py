@@ -1,6 +1,6 @@
 """Follows one reply through a snapshot, token by token.
 
-All that it owns is a pointer to a shared state, so `copy.copy` forks it cheaply, and keeping a copy is how to roll back.
+It owns only a pointer to a shared state, so `copy.copy` forks it cheaply, and keeping a copy is how to roll back.
 """
 
 import numpy as np

@@ -14,6 +14,8 @@ from shared.snapshot import FORMAT_VERSION
 
 COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
 REGISTRY_SCHEME = "registry:"
+_DATA = ("const", "enum", "default", "examples")  # In these, a `$ref` is only a key.
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
 
 Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf"]
 Whitespace = Literal["flexible", "spaced", "compact"]
@@ -87,8 +89,12 @@ def _references(schema: Any) -> Iterator[str]:
         if isinstance(value, dict):
             target = value.get("$ref")
             if isinstance(target, str) and target.startswith(REGISTRY_SCHEME):
-                yield target.removeprefix(REGISTRY_SCHEME).partition("#")[0]
-            pending += value.values()
+                yield escape_surrogates(target).removeprefix(REGISTRY_SCHEME).partition("#")[0]
+            for keyword, inner in value.items():
+                if keyword in _NAMED_SCHEMAS and isinstance(inner, dict):
+                    pending += inner.values()
+                elif keyword not in _DATA:
+                    pending.append(inner)
         elif isinstance(value, list):
             pending += value
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
@@ -33,18 +34,20 @@ class Background:
 
 
 class SingleFlight(Generic[_Result]):
-    """Callers who ask for one key at the same time share one run, which goes on if some of them are cancelled."""
+    """Callers who ask for one key at the same time share one run, which is cancelled when all of them have been."""
 
     def __init__(self) -> None:
         self._runs: dict[str, asyncio.Task[_Result]] = {}
+        self._callers = Counter[str]()
 
     async def run(self, key: str, work: Callable[[], Coroutine[Any, Any, _Result]]) -> _Result:
         if key not in self._runs:
             self._runs[key] = asyncio.create_task(work())
-            self._runs[key].add_done_callback(lambda _: self._land(key))
-        return await asyncio.shield(self._runs[key])
-
-    def _land(self, key: str) -> None:
-        run = self._runs.pop(key)
-        if not run.cancelled():
-            run.exception()  # Marks it as seen: every caller may have left.
+        self._callers[key] += 1
+        try:
+            return await asyncio.shield(self._runs[key])
+        finally:
+            self._callers[key] -= 1
+            if not self._callers[key]:
+                del self._callers[key]
+                self._runs.pop(key).cancel()

@@ -2,15 +2,16 @@
 
 import json
 import math
+from decimal import Context, Decimal
 from typing import Any
 
 from pydantic import ValidationError
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Strict JSON: no NaN, no infinite numbers. Every failure is a `ValueError` that names its cause."""
+    """Strict JSON: no NaN, no infinity, no digits lost. Every failure is a `ValueError` that names its cause."""
     try:
-        return json.loads(text, parse_float=_finite, parse_constant=_finite)
+        return json.loads(text, parse_float=_number, parse_constant=_number)
     except RecursionError:
         raise ValueError("it is past the limit on nesting") from None
 
@@ -25,7 +26,17 @@ def describe(error: ValidationError) -> tuple[str | None, str]:
     return field or None, f"{field}: {message}" if field else message
 
 
-def _finite(text: str) -> float:
+def _number(text: str) -> float:
+    """A bound or a constant that was rounded would be enforced as another number."""
     if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
+        raise ValueError(f"{text[:40]} is not a finite number")
+    if repr(number) == text or not text.lower().partition("e")[0].strip("-0."):
+        return number
+    if number:
+        exact = Decimal(text)
+        digits = len(bytes(exact.as_tuple().digits).rstrip(b"\0"))
+        if exact in (Decimal(repr(number)), Context(digits).create_decimal(number)):
+            return number
+        if exact == int(exact):
+            return int(exact)
+    raise ValueError(f"{text[:40]} is more precise than a 64-bit float")

@@ -71,6 +71,13 @@ class Compiled(Value):
     snapshot: bytes
 
 
+class Cancel(Value):
+    """Nobody waits for the answer to this question any more."""
+
+    type: Literal["cancel"] = "cancel"
+    id: int
+
+
 Reason = Literal["invalid_grammar", "grammar_not_found", "compiler_unavailable"]
 
 
@@ -81,7 +88,7 @@ class Refusal(Value):
     message: str
 
 
-Message = Hello | Welcome | Push | Ack | Resolve | Resolved | Compile | Compiled | Refusal
+Message = Hello | Welcome | Push | Ack | Resolve | Resolved | Compile | Compiled | Cancel | Refusal
 _ADAPTER: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 

@@ -86,13 +86,31 @@ async def test_identical_misses_compile_once_and_refusals_name_their_cause(folde
         assert all(await asyncio.gather(*(allows(plans, {"const": 1}, "1") for _ in range(20))))
         assert len(jobs) == 1
         for grammar, reason, cause in (
-            ({"not": {}}, "invalid_grammar", "#/not"),
+            ({"not": 1}, "invalid_grammar", "#/not"),
             ("nobody/1", "grammar_not_found", "nobody"),
             ("nobody", "invalid_grammar", "SUBJECT/latest"),
         ):
             with pytest.raises(RefusedError, match=cause) as caught:
                 await allows(plans, grammar, "")
             assert caught.value.reason == reason
+
+
+async def test_a_compile_is_cancelled_when_its_last_request_leaves(folder, monkeypatch):
+    running = set()
+
+    async def run_for_ever(self, job):
+        running.add(job.source)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            running.remove(job.source)
+
+    monkeypatch.setattr(Workers, "run", run_for_ever)
+    async with registry(folder), decoder(folder) as plans:
+        request = asyncio.create_task(allows(plans, {"const": 1}, "1"))
+        await eventually(lambda: running)
+        request.cancel()
+        await eventually(lambda: not running)
 
 
 async def test_damaged_snapshots_are_rebuilt_on_both_sides(folder):

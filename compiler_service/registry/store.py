@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import URL, ColumnElement, Connection, Table, create_engine, delete, event, func, insert, select
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import ArgumentError, IntegrityError
 
 import migrations
 from compiler_service.registry.tables import schemas, snapshots, subjects, versions
@@ -37,6 +37,8 @@ class Store:
         """Connect, and bring the tables up to date."""
         self._engine = create_engine(url, pool_pre_ping=True)
         if self._engine.dialect.name == "sqlite":
+            if self._engine.url.database in (None, "", ":memory:"):
+                raise ArgumentError("SQLite needs a file, since each connection would have a memory of its own")
             event.listen(self._engine, "connect", _configure_sqlite)
         config = Config()
         config.set_main_option("script_location", str(Path(migrations.__file__).parent).replace("%", "%%"))

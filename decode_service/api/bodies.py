@@ -1,14 +1,36 @@
 """Request bodies. A null is an absent field. An unknown field is ignored, since routers add their own."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from decode_service.api.errors import ApiError
 from shared.plan import ExtraKeys, KeyOrder, Whitespace
 from shared.validation import describe, parse_json
 
 MAX_CHOICES = 128
+_MAX_KEYS = 4_096
+
+
+def _few_keys(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > _MAX_KEYS:
+        raise ValueError(f"an object may have at most {_MAX_KEYS} keys")
+    return data
+
+
+# An error for each of a million bad entries would take seconds to build, and hold up every other request.
+_Entry = TypeVar("_Entry")
+Items = Annotated[list[_Entry], FailFast()]
+_FEW_KEYS = BeforeValidator(_few_keys)
 
 Schema = dict[str, Any] | bool | str
 StopText = Annotated[str, Field(max_length=1_000)]
@@ -19,7 +41,9 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in _few_keys(data).items() if value is not None}
 
 
 class StructuredOutputs(Fields):
@@ -28,7 +52,7 @@ class StructuredOutputs(Fields):
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     lark: str | None = None
     gbnf: str | None = None
@@ -45,6 +69,7 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    bare_schema: Schema | None = Field(default=None, alias="schema")  # As llama.cpp and Fireworks take it.
 
 
 class StreamOptions(Fields):
@@ -70,9 +95,9 @@ class Body(Fields):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: StopText | Annotated[list[StopText], Field(max_length=32)] = []
-    stop_token_ids: list[int] = []
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FEW_KEYS] = {}
+    stop: StopText | Annotated[Items[StopText], Field(max_length=32)] = []
+    stop_token_ids: Items[int] = []
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=128)
     response_format: ResponseFormat | None = None
@@ -108,7 +133,7 @@ class Message(Fields):
     model_config = ConfigDict(extra="allow")  # Templates read such fields as `name` and `tool_calls`.
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
 
     def for_template(self) -> dict[str, Any]:
         text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -116,17 +141,17 @@ class Message(Fields):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], _FEW_KEYS] = {}
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 

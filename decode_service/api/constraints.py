@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from decode_service.api.bodies import Body
 from decode_service.api.errors import ApiError, unsupported
@@ -12,7 +12,7 @@ from shared.validation import parse_json
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _STRICT_TASKS = ("extract", "route", "tool_args")
-# Top-level fields of vLLM and SGLang, each with the key of `structured_outputs` that it stands for.
+# Top-level fields of vLLM, SGLang and llama.cpp, each with the key of `structured_outputs` that it stands for.
 _SYNONYMS = {
     "guided_json": "json",
     "guided_regex": "regex",
@@ -21,6 +21,7 @@ _SYNONYMS = {
     "json_schema": "json",
     "regex": "regex",
     "ebnf": "gbnf",
+    "grammar": "grammar",
 }
 # Fields that cannot be honoured, each with the values under which it asks for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -59,13 +60,15 @@ def constraint_of(body: Body) -> Constraint | None:
 
 def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
     """Each constraint's field, form and value."""
-    form = body.response_format
-    if form and form.type == "json_object":
-        yield "response_format", "json_object", True
-    elif form and form.type == "json_schema":
-        if form.json_schema is None:
+    if form := body.response_format:
+        schemas = [one for one in (form.json_schema and form.json_schema.content, form.bare_schema) if one is not None]
+        if form.type == "text" and schemas:
+            raise ApiError("response_format has a schema, but its type is 'text'", "response_format.type")
+        if form.type == "json_schema" and not schemas:
             raise ApiError("response_format.json_schema is required", "response_format.json_schema")
-        yield "response_format", "json", form.json_schema.content
+        yield from (("response_format", "json", schema) for schema in schemas)
+        if form.type == "json_object" and not schemas:
+            yield "response_format", "json_object", True
     for name, value in body.structured_outputs:
         if value is not None and name not in Options.model_fields and (value or name != "json_object"):
             key = name.removesuffix("_schema")
@@ -85,14 +88,9 @@ def _grammar(param: str, form: str, value: Any) -> Source | str:
     text = escape_surrogates(value)
     if form == "registry":
         return text.removeprefix(REGISTRY_SCHEME)
-    kind: Kind = (
-        "regex"
-        if form == "regex"
-        else "gbnf"
-        if form == "gbnf" or (form == "grammar" and _GBNF_RULE.search(text))
-        else "lark"
-    )
-    return Source(kind=kind, text=text)
+    if form == "grammar":
+        form = "gbnf" if _GBNF_RULE.search(text) else "lark"
+    return Source(kind=cast(Kind, form), text=text)
 
 
 def _schema(param: str, schema: Any) -> Source | str:

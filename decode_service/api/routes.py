@@ -20,7 +20,13 @@ from shared.serving import MAX_BODY
 class InferenceApi:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._started = int(time.time())
+        self._card = {
+            "id": backend.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "guiderail",
+            "max_model_len": backend.prompts.context,
+        }
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[as_openai_errors], client_max_size=MAX_BODY)
@@ -29,6 +35,7 @@ class InferenceApi:
                 web.post("/v1/chat/completions", partial(self._generate, Chat)),
                 web.post("/v1/completions", partial(self._generate, Completion)),
                 web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
             ]
@@ -44,16 +51,17 @@ class InferenceApi:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _models(self, _request: web.Request) -> web.Response:
-        card = {"id": self._backend.name, "object": "model", "created": self._started, "owned_by": "guiderail"}
-        return web.json_response({"object": "list", "data": [{**card, "max_model_len": self._backend.prompts.context}]})
+        return web.json_response({"object": "list", "data": [self._card]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["name"])
+        return web.json_response(self._card)
 
     async def _generate(self, route: type[Dialect], request: web.Request) -> web.StreamResponse:
         arrived, backend = time.monotonic(), self._backend
-        dialect = route(backend, await request.read())
+        dialect = await asyncio.to_thread(route, backend, await request.read())
         body = dialect.body
-        if body.model not in (None, backend.name):
-            message = f"the model '{body.model}' is not served here; '{backend.name}' is"
-            raise ApiError(message, "model", status=404, code="model_not_found")
+        self._check_model(body.model)
         self._check_engine()
         generation = await Generation.prepare(backend, body, await asyncio.to_thread(dialect.ask), arrived)
         envelope = {
@@ -65,6 +73,11 @@ class InferenceApi:
         if body.stream:
             return await _stream(request, dialect, generation, envelope)
         return await _whole(dialect, generation, envelope)
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._backend.name):
+            message = f"the model '{name}' is not served here; '{self._backend.name}' is"
+            raise ApiError(message, "model", status=404, code="model_not_found")
 
     def _check_engine(self) -> None:
         if not self._backend.engine.is_alive:

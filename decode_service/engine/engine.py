@@ -54,9 +54,9 @@ class Engine:
         if spans:
             logits, row = self._model(Batch.pack(spans)), 0
             for work, span in zip(step, spans, strict=True):
-                if span.logits:
-                    self._settle(work, logits[row : row + span.logits])
-                row += span.logits
+                if span.wanted:
+                    self._settle(work, logits[row : row + len(span.wanted)])
+                row += len(span.wanted)
         events, self._events = self._events, []
         return Report(
             events,
@@ -102,7 +102,11 @@ class Engine:
 
 
 def _span(work: Work) -> Span:
-    return Span(work.tokens + work.draft, work.sequence.lease.slots, len(work.draft) + 1 if work.samples else 0)
+    return Span(
+        work.tokens + work.draft,
+        work.sequence.lease.slots,
+        range(len(work.tokens) - 1, len(work.tokens) + len(work.draft)) if work.samples else (),
+    )
 
 
 def _append(sequence: Sequence, token: int) -> Finish | None:

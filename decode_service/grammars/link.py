@@ -60,6 +60,8 @@ class Link:
                 answer = await asyncio.wait_for(future, _ANSWER_SECONDS)
             finally:
                 del self._questions[number]
+                if future.cancelled() and not self._socket.closed:
+                    await self._socket.send(wire.encode(wire.Cancel(id=number)))
         if isinstance(answer, expected):
             return answer
         if isinstance(answer, wire.Refusal):

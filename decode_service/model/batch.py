@@ -14,7 +14,7 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     slots: Ints
-    logits: int  # How many of the last rows need logits.
+    wanted: Sequence[int]  # Which of the rows need logits.
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Batch:
         wanted: list[int] = []
         start = 0
         for span in spans:
+            wanted += (len(tokens) + row for row in span.wanted)
             tokens += span.tokens
             positions += range(len(span.slots) - len(span.tokens), len(span.slots))
             starts += [start] * len(span.tokens)
-            wanted += range(len(tokens) - span.logits, len(tokens))
             start += len(span.slots)
         context = np.concatenate([span.slots for span in spans])
         slots = context[np.add(starts, positions)]

@@ -24,7 +24,7 @@ async def http(tmp_path_factory):
 
 async def register(http, subject, schema, **fields):
     response = await http.post(f"/subjects/{subject}/versions", json={"schema": schema, **fields})
-    return await response.json()
+    return {name: value for name, value in (await response.json()).items() if name != "report"}
 
 
 async def fetch(http, path):
@@ -60,6 +60,21 @@ async def test_simultaneous_registrations_get_distinct_gapless_versions(http):
 
 
 @in_shared_loop
+async def test_a_registration_reports_the_width_of_its_grammar(http):
+    response = await http.post("/subjects/wide/versions", json={"schema": {"type": "string", "format": "mood"}})
+    assert "mood" in json.dumps((await response.json())["report"])
+
+
+@in_shared_loop
+async def test_numbers_and_data_are_stored_as_they_are_meant(http):
+    text = '{"maximum": 79228162514264337593543950335.0, "minimum": 0.10000000000000001}'
+    assert json.loads((await register(http, "n", text))["schema"]) == {"maximum": 2**96 - 1, "minimum": 0.1}
+    reference = {"$ref": "registry:nobody/1"}
+    assert (await register(http, "data", {"const": reference}))["version"] == 1
+    assert (await register(http, "data", {"properties": {"const": reference}}))["error_code"] == 42201
+
+
+@in_shared_loop
 async def test_a_version_may_refer_to_a_fixed_version_only(http):
     await register(http, "part", {"type": "null"})
     assert (await register(http, "whole", {"items": {"$ref": "registry:part/1"}}))["version"] == 1
@@ -81,7 +96,9 @@ async def test_a_version_may_refer_to_a_fixed_version_only(http):
         ("/subjects/bad/versions", "{", 400, "not valid JSON"),
         ("/subjects/bad/versions", "{}", 42201, "schema"),
         ("/subjects/bad/versions", '{"schema": "{"}', 42201, "not valid JSON"),
-        ("/subjects/bad/versions", '{"schema": {"items": {"not": {}}}}', 42201, "#/items/not"),
+        ("/subjects/bad/versions", '{"schema": {"items": {"not": 1}}}', 42201, "#/items/not"),
+        ("/subjects/bad/versions", '{"schema": {"minimum": 1e-400}}', 400, "more precise"),
+        ("/subjects/bad/versions", r'{"schema": {"items": {"$ref": "registry:\ud800/1"}}}', 42201, "not found"),
         ("/subjects/bad/versions", '{"schema": false}', 42201, "unsatisfiable"),
         ("/subjects/bad/versions", '{"schema": {}, "schemaType": "AVRO"}', 42201, "schemaType"),
         ("/subjects/bad/versions", '{"schema": {}, "schemaType": "REGEX"}', 42201, "string"),

@@ -7,14 +7,17 @@ from compiler_service import GrammarError
 from compiler_service.workers import Job, WorkerLostError, Workers
 from shared import Snapshot
 from shared.plan import Options, Source
+from shared.tasks import SingleFlight
 from tests.support.matching import accepts
+from tests.support.services import eventually
 
 QUICK = Job(Source(kind="regex", text="a"), Options())
 SLOW = Job(Source.of_schema({"anyOf": [{"pattern": f"^[xy]*x[xy]{{12}}{n}$"} for n in range(500)]}), Options())
 
 
 def worker_processes():
-    return [child for child in psutil.Process().children() if "compiler_service.worker" in child.cmdline()]
+    children = ((child, child.as_dict(["cmdline"])["cmdline"] or ()) for child in psutil.Process().children())
+    return [child for child, command in children if "compiler_service.worker" in command]
 
 
 async def test_a_slow_job_holds_up_no_other_and_a_killed_worker_is_replaced():
@@ -24,7 +27,7 @@ async def test_a_slow_job_holds_up_no_other_and_a_killed_worker_is_replaced():
     try:
         slow = asyncio.create_task(workers.run(SLOW))
         await asyncio.sleep(0)
-        assert accepts(Snapshot.from_bytes(await workers.run(QUICK)), "a")
+        assert accepts(Snapshot.from_bytes((await workers.run(QUICK)).snapshot), "a")
         assert not slow.done()
         busy.kill()
         with pytest.raises(WorkerLostError):
@@ -42,6 +45,23 @@ async def test_a_job_past_its_time_is_refused_and_its_worker_ended():
         with pytest.raises(GrammarError, match="limit of 1 seconds"):
             await workers.run(SLOW)
         assert worker_processes() == others
+        assert await workers.run(QUICK)
+    finally:
+        await workers.stop()
+
+
+async def test_a_job_that_nobody_waits_for_gives_up_its_worker():
+    workers, flights = Workers(1, seconds=200), SingleFlight()
+    await workers.start()
+    try:
+        callers = [asyncio.create_task(flights.run("slow", lambda: workers.run(SLOW))) for _ in range(2)]
+        await asyncio.sleep(0.1)
+        busy = worker_processes()
+        callers[0].cancel()
+        await asyncio.sleep(1.5)
+        assert worker_processes() == busy
+        callers[1].cancel()
+        await eventually(lambda: not busy[-1].is_running(), seconds=3)
         assert await workers.run(QUICK)
     finally:
         await workers.stop()

@@ -39,6 +39,7 @@ def post(served, path, body):
 
 def test_the_model_is_listed(served):
     assert [(model.id, model.max_model_len) for model in served.client.models.list()] == [("tiny", 512)]
+    assert served.client.models.retrieve("tiny").id == "tiny"
 
 
 def test_a_stream_joins_to_the_whole_reply(served):
@@ -103,6 +104,9 @@ def test_every_end_token_ends_a_reply_and_only_a_complete_one(served, end):
         ({"structured_outputs": {"json": {"type": "object", "properties": {"a": False}}}}, r"\{\}"),
         ({"structured_outputs": {"choice": ["a.b", "c|d"]}, "task_kind": "route"}, r"a\.b|c\|d"),
         ({"structured_outputs": {"regex": "[0-9]{3}"}, "unknown": 1}, "[0-9]{3}"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
+        ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2}/'}}, "abb"),
+        ({"grammar": 'root ::= "a" [b]{2}'}, "abb"),
         ({"guided_json": {"type": "null"}}, "null"),
     ],
 )
@@ -131,7 +135,10 @@ def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
         ({"structured_outputs": {"json": False}}, 400, "unsatisfiable"),
         ({"structured_outputs": {"regex": "("}}, 400, "regex is broken"),
         ({"structured_outputs": {"choice": []}}, 400, "choice"),
-        ({"structured_outputs": {"grammar": 'start: "a"'}}, 400, "lark"),
+        ({"structured_outputs": {"grammar": "start: a"}}, 400, "line 1"),
+        ({"response_format": {"type": "text", "schema": {}}}, 400, "has a schema"),
+        ({"stop_token_ids": ["a"] * 1_000_000}, 400, "stop_token_ids.0"),
+        ({"logit_bias": dict.fromkeys(range(5_000), "a")}, 400, "at most 4096 keys"),
         ({"structured_outputs": {"structural_tag": "{}"}}, 400, "structural_tag"),
         ({"structured_outputs": {"registry": "nobody/1"}}, 404, "nobody"),
         ({"structured_outputs": {"json": {"items": {"$ref": "registry:nobody/1"}}}}, 404, "nobody"),

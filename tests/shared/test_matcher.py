@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from benchmarks import tickets
 from compiler_service import GrammarError, compile_grammar
-from shared import BannedTokenError, Matcher, Snapshot, Vocabulary, masks
+from shared import BannedTokenError, Matcher, Snapshot, Vocabulary, cache, reach
 from tests.support.matching import BYTES, allowed, assert_language, one_by_one, takes, vocabulary_of, walk
 from tests.support.schemas import is_valid, random_schema
 
@@ -61,6 +61,19 @@ def test_masks_over_a_real_vocabulary_equal_partial_matches_of_a_hand_written_re
         matcher.accept(token)
         text += vocabulary.tokens[token]
     assert allowed(matcher) == vocabulary.stop_tokens
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{}, {"maxLength": 7}, {"minLength": 5, "maxLength": 9}, {"pattern": "^[a-z ]+[0-9]?$"}, {"format": "uri"}],
+)
+def test_a_sweep_of_the_trie_finds_what_a_walk_does(schema, vocabulary, monkeypatch):
+    snapshot, runs = compile_grammar({"items": {"type": "string", **schema}, "type": "array"}), []
+    for gain in (10**9, 1):  # All but the shortest walks give way to a sweep, and then none does.
+        monkeypatch.setattr(reach, "_SWEEP_GAIN", gain)
+        runs.append([])
+        walk(snapshot, Vocabulary(vocabulary.tokens, [2]), Random(0), lambda _, __, tokens: runs[-1].append(tokens), 15)
+    assert runs[0] == runs[1]
 
 
 def test_walks_over_a_real_vocabulary_validate(vocabulary):
@@ -120,10 +133,13 @@ def test_a_long_limit_reuses_one_mask_and_costs_no_more_bytes():
     assert len(long.to_bytes()) <= len(short.to_bytes()) + 2
     matcher = Matcher(long, BYTES)
     matcher.accept(ord('"'))
-    first = matcher.mask()
+    matcher.mask()
+    reaches = cache.Cache.of(BYTES).masks.reaches
+    before = reaches.size
     for _ in range(500):
         matcher.accept(ord("a"))
-        assert matcher.mask() is first
+        assert ord("a") in allowed(matcher)
+    assert reaches.size - before < 2_000
 
 
 @pytest.mark.parametrize("token", [ord("x"), 256, -1, 257])
@@ -157,11 +173,12 @@ def test_special_tokens_never_pass_as_text(vocabulary, tokenizer):
 
 
 def test_the_cache_stays_within_its_limit_while_live_matchers_go_on(monkeypatch, awkward):
-    monkeypatch.setattr(masks, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(cache, "CHECK_EVERY", 1)
     vocabulary, schema = Vocabulary(awkward.tokens, [0]), tickets.schema()
 
     def check(matcher, text, tokens):
-        assert masks.Masks.of(vocabulary).size <= 30_000
+        assert cache.Cache.of(vocabulary).size <= 30_000
         agrees_with_accept(vocabulary)(matcher, text, tokens)
 
     assert is_valid(schema, walk(compile_grammar(schema, whitespace="compact"), vocabulary, Random(0), check))

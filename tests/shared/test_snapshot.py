@@ -6,7 +6,8 @@ import pytest
 
 from benchmarks import tickets
 from compiler_service import compile_grammar
-from shared import Matcher, Snapshot, SnapshotError, Vocabulary, reach
+from shared import Matcher, Snapshot, SnapshotError, Vocabulary
+from shared.reach import Reaches
 from tests.support.matching import BYTES, allowed
 
 
@@ -18,8 +19,8 @@ def test_a_snapshot_survives_its_stored_form_byte_for_byte(vocabulary):
 def test_warm_masks_replace_the_walk_and_give_the_same_mask(awkward, monkeypatch):
     warm = Snapshot.from_bytes(compile_grammar("[a-z ]+", "regex", vocabulary=awkward).to_bytes())
     expected = allowed(Matcher(compile_grammar("[a-z ]+", "regex"), Vocabulary(awkward.tokens, [0])))
-    walked, walk = [], reach._walk
-    monkeypatch.setattr(reach, "_walk", lambda *arguments: walked.append(1) or walk(*arguments))
+    walked, find = [], Reaches._find
+    monkeypatch.setattr(Reaches, "_find", lambda *arguments: walked.append(1) or find(*arguments))
     assert allowed(Matcher(warm, Vocabulary(awkward.tokens, [0]))) == expected
     assert not walked
     assert allowed(Matcher(warm, BYTES)) == set(b"abcdefghijklmnopqrstuvwxyz ")
