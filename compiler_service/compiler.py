@@ -52,6 +52,8 @@ def compile_source(
     try:
         if kind == "json_schema":
             snapshot = lower_schema(builder, source, options, references)
+        elif options.tail and (options.tail.fields or options.tail.is_needed):
+            raise GrammarError("only a JSON Schema has fields to relax; other grammars take tail: 'text'")
         elif kind == "choice":
             snapshot = _lower_choice(builder, source)
         elif kind not in _TEXT_KINDS:
@@ -65,7 +67,8 @@ def compile_source(
         raise GrammarError("the grammar is past the limit on nesting") from None
     if vocabulary is not None:
         snapshot = warming.warm(snapshot, vocabulary, masks)
-    return Compiled(snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    return Compiled(snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, seconds, checks=snapshot.checks)
 
 
 def _lower_regex(builder: Builder, source: str) -> Snapshot:

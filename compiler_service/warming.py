@@ -1,7 +1,8 @@
-"""Computes ahead of time the masks that would be slow for a decoder: those of states that let most tokens through."""
+"""Computes ahead of time what would be slow for a decoder: the widest masks, and what closing a reply needs."""
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from string import ascii_lowercase
 
@@ -10,7 +11,10 @@ import numpy as np
 from compiler_service.errors import GrammarError
 from shared.automaton import DEAD, TICKS
 from shared.cache import Cache
+from shared.closing import Closer
+from shared.estimates import rule_costs
 from shared.grammar import Lexeme
+from shared.parser import Parser
 from shared.reach import Reaches, Situation
 from shared.snapshot import Snapshot, WarmMask
 from shared.vocabulary import Vocabulary
@@ -18,6 +22,14 @@ from shared.vocabulary import Vocabulary
 LIGHT = 4  # Masks for a grammar that may be used once.
 DEEP = 64  # Masks for a registered one.
 _SEARCH = 1_000  # States to look through for each mask.
+_LONGEST_SHORTEST = 32_768  # Tokens. A grammar whose shortest text is far longer is served only with on_budget: cut.
+
+
+def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snapshot:
+    snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
+    parser = Parser(snapshot.rules)
+    closer, row = Closer(parser, snapshot.rules, costs, vocabulary, Cache.of(vocabulary).masks.trie), parser.start()
+    return replace(snapshot, costs=costs, shortest=closer.tokens(row.threads, row, _LONGEST_SHORTEST))
 
 
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
@@ -35,7 +47,7 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
             cache.count_miss()
             if len(wide) == count:
                 break
-    return Snapshot(snapshot.rules, snapshot.warnings, {**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
+    return replace(snapshot, warm={**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
 
 
 def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, Situation]]:

@@ -19,19 +19,30 @@ _vocabulary = lru_cache(maxsize=4)(Vocabulary.from_bytes)
 
 
 def work(job: Job) -> Product:
-    vocabulary = None if job.vocabulary is None else _vocabulary(job.vocabulary)
-    if job.compiled is not None and vocabulary is not None:
-        return Product(warming.warm(Snapshot.from_bytes(job.compiled), vocabulary, job.warm_masks).to_bytes())
-    references = {uri: json.loads(text) for uri, text in job.references.items()}
-    compiled = compile_source(job.source.parsed(), job.source.kind, job.options, references, vocabulary, job.warm_masks)
-    return Product(compiled.to_bytes(), compiled.report.as_json() if job.with_report else None)
+    if job.compiled is not None:
+        snapshot, report = Snapshot.from_bytes(job.compiled), None
+    else:
+        references = {uri: json.loads(text) for uri, text in job.references.items()}
+        snapshot = compiled = compile_source(job.source.parsed(), job.source.kind, job.options, references, None, 0)
+        report = compiled.report.as_json() if job.with_report else None
+    if job.vocabulary is not None:
+        snapshot = warming.for_serving(snapshot, _vocabulary(job.vocabulary), job.warm_masks)
+    return Product(snapshot.to_bytes(), report)
 
 
 def main() -> None:
     parent = Parent()
     # One small job loads the kernels, so that no real job spends its time limit on that.
     letters = Vocabulary([b"", b"a"], [0]).to_bytes()
-    work(Job(Source.of_schema({"maxLength": 1}), Options(), vocabulary=letters, warm_masks=1, with_report=True))
+    work(
+        Job(
+            Source.of_schema({"type": "string", "maxLength": 1}),
+            Options(),
+            vocabulary=letters,
+            warm_masks=1,
+            with_report=True,
+        )
+    )
     os.nice(5)  # A decoder on the same machine comes first.
     with suppress(ValueError):  # Not every system lets this be set.
         resource.setrlimit(resource.RLIMIT_DATA, (limits.WORKER_BYTES, limits.WORKER_BYTES))

@@ -14,6 +14,7 @@ from shared.jit import Ints, kernel
 
 UNBOUNDED = 1 << 29
 NEVER = 1 << 30  # The slack of a state that has no such ending.
+NO_SLACK: Ints = np.frombuffer(b"", np.int32).reshape(0, 0)  # Tells a kernel that nothing is counted.
 
 
 @dataclass(frozen=True, eq=False)

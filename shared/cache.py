@@ -10,12 +10,13 @@ from shared.snapshot import Snapshot, SnapshotError
 from shared.states import States
 from shared.vocabulary import Vocabulary
 
-MAX_BYTES = 256 << 20
 CHECK_EVERY = 256  # misses
 
 
 class Cache:
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.limit = 256 << 20
+        self.size = 0  # At the last check.
         self.masks = Masks(vocabulary)
         self._by_snapshot: WeakKeyDictionary[Snapshot, States] = WeakKeyDictionary()
         self._live: WeakSet[States] = WeakSet()
@@ -26,10 +27,6 @@ class Cache:
         if vocabulary not in _BY_VOCABULARY:
             _BY_VOCABULARY[vocabulary] = Cache(vocabulary)
         return _BY_VOCABULARY[vocabulary]
-
-    @property
-    def size(self) -> int:
-        return self.masks.size + sum(states.size for states in self._live)
 
     def states(self, snapshot: Snapshot, vocabulary: Vocabulary) -> States:
         states = self._by_snapshot.get(snapshot)
@@ -47,9 +44,12 @@ class Cache:
 
     def count_miss(self) -> None:
         self._misses += 1
-        if self._misses % CHECK_EVERY == 0 and self.size > MAX_BYTES:
-            for cached in (self.masks, *self._live):
-                cached.forget()
+        if self._misses % CHECK_EVERY == 0:
+            self.size = self.masks.size + sum(states.size for states in self._live)
+            if self.size > self.limit:
+                self.size = 0
+                for cached in (self.masks, *self._live):
+                    cached.forget()
 
 
 _BY_VOCABULARY: WeakKeyDictionary[Vocabulary, Cache] = WeakKeyDictionary()

@@ -38,9 +38,9 @@ def has_texts(lexemes: tuple[Lexeme, ...], count: int) -> bool:
     while level and count > 0:
         following = defaultdict(list)
         for text, readers in level.items():
-            count -= text not in taken and any(_ends(lexeme, point) for lexeme, point in readers)
+            count -= text not in taken and any(ends(lexeme, point) for lexeme, point in readers)
             for lexeme, point in readers:
-                for byte, onward in _steps(lexeme, point):
+                for byte, onward in steps(lexeme, point):
                     following[text + bytes([byte])].append((lexeme, onward))
             if len(following) >= count + len(taken):  # Each of these prefixes leads to a text of its own.
                 return True
@@ -57,13 +57,13 @@ def _spent(lexeme: Lexeme, used: set[bytes]) -> set[bytes]:
             points[text[: end + 1]] = onward
     spent: set[bytes] = set()
     for prefix in sorted(points, key=len, reverse=True):
-        is_fresh = _ends(lexeme, points[prefix]) and prefix not in used
-        if not is_fresh and all(prefix + bytes([byte]) in spent for byte, _ in _steps(lexeme, points[prefix])):
+        is_fresh = ends(lexeme, points[prefix]) and prefix not in used
+        if not is_fresh and all(prefix + bytes([byte]) in spent for byte, _ in steps(lexeme, points[prefix])):
             spent.add(prefix)
     return spent
 
 
-def _steps(lexeme: Lexeme, point: Point) -> Iterator[tuple[int, Point]]:
+def steps(lexeme: Lexeme, point: Point) -> Iterator[tuple[int, Point]]:
     for low, high, _ in lexeme.automaton.arcs(point[0]):
         if onward := _step(lexeme, point, low):
             yield from ((byte, onward) for byte in range(low, high + 1))
@@ -77,7 +77,7 @@ def _step(lexeme: Lexeme, point: Point, byte: int) -> Point | None:
     return (state, length) if lexeme.length is None or lexeme.length.admits(length, state) else None
 
 
-def _ends(lexeme: Lexeme, point: Point) -> bool:
+def ends(lexeme: Lexeme, point: Point) -> bool:
     return bool(lexeme.automaton.flags[point[0]] & ACCEPTS) and (
         lexeme.length is None or point[1] >= lexeme.length.least
     )

@@ -34,7 +34,7 @@ class Masks:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.words = (len(vocabulary) + 31) // 32
-        self._trie = Trie(vocabulary.tokens)
+        self.trie = Trie(vocabulary.tokens)
         self._stop = np.array(sorted(vocabulary.stop_tokens), np.int32).tobytes()
         self._named = {name: token.to_bytes(4, "little") for name, token in vocabulary.named.items()}
         self._nothing = np.zeros(self.words, np.uint32)
@@ -45,7 +45,7 @@ class Masks:
         return self.reaches.size + 4 * self.words * len(self._unions)
 
     def forget(self) -> None:
-        self.reaches = Reaches(self._trie, self.words)
+        self.reaches = Reaches(self.trie, self.words)
         self._unions: dict[frozenset[Reach], Bits] = {}
 
     def mask(self, parser: Parser, threads: tuple[Thread, ...], row: Row) -> Mask:
@@ -92,7 +92,7 @@ class Masks:
         if past_distinct:
             # The text before may equal this one or, in a finite language, leave a prefix of it spent.
             doubts += [] if lexeme.is_endless and not reach.ends_a_token else [reach]
-        used = len(item.place[3].texts) + self._trie.depth
+        used = len(item.place[3].texts) + self.trie.depth
         if reach.exits and (past_distinct or not (lexeme.is_endless or has_texts((lexeme,), 1 << used.bit_length()))):
             doubts.append(reach.exits)  # Or this text may be the language's last, and then no separator may follow.
         return doubts
@@ -104,7 +104,7 @@ class Masks:
             if isinstance(doubt, Reach):
                 suspect |= self.reaches.bits(doubt)
             else:
-                walk.allow(suspect, b"".join([self._trie.tokens_from(node).tobytes() for node in doubt.nodes.tolist()]))
+                walk.allow(suspect, b"".join([self.trie.tokens_from(node).tobytes() for node in doubt.nodes.tolist()]))
         return tuple(walk.members(allowed & suspect).tolist())
 
     def _union(self, reaches: list[Reach]) -> Bits:

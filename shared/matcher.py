@@ -36,7 +36,7 @@ class Matcher:
     @property
     def is_finished(self) -> bool:
         """Whether the text must end here."""
-        return not self._state.threads and not self._state.row.specials
+        return self._state.is_finished
 
     def mask(self) -> Bits:
         """Read-only words, valid until the next call. Token `t` is allowed if `bits[t >> 5] >> (t & 31) & 1`."""

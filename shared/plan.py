@@ -27,12 +27,20 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Tail(Value):
+    """Relaxes these properties and those marked `x-relaxed`. If there are none and one is needed, then the last."""
+
+    fields: tuple[str, ...] = ()
+    is_needed: bool = True
+
+
 class Options(Value):
     """How JSON is written. The defaults are the server's."""
 
     whitespace: Whitespace = "spaced"
     key_order: KeyOrder = "declared"
     extra_keys: ExtraKeys = "auto"
+    tail: Tail | None = None
 
 
 class Source(Value):

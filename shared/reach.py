@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from shared import sweep, walk
-from shared.bounds import UNBOUNDED
+from shared.bounds import NO_SLACK, UNBOUNDED
 from shared.distinct import Bans
 from shared.grammar import Lexeme
 from shared.jit import Bits, Ints
 from shared.trie import Trie
 
-_NO_SLACK = np.frombuffer(b"", np.int32).reshape(0, 0)
 _NO_NODES = np.zeros(0, np.int32)
 _BYTES_PER_ENTRY = 400
 _SWEEP_GAIN = 256  # A walk that enters one node in so many has cost a tenth of a sweep, and most such walks are wide.
@@ -86,7 +85,7 @@ class Reaches:
 
     def _find(self, lexeme: Lexeme, situation: Situation, start: Frontier, shunned: bytes) -> Reach:
         trie, automaton, (_, state, need, room) = self._trie, lexeme.automaton, situation
-        slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (_NO_SLACK, 0)
+        slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (NO_SLACK, 0)
         reader = automaton.words, state, slack, loop, need, room
         avoid = np.frombuffer(shunned, np.int32).copy() if shunned else _NO_NODES
         can_sweep = start is self.root and not shunned and len(automaton) < sweep.MAX_STATES

@@ -7,7 +7,7 @@ bounds, so loading checks every index.
 import hashlib
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -39,6 +39,32 @@ class WarmMask(NamedTuple):
     exits: Ints
 
 
+class Check(NamedTuple):
+    """A constraint on a field that a relaxed tail does not enforce, and a snapshot of the values that keep it."""
+
+    field: str
+    keyword: str
+    place: str
+    snapshot: bytes
+
+
+class Preface(NamedTuple):
+    """What the API needs of a snapshot. It is stored first, so that the rules need not be read."""
+
+    warnings: tuple[str, ...] = ()
+    shortest: tuple[int, ...] | None = None  # The tokens of a cheap reply, if a decoder's vocabulary gave one.
+    checks: tuple[Check, ...] = ()
+
+    @classmethod
+    def read(cls, data: bytes) -> "Preface":
+        """Of a sealed snapshot."""
+        unpacker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=len(data), use_list=False)
+        unpacker.read_bytes(_PAYLOAD)
+        unpacker.read_map_header()
+        unpacker.skip()
+        return _unpack_preface(*unpacker.unpack())
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot:
     """Immutable, and shared by any number of matchers. Of its fields, only `warnings` is public."""
@@ -46,6 +72,10 @@ class Snapshot:
     rules: tuple[Rule, ...]
     warnings: tuple[str, ...] = ()
     warm: Mapping[str, tuple[WarmMask, ...]] = field(default_factory=dict)  # by vocabulary fingerprint
+    _: KW_ONLY
+    shortest: tuple[int, ...] | None = None
+    checks: tuple[Check, ...] = ()
+    costs: tuple[int, ...] = ()  # Of each rule, as `estimates` needs them. Only a snapshot that is served has them.
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -66,7 +96,8 @@ class Snapshot:
         automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
         payload = msgpack.packb(
             {
-                "warnings": self.warnings,
+                "preface": Preface(self.warnings, self.shortest, self.checks),
+                "costs": self.costs,
                 "automata": [automaton.data for automaton in automata],
                 "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
                 "rules": [_pack_rule(rule, symbols) for rule in self.rules],
@@ -87,11 +118,12 @@ class Snapshot:
             symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
             rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
             warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
-            warnings = tuple("" + warning for warning in fields["warnings"])
+            warnings, shortest, checks = _unpack_preface(*fields["preface"])
+            costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
-        return cls(rules, warnings, warm)
+        return cls(rules, warnings, warm, shortest=shortest, checks=checks, costs=costs)
 
 
 def check_seal(data: bytes) -> None:
@@ -104,15 +136,6 @@ def check_seal(data: bytes) -> None:
         raise SnapshotError("the snapshot is damaged: its checksum does not match")
 
 
-def read_warnings(data: bytes) -> list[str]:
-    """The warnings of a sealed snapshot, which come first so that the rest need not be read."""
-    unpacker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=len(data))
-    unpacker.read_bytes(_PAYLOAD)
-    unpacker.read_map_header()
-    unpacker.skip()
-    return list(unpacker.unpack())
-
-
 def _number(entries: Iterable[_Entry]) -> dict[_Entry, int]:
     return {entry: index for index, entry in enumerate(dict.fromkeys(entries))}
 
@@ -121,6 +144,11 @@ def _below(index: Any, end: int) -> int:
     if type(index) is not int or not 0 <= index < end:
         raise ValueError(f"{index!r} is out of range")
     return index
+
+
+def _unpack_preface(warnings: Any, shortest: Any, checks: Any) -> Preface:
+    tokens = None if shortest is None else tuple(map(int, shortest))
+    return Preface(tuple("" + warning for warning in warnings), tokens, tuple(Check(*check) for check in checks))
 
 
 def _pack_bounds(bounds: Bounds | None) -> Any:

@@ -41,6 +41,51 @@ class Trie:
         """The tokens that end at a node or below it."""
         return self.tokens[self.nodes[node, FIRST] : self.nodes[node, END]]
 
+    def tokens_past(self, text: bytes) -> Ints:
+        """The tokens that start with a text and are longer."""
+        node = descend(self.nodes, 0, text, 0, len(text))
+        return self.tokens[self.nodes[node, OWN_END] : self.nodes[node, END] if node else 0]
+
+    def fewest_tokens(self, text: bytes) -> list[int]:
+        """The shortest spelling of a text, with long tokens early. Empty if it has none."""
+        tokens: list[int] = _segment(self.nodes, self.tokens, text).tolist()
+        return tokens
+
+
+@kernel()
+def descend(nodes: Ints, node: int, text: bytes, start: int, end: int) -> int:
+    """The node that a part of a text leads to, or 0."""
+    for at in range(start, end):
+        low, last = nodes[node, CHILDREN], nodes[node + 1, CHILDREN]
+        high = last
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if nodes[middle, BYTE] < text[at] else (low, middle)
+        if low == last or nodes[low, BYTE] != text[at]:
+            return 0
+        node = low
+    return node
+
+
+@kernel()
+def _segment(nodes: Ints, ranked: Ints, text: bytes) -> Ints:
+    size = len(text)
+    counts, firsts = np.full(size + 1, size + 1), np.zeros(size, np.int32)  # Of the best spelling from each byte on.
+    counts[size] = 0
+    for start in range(size - 1, -1, -1):
+        node = 0
+        for end in range(start + 1, size + 1):
+            node = descend(nodes, node, text, end - 1, end)
+            if not node:
+                break
+            if nodes[node, FIRST] < nodes[node, OWN_END] and counts[end] < counts[start]:
+                counts[start], firsts[start] = counts[end] + 1, node
+    tokens, start = np.zeros(counts[0] if counts[0] <= size else 0, np.int32), 0
+    for index in range(len(tokens)):
+        tokens[index] = ranked[nodes[firsts[start], FIRST]]
+        start += nodes[firsts[start], DEPTH]
+    return tokens
+
 
 @kernel()
 def _lay_out(texts: Bytes, offsets: Ints) -> Ints:

@@ -6,7 +6,7 @@ from shared.automaton import ACCEPTS, TICKS, columns
 from shared.bounds import fits
 from shared.distinct import SPENT
 from shared.jit import Bits, Ints, kernel
-from shared.trie import BYTE, CHILDREN, FIRST, OWN_END
+from shared.trie import BYTE, CHILDREN, FIRST, OWN_END, descend
 
 HEADER_BYTES = 4 + 4 + 32
 
@@ -91,26 +91,11 @@ def banned_nodes(nodes: Ints, sources: Ints, packed: bytes, prefix: bytes) -> In
             same += 1
         if same == len(prefix) < end - start:
             for source in sources:
-                node = _descend(nodes, np.int64(source), packed, start + same, end)
+                node = descend(nodes, np.int64(source), packed, start + same, end)
                 if node:
                     found.append(-node if kind == SPENT else node)
     found.sort()
     return np.array(found, np.int32)
-
-
-@kernel()
-def _descend(nodes: Ints, node: int, text: bytes, start: int, end: int) -> int:
-    """The node that a part of a text leads to, or 0."""
-    for at in range(start, end):
-        low, last = nodes[node, CHILDREN], nodes[node + 1, CHILDREN]
-        high = last
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if nodes[middle, BYTE] < text[at] else (low, middle)
-        if low == last or nodes[low, BYTE] != text[at]:
-            return 0
-        node = low
-    return node
 
 
 @kernel()

@@ -1,12 +1,14 @@
 """Writes the rules for a whole schema, value by value."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from compiler_service.errors import GrammarError, located
 from compiler_service.json_schema import document
 from compiler_service.json_schema.arrays import write_array
 from compiler_service.json_schema.objects import write_object
+from compiler_service.json_schema.relaxed import relax
 from compiler_service.json_schema.shapes import ANYTHING, AllOf, Array, Constant, Number, Object, Shape, String
 from compiler_service.json_schema.values import Values, place_of
 from compiler_service.rules.builder import Builder
@@ -15,13 +17,22 @@ from compiler_service.rules.trim import EmptyGrammarError
 from shared.bounds import UNBOUNDED
 from shared.grammar import Call
 from shared.plan import Options
-from shared.snapshot import Snapshot
+from shared.snapshot import Check, Snapshot
 
 _MANY_ALTERNATIVES = 16
+_ANY_STYLE = Options(whitespace="flexible", key_order="any", extra_keys="allow")
 
 
 def lower_schema(builder: Builder, source: Any, options: Options, references: Mapping[str, Any]) -> Snapshot:
     values, root = Values(builder, options), (document.load(source, references),)
+    if options.tail is None:
+        return _lower(values, root)
+    loosened, given_up = relax(values, root, options.tail)
+    checks = (Check(*one[:3], _lower(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes()) for one in given_up)
+    return replace(_lower(values, loosened), checks=tuple(checks))
+
+
+def _lower(values: Values, root: AllOf) -> Snapshot:
     containers: dict[Shape, Call] = {}
     values.call(root)
     while values.unwritten:
@@ -29,7 +40,7 @@ def lower_schema(builder: Builder, source: Any, options: Options, references: Ma
         with located(values.place):
             _write_value(values, formulas, rule, containers)
     try:
-        return builder.build()
+        return values.builder.build()
     except EmptyGrammarError as error:
         raise _unsatisfiable(values, root, error.productive) from None
 

@@ -1,0 +1,81 @@
+"""Names a cheap way to complete any text of a grammar, in as few tokens as can spell it.
+
+It takes the lexeme that the estimates favour and asks the real parser what follows, until the text may end. A poor
+estimate can therefore make a closing long, or missing, but never invalid. Choices are kept by parser row, so the
+closings of successive states share all but their first lexeme.
+"""
+
+from collections.abc import Sequence
+from math import inf
+
+from shared.estimates import Estimates
+from shared.finishing import finish
+from shared.grammar import Rule
+from shared.parser import Parser, Row, Thread
+from shared.trie import Trie
+from shared.vocabulary import Vocabulary
+
+_LEXEMES_PER_TOKEN = 4  # A closing with more lexemes than this for each token of its budget is given up.
+_BYTES_PER_ROW = 300
+_NOT_TEXT = b"\xff"  # No UTF-8 has this byte. It stands on both sides of a special token's name.
+
+_Step = tuple[bytes, Row]
+
+
+class PostponedError(Exception):
+    """The work that was allowed has been done. Asking again goes on from there."""
+
+
+class Closer:
+    """`size` estimates its bytes."""
+
+    def __init__(
+        self, parser: Parser, rules: Sequence[Rule], costs: Sequence[int], vocabulary: Vocabulary, trie: Trie
+    ) -> None:
+        self.size = 0
+        self._parser = parser
+        self._estimates = Estimates(rules, costs)
+        self._named, self._trie = vocabulary.named, trie
+        self._steps: dict[Row, _Step | None] = {}
+
+    def tokens(self, threads: tuple[Thread, ...], row: Row, budget: int, work: float = inf) -> tuple[int, ...] | None:
+        """None if no closing was found. One that is found may be longer than the budget."""
+        if row.complete:
+            return ()
+        parts, step = [], self._step(threads, row, budget)
+        while step and len(parts) < _LEXEMES_PER_TOKEN * budget:
+            text, row = step
+            parts.append(text)
+            if row.complete:
+                return self._spell(b"".join(parts))
+            if row not in self._steps:
+                if work < 0:
+                    raise PostponedError
+                work -= len(row.threads)
+                self._steps[row] = self._step(row.threads, row)
+                self.size += _BYTES_PER_ROW
+            step = self._steps[row]
+        return None
+
+    def _step(self, threads: tuple[Thread, ...], row: Row, budget: float = inf) -> _Step | None:
+        """The most promising lexeme or special token. None if even that is hopeless within the budget."""
+        least, best = budget * self._trie.depth, None
+        for item, state, length, read in threads:
+            if (rest := self._estimates.to_end(item.place)) < least:
+                text = finish(item.lexeme, (state, length), read, item.bans)
+                if text and rest + len(text) <= least - (best is not None):
+                    least, best = rest + len(text), (text, (item, read + text if item.bans else b""))
+        if row.specials:
+            name, place = min(row.specials, key=lambda special: self._estimates.to_end(special[1]))
+            if self._estimates.to_end(place) < least:
+                return _NOT_TEXT + name.encode() + _NOT_TEXT, self._parser.row([place])
+        return best and (best[0], self._parser.after((best[1],)))
+
+    def _spell(self, text: bytes) -> tuple[int, ...] | None:
+        tokens: list[int] = []
+        for index, part in enumerate(text.split(_NOT_TEXT)):
+            spelled = [self._named[part.decode()]] if index % 2 else self._trie.fewest_tokens(part)
+            if part and not spelled:
+                return None
+            tokens += spelled
+        return tuple(tokens)

@@ -1,0 +1,107 @@
+"""A short text that takes a lexeme from where it is to where it can end."""
+
+from collections import Counter
+from functools import lru_cache
+from string import ascii_letters, digits, punctuation
+
+import numpy as np
+
+from shared.automaton import ACCEPTS, DEAD, TICKS, Automaton, columns
+from shared.bounds import NO_SLACK, UNBOUNDED, fits
+from shared.distinct import SPENT, Bans, Point, ends, steps
+from shared.grammar import Lexeme
+from shared.jit import Bytes, Ints, kernel
+
+# Among equally short texts, the plainest is chosen.
+_PLAINEST_FIRST = list(dict.fromkeys([*f"{digits}{ascii_letters} {punctuation}".encode(), *range(256)]))
+_RANKS = np.argsort(_PLAINEST_FIRST).astype(np.int32)
+
+
+def finish(lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Bans | None = None) -> bytes:
+    """At least one byte, or none if the lexeme cannot go on. A distinct lexeme has `read` a text and avoids others."""
+    text = read
+    rivals = [rival for rival in banned.kinds if rival.startswith(read)] if banned else []
+    while banned and (rivals := [rival for rival in rivals if len(rival) > len(text)]):
+        if not (step := _least_used_step(lexeme, point, text, rivals, banned)):
+            return b""
+        text, point = text + bytes(step[:1]), step[1]
+        if ends(lexeme, point) and text not in banned.kinds:
+            return text[len(read) :]
+        rivals = [rival for rival in rivals if rival.startswith(text)]
+    bounds, automaton = lexeme.length, lexeme.automaton
+    limits = (bounds.slack, bounds.loop, bounds.least - point[1], bounds.most - point[1]) if bounds else _NO_LIMITS
+    return text[len(read) :] + _descend(automaton.words, _distances(automaton), _RANKS, point[0], *limits).tobytes()
+
+
+_NO_LIMITS = NO_SLACK, 0, 0, UNBOUNDED
+
+
+def _least_used_step(
+    lexeme: Lexeme, point: Point, text: bytes, rivals: list[bytes], banned: Bans
+) -> tuple[int, Point] | None:
+    """Spreading out keeps many distinct texts short: `a`, `b`, `c`, and not `a`, `aa`, `aaa`."""
+    crowds, distances = Counter(rival[len(text)] for rival in rivals), _distances(lexeme.automaton)
+
+    def is_open(byte: int, onward: Point) -> bool:
+        ban = banned.kinds.get(text + bytes((byte,)))
+        return not ban or (ban != SPENT and lexeme.automaton.continues(onward[0]))
+
+    options = (step for step in steps(lexeme, point) if is_open(*step))
+    return min(options, key=lambda step: (distances[step[1][0]], crowds[step[0]], _RANKS[step[0]]), default=None)
+
+
+@lru_cache(maxsize=256)
+def _distances(automaton: Automaton) -> Ints:
+    return _search_backwards(automaton.words)
+
+
+@kernel()
+def _search_backwards(automaton: Ints) -> Ints:
+    """For each state, the fewest bytes to an accepting one."""
+    flags, starts, _, _, targets = columns(automaton)
+    sources, order = np.arange(len(flags)).repeat(starts[1:] - starts[:-1]), np.argsort(targets)
+    firsts = np.searchsorted(targets[order], np.arange(len(flags) + 1))
+    distances = np.where(flags & ACCEPTS, 0, UNBOUNDED).astype(np.int32)
+    reached = list(np.flatnonzero(distances == 0))
+    for state in reached:
+        for source in sources[order[firsts[state] : firsts[state + 1]]]:
+            if distances[source] == UNBOUNDED:
+                distances[source] = distances[state] + 1
+                reached.append(source)
+    return distances
+
+
+@kernel()
+def _descend(
+    automaton: Ints, distances: Ints, ranks: Ints, start: int, slack: Ints, loop: int, need: int, room: int
+) -> Bytes:
+    """Always take the byte that leads nearest to acceptance, of those that keep the length possible."""
+    flags = columns(automaton)[0]
+    text, state = [np.uint8(0)][:0], np.int64(start)
+    for _ in range((max(need, 0) + len(flags)) * len(flags) + 1):
+        byte, state = _best_step(automaton, distances, ranks, state, slack, loop, need, room)
+        if state == DEAD:
+            break
+        text.append(np.uint8(byte))
+        if flags[state] & TICKS:
+            need, room = need - 1, room - 1
+        if flags[state] & ACCEPTS and need <= 0:
+            return np.array(text, np.uint8)
+    return np.zeros(0, np.uint8)
+
+
+@kernel()
+def _best_step(
+    automaton: Ints, distances: Ints, ranks: Ints, state: int, slack: Ints, loop: int, need: int, room: int
+) -> tuple[int, np.int64]:
+    flags, starts, lows, highs, targets = columns(automaton)
+    best, step = UNBOUNDED, (0, np.int64(DEAD))
+    for arc in range(starts[state], starts[state + 1]):
+        target = np.int64(targets[arc])
+        tick = 1 if flags[target] & TICKS else 0
+        if not len(slack) or fits(slack, loop, target, need - tick, room - tick):
+            byte = lows[arc] + ranks[lows[arc] : highs[arc] + 1].argmin()
+            merit = 256 * distances[target] + ranks[byte]
+            if merit < best:
+                best, step = merit, (byte, target)
+    return step

@@ -1,0 +1,67 @@
+"""Runs text through the lexemes being read, and asks the parser what follows wherever one can end."""
+
+from shared.automaton import ACCEPTS, DEAD, TICKS
+from shared.distinct import SPENT
+from shared.parser import Ending, Parser, Row, Thread
+
+MID_LEXEME = Row()
+
+
+def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple[tuple[Thread, ...], Row]:
+    """The threads after a text that is not empty, and the parser's row if a lexeme ends where the text does."""
+    going: list[Thread] = []
+    endings: dict[int, dict[Ending, None]] = {}  # By the count of bytes that are left.
+    while True:
+        first = 1 << text[0]
+        for thread in threads:
+            if thread[1] or thread[0].first_bytes & first:
+                _run(thread, text, going, endings)
+        if not endings:
+            return tuple(dict.fromkeys(going) if len(going) > 1 else going), MID_LEXEME
+        left = max(endings)
+        row = parser.after(tuple(endings.pop(left)))
+        if not left:
+            return tuple(dict.fromkeys((*going, *row.threads))) if going else row.threads, row
+        threads, text = row.threads, text[-left:]
+
+
+def forced_text(parser: Parser, threads: tuple[Thread, ...], row: Row, most: int) -> bytes:
+    """Up to `most` bytes with which every completion starts."""
+    text = b""
+    while len(text) < most and not row.complete and not row.specials and (byte := _only_byte(threads)):
+        threads, row = read_text(parser, threads, byte)
+        text += byte
+    return text
+
+
+def _only_byte(threads: tuple[Thread, ...]) -> bytes:
+    only = b""
+    for item, state, length, _ in threads:
+        automaton, bounds = item.lexeme.automaton, item.lexeme.length
+        for low, high, target in automaton.arcs(state):
+            if bounds is None or bounds.admits(length + bool(automaton.flags[target] & TICKS), target):
+                if low < high or (only and only[0] != low):
+                    return b""
+                only = bytes((low,))
+    return only
+
+
+def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]) -> None:
+    """Note each point of the text at which the thread can end, and keep the thread if it can go on after all of it."""
+    item, state, length, read = thread
+    automaton, bounds, banned = item.lexeme.automaton, item.lexeme.length, item.bans
+    step, flags, left = automaton.step, automaton.flags, len(text)
+    for byte in text:
+        state, left, ban = step(state, byte), left - 1, None
+        if state == DEAD:
+            return
+        if bounds is not None and flags[state] & TICKS:
+            length = bounds.bump(length)
+        if banned is not None:
+            read += bytes((byte,))
+            if (ban := banned.kinds.get(read)) == SPENT:
+                return
+        if flags[state] & ACCEPTS and not ban and (bounds is None or bounds.least <= length <= bounds.most):
+            endings.setdefault(left, {})[item, read] = None
+    if automaton.continues(state) and (bounds is None or bounds.admits(length, state)):
+        going.append((item, state, length, read))
