@@ -12,7 +12,7 @@ from decode_service.api.generation import Backend
 from decode_service.api.prompts import Prompts
 from decode_service.api.routes import InferenceApi
 from decode_service.engine.client import EngineClient, Setup
-from decode_service.engine.messages import Capacity
+from decode_service.engine.messages import Capacity, Mechanisms
 from decode_service.grammars.disk import Disk
 from decode_service.grammars.plans import Plans
 from decode_service.metrics import Metrics
@@ -34,6 +34,8 @@ class Settings:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_memory_bytes: int
+    grammar_cache_bytes: int
+    mechanisms: Mechanisms
     data_dir: Path
     link: str
 
@@ -57,11 +59,12 @@ async def _running(
         engine = EngineClient(await Child.start("decode_service.engine.process", _THREADING), metrics.count_step)
         stack.push_async_callback(engine.stop)
         tokenizer, vocabulary = checkpoint.tokenizer()
-        plans = Plans(settings.link, disk, vocabulary, name, checkpoint.folder.name, metrics.count_plan_lookup)
+        revision, plan_bytes = checkpoint.folder.name, capacity.grammar_bytes // 4
+        plans = Plans(settings.link, disk, vocabulary, name, revision, metrics.count_plan_lookup, plan_bytes)
         stack.push_async_callback(plans.link.stop)
         metrics.compiler_connected.set_function(plans.link.up.is_set)
-        await engine.load(Setup(checkpoint, vocabulary, capacity))
-        prompts = Prompts(tokenizer, vocabulary, checkpoint.config.vocab_size, capacity.context)
+        prompts = Prompts(tokenizer, vocabulary, capacity.context)
+        await engine.load(Setup(checkpoint, vocabulary, capacity, settings.mechanisms, tokenizer.backend_tokenizer))
         yield InferenceApi(Backend(name, vocabulary, prompts, plans, engine, metrics)).application()
 
 
@@ -74,4 +77,6 @@ def _capacity(settings: Settings, checkpoint: Checkpoint) -> Capacity:
         raise StartupError(f"--kv-cache-memory-bytes is more than this machine's {memory:,} bytes of memory")
     if context > slots:
         raise StartupError(f"the KV pool holds {slots} tokens, not {context}; raise --kv-cache-memory-bytes")
-    return Capacity(context, slots, settings.max_num_seqs, settings.max_num_batched_tokens)
+    return Capacity(
+        context, slots, settings.max_num_seqs, settings.max_num_batched_tokens, settings.grammar_cache_bytes
+    )

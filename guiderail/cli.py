@@ -29,6 +29,11 @@ def _flag(name: str, meaning: str, **options: Any) -> Any:
     return typer.Option(f"--{name}", envvar=f"GUIDERAIL_{name.upper().replace('-', '_')}", help=meaning, **options)
 
 
+def _switch(name: str, meaning: str) -> Any:
+    flags, variable = f"--enable-{name}/--no-enable-{name}", f"GUIDERAIL_ENABLE_{name.upper().replace('-', '_')}"
+    return typer.Option(flags, envvar=variable, help=meaning, rich_help_panel="Mechanisms")
+
+
 Host = Annotated[str, _flag("host", "The address to listen on.")]
 Port = Annotated[int, _flag("port", "The inference API's port.", min=0, max=65535)]
 RegistryPort = Annotated[int, _flag("registry-port", "The registry's port.", min=0, max=65535)]
@@ -49,11 +54,16 @@ Precision = Annotated[Dtype, _flag("dtype", "The precision to compute in. On a C
 MaxNumSeqs = Annotated[int, _flag("max-num-seqs", "The most requests in one step.", min=1)]
 MaxNumBatchedTokens = Annotated[int, _flag("max-num-batched-tokens", "The most tokens in one step.", min=1)]
 KvCacheMemoryBytes = Annotated[int, _flag("kv-cache-memory-bytes", "The size of the KV pool.", min=1)]
+GrammarCacheBytes = Annotated[int, _flag("grammar-cache-bytes", "The limit on plans, states and masks.", min=1 << 20)]
+PrefixCaching = Annotated[bool, _switch("prefix-caching", "Compute a shared prefix once.")]
+SharedAttention = Annotated[bool, _switch("shared-attention", "Read a shared prefix once for many rows.")]
+JumpForward = Annotated[bool, _switch("jump-forward", "Append the text that a grammar forces.")]
+Drafts = Annotated[bool, _switch("drafts", "Guess ahead, and check the guesses in the same pass.")]
 
 HOST, PORT, REGISTRY_PORT, LINK = "127.0.0.1", 8000, 8081, "tcp://127.0.0.1:5570"
 DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "guiderail"
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-COMPILE_WORKERS, SEQUENCES, BATCHED_TOKENS, KV_BYTES = 4, 64, 512, 2 << 30
+COMPILE_WORKERS, SEQUENCES, BATCHED_TOKENS, KV_BYTES, GRAMMAR_BYTES = 4, 64, 512, 2 << 30, 512 << 20
 
 
 @app.command()
@@ -72,6 +82,11 @@ def serve(
     max_num_seqs: MaxNumSeqs = SEQUENCES,
     max_num_batched_tokens: MaxNumBatchedTokens = BATCHED_TOKENS,
     kv_cache_memory_bytes: KvCacheMemoryBytes = KV_BYTES,
+    grammar_cache_bytes: GrammarCacheBytes = GRAMMAR_BYTES,
+    enable_prefix_caching: PrefixCaching = True,
+    enable_shared_attention: SharedAttention = True,
+    enable_jump_forward: JumpForward = True,
+    enable_drafts: Drafts = True,
 ) -> None:
     """Start the compiler and a decoder, as two processes."""
     with _service("serve"):
@@ -116,16 +131,23 @@ def decode(
     max_num_seqs: MaxNumSeqs = SEQUENCES,
     max_num_batched_tokens: MaxNumBatchedTokens = BATCHED_TOKENS,
     kv_cache_memory_bytes: KvCacheMemoryBytes = KV_BYTES,
+    grammar_cache_bytes: GrammarCacheBytes = GRAMMAR_BYTES,
+    enable_prefix_caching: PrefixCaching = True,
+    enable_shared_attention: SharedAttention = True,
+    enable_jump_forward: JumpForward = True,
+    enable_drafts: Drafts = True,
 ) -> None:
     """Start the decode service: the model and the OpenAI-compatible API."""
     with _service("serve"):
         from shared import serving
 
         claimed = serving.claim(host, port)
+        from decode_service.engine.messages import Mechanisms
         from decode_service.service import Settings, decode_service
 
-        limits = max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_memory_bytes
-        service = decode_service(Settings(model, served_model_name, *limits, data_dir, link))
+        limits = max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_memory_bytes, grammar_cache_bytes
+        mechanisms = Mechanisms(enable_prefix_caching, enable_shared_attention, enable_jump_forward, enable_drafts)
+        service = decode_service(Settings(model, served_model_name, *limits, mechanisms, data_dir, link))
         serving.run("the inference API", service, claimed)
 
 

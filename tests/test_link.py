@@ -31,7 +31,7 @@ def jobs(monkeypatch):
 
 @asynccontextmanager
 async def decoder(folder):
-    plans = Plans(f"ipc://{folder}/link", Disk(folder / "decoder"), BYTES, "model", "revision", lambda hit: None)
+    plans = Plans(f"ipc://{folder}/link", Disk(folder / "decoder"), BYTES, "model", "revision", lambda hit: None, 1 << 20)
     try:
         yield plans
     finally:

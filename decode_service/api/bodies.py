@@ -29,7 +29,7 @@ def _few_keys(data: Any) -> Any:
 
 # An error for each of a million bad entries would take seconds to build, and hold up every other request.
 _Entry = TypeVar("_Entry")
-Items = Annotated[list[_Entry], FailFast()]
+Items = Annotated[list[_Entry], Field(fail_fast=True)]
 _FEW_KEYS = BeforeValidator(_few_keys)
 
 Schema = dict[str, Any] | bool | str
@@ -103,6 +103,9 @@ class Body(Fields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     task_kind: str | None = None
+    relaxed_fields: Items[str] = []
+    tail: Literal["text"] | None = None
+    on_budget: Literal["close", "close_as_stop", "cut"] = "close"
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

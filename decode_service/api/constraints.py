@@ -7,7 +7,7 @@ from typing import Any, cast
 from decode_service.api.bodies import Body
 from decode_service.api.errors import ApiError, unsupported
 from decode_service.grammars.plans import Constraint
-from shared.plan import REGISTRY_SCHEME, Kind, Options, Source, escape_surrogates
+from shared.plan import REGISTRY_SCHEME, Kind, Options, Source, Tail, escape_surrogates
 from shared.validation import parse_json
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
@@ -29,12 +29,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_whitespace_pattern": (),
-    "on_budget": ("cut",),
-    "relaxed_fields": ([],),
     "schema_in_prompt": (False,),
     "structural_tag": (),
     "suffix": ("",),
-    "tail": (),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
@@ -48,13 +45,17 @@ def constraint_of(body: Body) -> Constraint | None:
     asked = list(_asked(body))
     if len(asked) > 1:
         raise ApiError(f"a request takes one constraint, but this has {asked[0][0]} and {asked[1][0]}", asked[1][0])
-    if body.task_kind == "mixed":
-        raise ApiError("task_kind 'mixed' is not supported", "task_kind", code="unsupported_parameter")
-    if body.task_kind is not None and (body.task_kind in _STRICT_TASKS) != bool(asked):
+    if body.task_kind is not None and (body.task_kind in (*_STRICT_TASKS, "mixed")) != bool(asked):
         raise ApiError(f"task_kind '{body.task_kind}' {'takes no' if asked else 'needs a'} constraint", "task_kind")
+    for name in ("relaxed_fields", "tail"):
+        if getattr(body, name) and (not asked or body.task_kind in _STRICT_TASKS):
+            raise ApiError(f"{name} needs a constraint, and task_kind 'mixed' or none", name)
     if not asked:
         return None
     options = body.structured_outputs.model_dump(include=set(Options.model_fields), exclude_none=True)
+    if body.task_kind == "mixed" or body.relaxed_fields:
+        fields = sorted(set(map(escape_surrogates, body.relaxed_fields)))
+        options["tail"] = Tail(fields=tuple(fields), is_needed=body.tail is None)
     return Constraint(_grammar(*asked[0]), Options(**options))
 
 

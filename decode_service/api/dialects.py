@@ -4,9 +4,10 @@ from collections import Counter
 from typing import Any, Protocol
 
 from decode_service.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from decode_service.api.choice import Delta
 from decode_service.api.constraints import constraint_of
 from decode_service.api.errors import ApiError
-from decode_service.api.generation import Ask, Backend, Delta
+from decode_service.api.generation import Ask, Backend
 
 Json = dict[str, Any]
 

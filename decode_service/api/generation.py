@@ -1,21 +1,21 @@
 """One API request on its way through the engine, whatever route it came by."""
 
+import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from decode_service.api.bodies import MAX_CHOICES, Body
+from decode_service.api.choice import Choice, Delta
 from decode_service.api.constraints import constraint_of
 from decode_service.api.errors import ApiError
 from decode_service.api.prompts import Prompts
-from decode_service.api.text import TextStream
 from decode_service.engine.client import EngineClient
-from decode_service.engine.messages import Failure, Finish, Progress, Request, Sampling, Token
+from decode_service.engine.messages import Failure, Mode, Progress, Request, Sampling
 from decode_service.grammars.plans import Enforced, Plans
 from decode_service.metrics import Metrics
-from shared.snapshot import read_warnings
 from shared.vocabulary import Vocabulary
 
 
@@ -36,62 +36,40 @@ class Ask(NamedTuple):
     top_logprobs: int | None
 
 
-@dataclass
-class Delta:
-    """A piece of one choice, or all of it. `tokens` are those that have text."""
-
-    index: int
-    text: str = ""
-    tokens: list[Token] = field(default_factory=list)
-    finish: Finish | None = None
-
-
-@dataclass
-class _Choice:
-    index: int
-    request: Request
-    text: TextStream
-    generated: int = 0
-    cached_tokens: int = 0
-
-
 class Generation:
     """By the time that one exists, everything that could make the request a 4xx has been checked."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        requests: Sequence[Request],
-        stops: Sequence[str],
-        grammar: Enforced | None,
-        arrived: float,
-    ) -> None:
+    def __init__(self, backend: Backend, choices: Sequence[Choice], arrived: float) -> None:
         self._backend = backend
-        self._grammar = grammar
         self._arrived = arrived
-        self._mode = "strict" if grammar else "plain"
-        self._choices = {
-            request.id: _Choice(index, request, TextStream(stops)) for index, request in enumerate(requests)
-        }
+        self._mode = choices[0].request.mode
+        self._choices = {choice.request.id: choice for choice in choices}
+        self._last_heard: dict[int, float] = {}
 
     def __len__(self) -> int:
         return len(self._choices)
 
     @classmethod
     async def prepare(cls, backend: Backend, body: Body, ask: Ask, arrived: float) -> "Generation":
-        constraint = constraint_of(body)
+        constraint = await asyncio.to_thread(constraint_of, body)
         if len(ask.prompts) * body.n > MAX_CHOICES:
             raise ApiError(f"a request may ask for at most {MAX_CHOICES} choices in all", "n")
-        samplings = [_sampling(backend, body, ask, len(prompt), constraint is not None) for prompt in ask.prompts]
+        has_prose = constraint is None or body.tail is not None
+        samplings = [_sampling(backend, body, ask, len(prompt), has_prose) for prompt in ask.prompts]
         grammar = await backend.plans.get(constraint) if constraint else None
-        plan = grammar.plan if grammar else None
+        closes = grammar is not None and body.on_budget != "cut"
+        if grammar and closes:
+            _check_budget(grammar, min(sampling.max_tokens for sampling in samplings))
+        mode: Mode = "plain" if not constraint else "relaxed" if body.tail or constraint.options.tail else "strict"
+        ids, plan = backend.engine.ids, grammar.plan if grammar else None
+        group = next(ids)
         requests = [
-            Request(next(backend.engine.ids), prompt, sampling, plan, choice, body.cache_salt)
+            Request(next(ids), prompt, sampling, plan, choice, body.cache_salt, group, mode, closes, has_prose)
             for prompt, sampling in zip(ask.prompts, samplings, strict=True)
             for choice in range(body.n)
         ]
-        stops = [] if constraint else [body.stop] if isinstance(body.stop, str) else body.stop
-        return cls(backend, requests, stops, grammar, arrived)
+        texts = backend.vocabulary.tokens
+        return cls(backend, [Choice(*numbered, body, grammar, texts) for numbered in enumerate(requests)], arrived)
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Closing the generator aborts what is left."""
@@ -102,15 +80,17 @@ class Generation:
                 if isinstance(event, Failure):
                     raise ApiError(event.message, status=500 if engine.is_alive else 503)
                 if choice := unfinished.get(event.id):
-                    delta = self._advance(choice, event)
+                    self._count(event)
+                    delta = await choice.advance(event)
                     if delta.finish:
                         engine.abort(unfinished.pop(event.id).request.id)
                         metrics.requests.labels(self._mode, delta.finish).inc()
+                        metrics.closed.inc(event.is_closed)
                     yield delta
         usage = self.usage()
         metrics.prompt_tokens.inc(usage["prompt_tokens"])
         metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        metrics.latency.labels(self._mode).observe(time.monotonic() - self._arrived)
+        metrics.count_latency(self._mode, time.monotonic() - self._arrived)
 
     def usage(self) -> dict[str, Any]:
         firsts = [choice for choice in self._choices.values() if choice.request.choice == 0]
@@ -123,36 +103,27 @@ class Generation:
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
         }
 
-    def details(self) -> dict[str, Any]:
-        """A finished choice's `guiderail` object."""
-        if self._grammar is None:
-            return {"grammar": None}
-        version = self._grammar.version
-        registered = {"subject": version.subject, "version": version.version} if version else {}
-        warnings = read_warnings(self._grammar.plan.snapshot)
-        return {"grammar": {"hash": self._grammar.digest, **registered, **({"warnings": warnings} if warnings else {})}}
-
-    def _advance(self, choice: _Choice, progress: Progress) -> Delta:
-        metrics, before = self._backend.metrics, choice.generated
-        if not before:
-            metrics.first_token.labels(self._mode).observe(time.monotonic() - self._arrived)
-        choice.cached_tokens = progress.cached_tokens
-        delta = Delta(choice.index, finish=progress.finish)
-        for token in progress.tokens:
-            choice.generated += 1
-            if token.id not in choice.request.sampling.stop_tokens:
-                delta.tokens.append(token)
-                delta.text += choice.text.push(self._backend.vocabulary.tokens[token.id])
-            if choice.text.stopped:
-                delta.finish = "stop"
-                break
-        if delta.finish:
-            delta.text += choice.text.flush()
-        metrics.generated_tokens.inc(choice.generated - before)
-        return delta
+    def _count(self, progress: Progress) -> None:
+        metrics, now = self._backend.metrics, time.monotonic()
+        if progress.id not in self._last_heard:
+            metrics.first_token.labels(self._mode).observe(now - self._arrived)
+        elif progress.tokens:
+            gap = (now - self._last_heard[progress.id]) / len(progress.tokens)
+            metrics.between_tokens.labels(self._mode).observe(gap)
+        self._last_heard[progress.id] = now
+        for origin, count in Counter(token.origin for token in progress.tokens).items():
+            metrics.generated_tokens.labels(origin).inc(count)
 
 
-def _sampling(backend: Backend, body: Body, ask: Ask, prompt_tokens: int, is_constrained: bool) -> Sampling:
+def _check_budget(grammar: Enforced, budget: int) -> None:
+    shortest = grammar.preface.shortest
+    if shortest is None or len(shortest) > budget:
+        found = "none was found" if shortest is None else f"the shortest that was found takes {len(shortest)}"
+        message = f"no valid reply fits in {budget} tokens: {found}. Raise max_tokens, or set on_budget to 'cut'"
+        raise ApiError(message, "max_tokens", code="budget_too_small")
+
+
+def _sampling(backend: Backend, body: Body, ask: Ask, prompt_tokens: int, has_prose: bool) -> Sampling:
     prompts, room = backend.prompts, backend.prompts.context - prompt_tokens
     if ask.max_tokens is not None and ask.max_tokens > room:
         raise prompts.too_long(
@@ -161,7 +132,7 @@ def _sampling(backend: Backend, body: Body, ask: Ask, prompt_tokens: int, is_con
     prompts.check_ids(body.logit_bias, "logit_bias")
     prompts.check_ids(body.stop_token_ids, "stop_token_ids")
     stop_tokens = backend.vocabulary.stop_tokens
-    if not is_constrained:  # Only its grammar ends a constrained reply.
+    if has_prose:  # Only its grammar ends a structure.
         stop_tokens = frozenset(body.stop_token_ids).union(() if body.ignore_eos else stop_tokens)
     return Sampling(
         max_tokens=ask.max_tokens or room,

@@ -11,13 +11,13 @@ from shared.vocabulary import Vocabulary
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, model_tokens: int, context: int) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context: int) -> None:
         self.context = context
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._tokens = min(model_tokens, len(vocabulary))
+        self._tokens = len(vocabulary)
         self._longest_token = max(map(len, (*vocabulary.tokens, *vocabulary.named)))
 
     def of_chat(self, body: ChatBody) -> list[int]:

@@ -11,9 +11,10 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from decode_service.api.choice import Delta
 from decode_service.api.dialects import Chat, Completion, Dialect, Json
 from decode_service.api.errors import ApiError, as_openai_errors
-from decode_service.api.generation import Backend, Delta, Generation
+from decode_service.api.generation import Backend, Generation
 from shared.serving import MAX_BODY
 
 
@@ -91,8 +92,8 @@ async def _whole(dialect: Dialect, generation: Generation, envelope: Json) -> we
             whole = wholes[delta.index]
             whole.text += delta.text
             whole.tokens += delta.tokens
-            whole.finish = delta.finish
-    choices = [_choice(dialect, generation, whole) for whole in wholes]
+            whole.finish, whole.details = delta.finish, delta.details
+    choices = [_choice(dialect, whole) for whole in wholes]
     return web.json_response({**envelope, "choices": choices, "usage": generation.usage()})
 
 
@@ -110,7 +111,7 @@ async def _stream(request: web.Request, dialect: Dialect, generation: Generation
         try:
             async with aclosing(generation.deltas()) as deltas:
                 async for delta in deltas:
-                    await send({**envelope, "choices": [_choice(dialect, generation, delta)]})
+                    await send({**envelope, "choices": [_choice(dialect, delta)]})
             if dialect.body.stream_options.include_usage:
                 await send({**envelope, "choices": [], "usage": generation.usage()})
         except ApiError as error:
@@ -119,6 +120,6 @@ async def _stream(request: web.Request, dialect: Dialect, generation: Generation
     return response
 
 
-def _choice(dialect: Dialect, generation: Generation, delta: Delta) -> Json:
-    details = {"guiderail": generation.details()} if delta.finish else {}
+def _choice(dialect: Dialect, delta: Delta) -> Json:
+    details = {"guiderail": delta.details} if delta.details else {}
     return {"index": delta.index, **dialect.choice(delta), "finish_reason": delta.finish, **details}

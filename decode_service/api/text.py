@@ -11,8 +11,11 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
-    def push(self, data: bytes) -> str:
+    def push(self, data: bytes, *, may_stop: bool = True) -> str:
         text = self._held + self._decoder.decode(data)
+        if not may_stop:
+            self._held = ""
+            return text
         if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]

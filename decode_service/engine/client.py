@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from decode_service.engine.messages import Abort, Capacity, Failure, Progress, Report, Request
+from tokenizers import Tokenizer
+
+from decode_service.engine.messages import Abort, Capacity, Failure, Mechanisms, Progress, Report, Request
 from decode_service.model.checkpoint import Checkpoint
 from shared.child import Child
 from shared.serving import StartupError
@@ -23,6 +25,8 @@ class Setup(NamedTuple):
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     capacity: Capacity
+    mechanisms: Mechanisms
+    tokenizer: Tokenizer
 
 
 class EngineClient:

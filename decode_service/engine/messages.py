@@ -2,9 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from enum import StrEnum, auto
+from typing import Literal, NamedTuple, get_args
 
-Finish = Literal["stop", "length"]
+Mode = Literal["plain", "strict", "relaxed"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+
+class Finish(StrEnum):
+    STOP = auto()
+    LENGTH = auto()
+
+
+class Origin(StrEnum):
+    SAMPLED = auto()
+    FORCED = auto()
+    DRAFTED = auto()  # Sampled too, but guessed beforehand.
+
+
+class Part(StrEnum):
+    """Of a reply. They come in this order."""
+
+    STRUCTURE = auto()
+    CLOSING = auto()
+    PROSE = auto()
+    STOP = auto()
 
 
 @dataclass(frozen=True)
@@ -39,6 +61,10 @@ class Request:
     plan: Plan | None = None
     choice: int = 0
     cache_salt: str = ""
+    group: int | None = None  # The same for all choices of one API request.
+    mode: Mode = "plain"
+    closes: bool = False  # Whether it must end validly. The snapshot's shortest reply then fits in `max_tokens`.
+    has_prose: bool = False  # Whether free text may follow the structure.
 
 
 @dataclass(frozen=True)
@@ -48,17 +74,20 @@ class Abort:
 
 class Token(NamedTuple):
     id: int
+    origin: Origin = Origin.SAMPLED
+    part: Part = Part.PROSE
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
 class Progress(NamedTuple):
-    """What one step added to a request. A stop token, if there is one, comes last."""
+    """What one step added to a request."""
 
     id: int
     tokens: list[Token]
     cached_tokens: int
     finish: Finish | None
+    is_closed: bool
 
 
 class Failure(NamedTuple):
@@ -70,18 +99,29 @@ class Report(NamedTuple):
     """One step's results, and the state that it leaves."""
 
     events: list[Progress | Failure]
-    computed_tokens: int
-    preemptions: int
+    counts: dict[str, int]  # By the names that `Metrics.count_step` reads.
     running: int
     waiting: int
     pool_usage: float
+    grammar_bytes: int
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """`context` is the longest request. The others bound the pool, the requests in a step, and the rows in one."""
+    """`context` is the longest request. The others bound the pool, a step's requests and rows, and grammar caches."""
 
     context: int
     slots: int
     sequences: int = 64
     rows: int = 512
+    grammar_bytes: int = 512 << 20  # Half is for states and masks. Plans take a quarter in each of the two processes.
+
+
+@dataclass(frozen=True)
+class Mechanisms:
+    """Each can be switched off, to measure what it contributes."""
+
+    prefix_caching: bool = True
+    shared_attention: bool = True
+    jump_forward: bool = True
+    drafts: bool = True

@@ -5,9 +5,11 @@ to a lease. A lease holds its whole path, so a node is released no later than it
 longest ago is always a leaf.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import ne
 
 import numpy as np
 
@@ -67,6 +69,16 @@ class RadixCache:
         self._give_back(lease.slots[length:])
         lease.slots = lease.slots[:length]
 
+    def match(self, salt: str, tokens: Sequence[int]) -> int:
+        """How many of these tokens the tree has."""
+        node, count = self._root, 0
+        while count < len(tokens) and (child := node.children.get((salt, tokens[count]))):
+            same = common_length(child.tokens, tokens[count : count + len(child.tokens)])
+            node, count = child, count + same
+            if same < len(child.tokens):
+                break
+        return count
+
     def share(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Use the tree's slots for as many of the lease's tokens as it has, and hand it those that it lacks.
 
@@ -112,9 +124,8 @@ class RadixCache:
 
     def _common_part(self, node: Node, tokens: Sequence[int]) -> Node:
         """The node, or a new parent split off it, with just the tokens that both start with."""
-        if node.tokens == tokens:
+        if (count := common_length(node.tokens, tokens)) == len(node.tokens):
             return node
-        count = next((index for index, token in enumerate(tokens) if token != node.tokens[index]), len(tokens))
         assert node.parent is not None
         upper = Node(node.salt, node.tokens[:count], node.slots[:count], node.parent, holders=node.holders)
         node.parent.children[upper.key] = upper
@@ -142,6 +153,12 @@ class RadixCache:
     def _give_back(self, slots: Ints) -> None:
         self._stack[self.free : self.free + len(slots)] = slots[::-1]
         self.free += len(slots)
+
+
+def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    if ours == theirs:
+        return len(ours)
+    return next(itertools.compress(itertools.count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))
 
 
 def _path(node: Node | None) -> Iterator[Node]:

@@ -7,8 +7,7 @@ is a function of seed, choice and position alone, so batching, preemption and dr
 import numpy as np
 from numpy.typing import NDArray
 
-from decode_service.engine.messages import Sampling, Token
-from decode_service.engine.sequence import Sequence
+from decode_service.engine.messages import Request, Sampling, Token
 from shared.jit import Bits, Floats, kernel
 
 _GREEDY_BELOW = 1e-5
@@ -19,36 +18,37 @@ class SamplingError(RuntimeError):
     """No token can be chosen."""
 
 
-def sample(logits: Floats, sequence: Sequence) -> Token:
-    """Overwrites `logits`."""
-    sampling = sequence.request.sampling
-    logprobs = None if sampling.top_logprobs is None else _log_softmax(logits)
-    _adjust(logits, sequence)
-    if sequence.matcher is not None:
-        _apply_mask(logits, sequence.matcher.mask())
+def sample(logits: Floats, mask: Bits | None, request: Request, tokens: list[int]) -> int:
+    """The token after these, which start with the prompt. Overwrites `logits`."""
+    sampling, generated = request.sampling, len(tokens) - len(request.prompt)
+    _adjust(logits, sampling, tokens, generated)
+    if mask is not None:
+        _apply_mask(logits, mask)
     token = int(logits.argmax())
     if not np.isfinite(logits[token]):
         raise SamplingError("no token can follow: the model's logits are not finite, or it cannot spell the grammar")
-    if sampling.temperature >= _GREEDY_BELOW:
-        noise = np.random.default_rng([sampling.seed % 2**64, sequence.request.choice, sequence.generated]).random()
-        token = _draw(np.exp((logits - logits[token]).clip(-1e6) / sampling.temperature), sampling, noise)
-    if logprobs is None:
-        return Token(token)
-    top = _largest(logprobs, sampling.top_logprobs or 0)
-    return Token(token, float(logprobs[token]), tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+    if sampling.temperature < _GREEDY_BELOW:
+        return token
+    noise = np.random.default_rng([sampling.seed % 2**64, request.choice, generated]).random()
+    return _draw(np.exp((logits - logits[token]).clip(-1e6) / sampling.temperature), sampling, noise)
 
 
-def _adjust(logits: Floats, sequence: Sequence) -> None:
-    sampling = sequence.request.sampling
+def scored(token: Token, logprobs: Floats, alternatives: int) -> Token:
+    top = _largest(logprobs, alternatives)
+    pairs = tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True))
+    return token._replace(logprob=float(logprobs[token.id]), alternatives=pairs)
+
+
+def _adjust(logits: Floats, sampling: Sampling, tokens: list[int], generated: int) -> None:
     if sampling.repetition_penalty != 1:
-        seen = np.unique(sequence.tokens)
+        seen = np.unique(tokens)
         logits[seen] *= np.where(logits[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
-    if sequence.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = np.unique(sequence.tokens[-sequence.generated :], return_counts=True)
+    if generated and (sampling.presence_penalty or sampling.frequency_penalty):
+        seen, counts = np.unique(tokens[-generated:], return_counts=True)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if sequence.generated < sampling.min_tokens:
+    if generated < sampling.min_tokens:
         logits[list(sampling.stop_tokens)] = _LAST_RESORT
 
 
@@ -73,7 +73,7 @@ def _largest(values: Floats, count: int) -> NDArray[np.intp]:
     return indexes[np.argsort(-values[indexes], kind="stable")]
 
 
-def _log_softmax(logits: Floats) -> Floats:
+def log_softmax(logits: Floats) -> Floats:
     shifted: Floats = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted

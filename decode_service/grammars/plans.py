@@ -16,10 +16,10 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import Link, RefusedError
 from shared import wire
 from shared.plan import Options, Source, Version, plan_key
+from shared.snapshot import Preface
 from shared.tasks import SingleFlight
 from shared.vocabulary import Vocabulary
 
-_MEMORY_BYTES = 128 << 20
 _RESOLVE_SECONDS = 2  # How long a slow compiler may delay a request that could go on without it.
 
 
@@ -32,6 +32,8 @@ class Enforced(NamedTuple):
     plan: Plan
     digest: str
     version: Version | None
+    is_json: bool
+    preface: Preface
 
 
 class Plans:
@@ -43,12 +45,13 @@ class Plans:
         model: str,
         revision: str,
         on_lookup: Callable[[bool], None],
+        memory_bytes: int,
     ) -> None:
         self._disk = disk
         self._fingerprint = vocabulary.fingerprint
         self._introduction = wire.Hello(model=model, revision=revision, vocabulary=vocabulary.to_bytes(), held=[])
         self._on_lookup = on_lookup
-        self._memory: LRUCache[str, bytes] = LRUCache(_MEMORY_BYTES, len)
+        self._memory: LRUCache[str, bytes] = LRUCache(memory_bytes, len)
         self._confirmed: LRUCache[str, Version] = LRUCache(50_000)  # What the compiler has said on this connection.
         self._flights = SingleFlight[bytes]()
         self.link = Link(endpoint, self._hello, self._take)
@@ -70,7 +73,9 @@ class Plans:
             snapshot = await self._flights.run(key, lambda: self._fetch(key, question))
         else:
             self._on_lookup(True)
-        return Enforced(Plan(key, snapshot), digest, version)
+        return Enforced(
+            Plan(key, snapshot), digest, version, question.grammar.kind == "json_schema", Preface.read(snapshot)
+        )
 
     async def _fetch(self, key: str, question: wire.Compile) -> bytes:
         is_registered = isinstance(question.grammar, Version)

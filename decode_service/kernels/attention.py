@@ -1,41 +1,19 @@
 """Causal attention over a token-granular pool, for any mix of requests and any number of new tokens each.
 
 A layer's keys and values are `[kv head, slot, width]`. The width is the head's size padded with zeros to whole strips.
+What a tile of rows has in common goes to `shared_prefix`. Each query then reads the rest of its context alone.
 """
 
 import numpy as np
 from numba import prange
 
-from decode_service.kernels.simd import LANES, exp, fma, greatest, load, maximum, splat, store, total
+from decode_service.kernels import shared_prefix
+from decode_service.kernels.shared_prefix import QUERIES, STEP
+from decode_service.kernels.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
 from shared.jit import Floats, Ints, kernel
 
 STRIP = 4 * LANES  # As much of a head as is held in registers at once.
-
-
-@kernel(parallel=True)
-def rotate_and_store(
-    qkv: Floats, cos: Floats, sin: Floats, slots: Ints, keys: Floats, values: Floats, queries: Floats
-) -> None:
-    """Split `[row, head, size]` into rotated queries, and rotated keys and values that go to each row's slot."""
-    heads, kv_heads, size = queries.shape[1], len(keys), qkv.shape[2]
-    for row in prange(len(qkv)):
-        for head in range(heads):
-            _rotate(qkv[row, head], cos[row], sin[row], queries[row, head])
-        for head in range(kv_heads):
-            _rotate(qkv[row, heads + head], cos[row], sin[row], keys[head, slots[row]])
-            for index in range(values.shape[2]):
-                values[head, slots[row], index] = qkv[row, heads + kv_heads + head, index] if index < size else 0
-
-
-@kernel(forceinline=True)
-def _rotate(vector: Floats, cos: Floats, sin: Floats, out: Floats) -> None:
-    half = len(cos)
-    for index in range(half):
-        out[index] = vector[index] * cos[index] - vector[half + index] * sin[index]
-    for index in range(half):
-        out[half + index] = vector[half + index] * cos[index] + vector[index] * sin[index]
-    for index in range(2 * half, len(out)):
-        out[index] = 0
+NO_SINK = -1e30
 
 
 @kernel(parallel=True)
@@ -46,22 +24,50 @@ def attend(
     context: Ints,
     starts: Ints,
     positions: Ints,
+    tiles: Ints,
+    sinks: Floats,
     scale: float,
+    cap: float,
+    window: int,
     threads: int,
     out: Floats,
 ) -> None:
-    """Each row reads the slots `context[start : start + position + 1]`."""
-    rows, heads, _ = queries.shape
+    """A row reads the last `window` of `context[start : start + position + 1]`. A sink is a score with no value."""
+    heads, width = queries.shape[1:]
     group = heads // len(keys)
     for thread in prange(threads):
-        weights = np.empty(len(context) + LANES, np.float32)
+        scores = np.empty(positions.max() + 1 + LANES, np.float32)
+        lanes, sums = np.zeros((width, QUERIES), np.float32), np.zeros((width, QUERIES), np.float32)
+        tallies = np.zeros((2, QUERIES), np.float32)
         # Taking tasks in turn shares long and short contexts evenly. One head's tasks are adjacent, for the cache.
-        for task in range(thread, len(keys) * rows, threads):
-            kv_head, row = task // rows, task % rows
-            slots = context[starts[row] : starts[row] + positions[row] + 1]
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                _score(queries[row, head], keys[kv_head], slots, scale, weights)
-                _mix(values[kv_head], slots, weights, 1 / _exponentiate(weights, len(slots)), out[row, head])
+        for task in range(thread, len(keys) * len(tiles), threads):
+            kv_head, (first, end, high) = task // len(tiles), tiles[task % len(tiles)]
+            low = min(max(positions[first:end].max() + 1 - window, 0), high)
+            high -= (high - low) % STEP
+            own_keys, own_values, count = keys[kv_head], values[kv_head], (end - first) * group
+            if low < high:
+                for lane in range(count):
+                    row, head = first + lane // group, kv_head * group + lane % group
+                    tallies[0, lane], tallies[1, lane] = sinks[head], 1
+                    for index in range(width):
+                        lanes[index, lane], sums[index, lane] = queries[row, head, index] * scale, 0
+                shared = context[starts[first] + low : starts[first] + high]
+                shared_prefix.attend(lanes, own_keys, own_values, shared, cap, sums, tallies)
+            for lane in range(count):
+                row, head = first + lane // group, kv_head * group + lane % group
+                slots, summed = context[starts[row] : starts[row] + positions[row] + 1], out[row, head]
+                peak, mass = (tallies[0, lane], tallies[1, lane]) if low < high else (sinks[head], np.float32(1))
+                for index in range(width):
+                    summed[index] = sums[index, lane] if low < high else 0
+                oldest = max(len(slots) - window, 0)
+                for part in (slots[oldest:low], slots[max(high, oldest) :]):
+                    if len(part):
+                        _score(queries[row, head], own_keys, part, scale, scores)
+                        peak, shrink, more = _weigh(scores, len(part), cap, peak)
+                        _mix(own_values, part, scores, shrink, summed)
+                        mass = mass * shrink + more
+                for index in range(0, width, LANES):
+                    store(summed, index, load(summed, index) * splat(1 / mass))
 
 
 @kernel(forceinline=True)
@@ -78,23 +84,25 @@ def _score(query: Floats, keys: Floats, slots: Ints, scale: float, scores: Float
 
 
 @kernel(forceinline=True)
-def _exponentiate(scores: Floats, count: int) -> float:
-    """Replace scores by the numerators of their softmax, and return the denominator."""
+def _weigh(scores: Floats, count: int, cap: float, before: np.float32) -> tuple[np.float32, np.float32, np.float32]:
+    """Turn scores into weights. Returns the new peak, the factor by which earlier weights shrink, and their total."""
+    for token in range(0, count if cap else 0, LANES):
+        store(scores, token, soft_cap(load(scores, token), cap))
     for token in range(count, count + LANES):
         scores[token] = -np.inf
-    highest = load(scores, 0)
-    for token in range(LANES, count, LANES):
-        highest = maximum(highest, load(scores, token))
-    peak, running = splat(greatest(highest)), splat(0)
+    highest = splat(before)
     for token in range(0, count, LANES):
-        weights = exp(load(scores, token) - peak)
+        highest = maximum(highest, load(scores, token))
+    peak, running = greatest(highest), splat(0)
+    for token in range(0, count, LANES):
+        weights = exp(load(scores, token) - splat(peak))
         store(scores, token, weights)
         running = running + weights
-    return float(total(running))
+    return peak, greatest(exp(splat(before - peak))), total(running)
 
 
 @kernel(forceinline=True)
-def _mix(values: Floats, slots: Ints, weights: Floats, scale: float, out: Floats) -> None:
+def _mix(values: Floats, slots: Ints, weights: Floats, shrink: float, out: Floats) -> None:
     width = len(out)
     for strip in range(0, width, STRIP):
         v0 = v1 = v2 = v3 = splat(0)
@@ -103,4 +111,5 @@ def _mix(values: Floats, slots: Ints, weights: Floats, scale: float, out: Floats
             v0, v1 = fma(weight, load(values, at), v0), fma(weight, load(values, at + LANES), v1)
             v2, v3 = fma(weight, load(values, at + 2 * LANES), v2), fma(weight, load(values, at + 3 * LANES), v3)
         for index, vector in enumerate((v0, v1, v2, v3)):
-            store(out, strip + index * LANES, vector * splat(scale))
+            at = strip + index * LANES
+            store(out, at, fma(load(out, at), splat(shrink), vector))

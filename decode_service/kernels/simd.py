@@ -114,6 +114,14 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def broadcast(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return emit_splat(builder, builder.load(emit_address(context, builder, array, *arguments)))
+
+    return _vector(array, types.intp), generate
+
+
+@intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         address = emit_address(context, builder, array, *arguments[:2])
@@ -132,3 +140,9 @@ def exp(x: Any) -> Any:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, splat(coefficient))
     return series * _power_of_two(n)
+
+
+@kernel(forceinline=True)
+def soft_cap(x: Any, cap: float) -> Any:
+    """`cap * tanh(x / cap)`, or `x` if the cap is 0."""
+    return splat(cap) - splat(2 * cap) / (exp(x * splat(2 / cap)) + splat(1)) if cap else x

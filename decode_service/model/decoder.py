@@ -1,20 +1,16 @@
-"""One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, in float32.
-
-Each layer stores the keys and values of all rows before any row attends. A row may therefore read slots that another
-request fills in the same pass, which is how requests that arrive together share a cold prefix.
-"""
+"""One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, in float32."""
 
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from decode_service.kernels import attention, linear, pointwise
+from decode_service.kernels import linear, pointwise, rotary
 from decode_service.model.batch import Batch
 from decode_service.model.checkpoint import Checkpoint
+from decode_service.model.pool import LayerPool, Pool, Reads
 from decode_service.model.sizes import Sizes
 from decode_service.model.weights import Weights
 from shared.jit import Floats
@@ -33,8 +29,8 @@ class _Projection:
 
 
 class _Layer:
-    def __init__(self, kind: type[linear.Linear], weights: Weights, name: str, sizes: Sizes, slots: int) -> None:
-        self._sizes = sizes
+    def __init__(self, kind: type[linear.Linear], weights: Weights, name: str, sizes: Sizes, pool: LayerPool) -> None:
+        self._sizes, self._pool = sizes, pool
         hidden, inner, queries, keys = sizes.hidden, sizes.inner, sizes.heads * sizes.head, sizes.kv_heads * sizes.head
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
@@ -48,44 +44,40 @@ class _Layer:
         if f"{attn}.q_norm.weight" in weights:
             q_norm, k_norm = (weights.get(f"{attn}.{part}_norm.weight", sizes.head).float() for part in "qk")
             self._head_norms = torch.stack([q_norm] * sizes.heads + [k_norm] * sizes.kv_heads)
-        # Left unwritten, the pool takes memory only as it fills.
-        self._keys, self._values = torch.empty(2, sizes.kv_heads, slots, sizes.width).numpy()
 
-    def __call__(self, x: Tensor, residual: Floats, batch: Batch, rotation: tuple[Floats, Floats]) -> Tensor:
+    def __call__(self, x: Tensor, residual: Floats, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
         """`x` is what the layer before adds to `residual`. Returns what this one adds."""
         pointwise.add_and_normalize(x.numpy(), residual, self._attention_norm, self._sizes.epsilon)
-        x = self._out(self._attend(self._qkv(x), batch, rotation))
+        x = self._out(self._attend(self._qkv(x), reads, rotation))
         pointwise.add_and_normalize(x.numpy(), residual, self._mlp_norm, self._sizes.epsilon)
         activations = torch.empty(len(x), self._sizes.inner)
         pointwise.gated_silu(self._gate_up(x).numpy(), activations.numpy())
         return self._down(activations)
 
-    def _attend(self, qkv: Tensor, batch: Batch, rotation: tuple[Floats, Floats]) -> Tensor:
-        sizes, pool = self._sizes, (self._keys, self._values)
+    def _attend(self, qkv: Tensor, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
+        sizes, pool = self._sizes, self._pool
         qkv = qkv.view(len(qkv), -1, sizes.head)
         if self._head_norms is not None:
             normed = qkv[:, : len(self._head_norms)]
             normed.copy_(torch.rms_norm(normed, [sizes.head], eps=sizes.epsilon) * self._head_norms)
-        queries, out = torch.empty(2, len(qkv), sizes.heads, sizes.width).numpy()
-        attention.rotate_and_store(qkv.numpy(), *rotation, batch.slots, *pool, queries)
-        where = batch.context, batch.starts, batch.positions
-        attention.attend(queries, *pool, *where, sizes.head**-0.5, torch.get_num_threads(), out)
-        return torch.from_numpy(out[:, :, : sizes.head]).reshape(len(qkv), -1).contiguous()
+        queries = torch.empty(len(qkv), sizes.heads, sizes.width).numpy()
+        rotary.rotate_and_store(qkv.numpy(), *rotation, reads.batch.slots, pool.keys, pool.values, queries)
+        return pool.attend(queries, reads, sizes.head**-0.5).flatten(1).contiguous()
 
 
 class Decoder:
-    """Holds the weights and a KV pool of `slots` tokens. It has logits for the first `vocabulary_size` tokens only."""
+    """It has logits for the first `vocabulary_size` tokens only."""
 
     def __init__(
-        self, checkpoint: Checkpoint, vocabulary_size: int, slots: int, kind: type[linear.Linear] | None = None
+        self, checkpoint: Checkpoint, vocabulary_size: int, pool: Pool, kind: type[linear.Linear] | None = None
     ) -> None:
         config, weights = checkpoint.config, Weights(checkpoint.folder)
         self._sizes = sizes = Sizes.of(config)
-        _share_threads()
+        self._pool = pool
         self.kind = kind or linear.fastest(weights.get("model.layers.0.mlp.up_proj.weight", sizes.inner, sizes.hidden))
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden)
         self._layers = [
-            _Layer(self.kind, weights, f"model.layers.{index}", sizes, slots)
+            _Layer(self.kind, weights, f"model.layers.{index}", sizes, pool.layers[index])
             for index in tqdm(range(sizes.layers), "Loading weights", unit="layer")
         ]
         self._norm = weights.get("model.norm.weight", sizes.hidden).float().numpy()
@@ -100,18 +92,12 @@ class Decoder:
         residual = torch.zeros_like(x).numpy()
         angles = torch.from_numpy(batch.positions)[:, None] * self._frequencies
         rotation = (angles.cos() * self._rope_scale).numpy(), (angles.sin() * self._rope_scale).numpy()
+        reads = self._pool.reads(batch)
         for layer in self._layers:
-            x = layer(x, residual, batch, rotation)
+            x = layer(x, residual, reads, rotation)
         x = x[batch.wanted]
         pointwise.add_and_normalize(x.numpy(), residual[batch.wanted], self._norm, self._sizes.epsilon)
         return self._head(x).numpy()
-
-
-def _share_threads() -> None:
-    """Torch counts physical cores and obeys OMP_NUM_THREADS. Starting Numba's pool would overwrite that count."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    torch.set_num_threads(threads)
 
 
 def _rope(config: Any, head: int) -> tuple[Tensor, float]:

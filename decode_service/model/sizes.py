@@ -13,13 +13,20 @@ class Sizes(NamedTuple):
     kv_heads: int
     head: int
     epsilon: float
+    windows: tuple[int | None, ...]  # For each layer, how many tokens a row can see.
 
     @classmethod
     def of(cls, config: Any) -> "Sizes":
-        heads, hidden = config.num_attention_heads, config.hidden_size
+        """Only the tuned decoder needs `inner` and `epsilon`."""
+        heads, hidden, layers = config.num_attention_heads, config.hidden_size, config.num_hidden_layers
         head = getattr(config, "head_dim", None) or hidden // heads
-        layers, inner = config.num_hidden_layers, config.intermediate_size
-        return cls(layers, hidden, inner, heads, config.num_key_value_heads, head, config.rms_norm_eps)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+        windows = tuple(
+            getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds
+        )
+        inner, epsilon = getattr(config, "intermediate_size", 0), getattr(config, "rms_norm_eps", 0)
+        return cls(layers, hidden, inner, heads, kv_heads, head, epsilon, windows)
 
     @property
     def width(self) -> int:

@@ -8,9 +8,16 @@ import openai
 import pytest
 
 from tests.support.models import END, TURN
+from tests.support.schemas import is_valid
 from tests.support.services import serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
+VERDICT = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "why": {"type": "string", "maxLength": 3, "pattern": "^a*$"}},
+    "required": ["ok", "why"],
+}
+A, B = 64, 65  # The tokens of these letters.
 ENDLESS = {"ignore_eos": True, "max_tokens": 480, "n": 100}
 
 
@@ -147,7 +154,14 @@ def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
         ({"response_format": {"type": "json_schema"}}, 400, "json_schema"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
         ({"task_kind": "extract"}, 400, "needs a constraint"),
-        ({"regex": "a", "on_budget": "close"}, 400, "on_budget"),
+        ({"regex": "a", "on_budget": "hope"}, 400, "on_budget"),
+        ({"regex": "a{9}", "max_tokens": 8}, 400, "takes 9"),
+        ({"guided_json": {"type": "array", "minItems": 1_000_000}}, 400, "no valid reply fits"),
+        ({"tail": "text"}, 400, "tail needs a constraint"),
+        ({"regex": "a", "task_kind": "mixed"}, 400, "only a JSON Schema"),
+        ({"guided_json": VERDICT, "task_kind": "route", "relaxed_fields": ["why"]}, 400, "relaxed_fields needs"),
+        ({"guided_json": VERDICT, "task_kind": "mixed"}, 400, "needs a tail"),
+        ({"guided_json": VERDICT, "relaxed_fields": ["ok"]}, 400, "'ok' stands before the core field 'why'"),
     ],
 )
 def test_bad_input_is_a_4xx_that_names_its_cause(served, fields, status, cause, stream):
@@ -177,3 +191,55 @@ def test_hanging_up_aborts_running_and_waiting_choices(served, stream):
     served.wait(lambda: served.metric("requests_running") + served.metric("requests_waiting") == 0)
     assert served.metric("kv_pool_usage_ratio") == 0
     assert served.metric("computed_tokens_total") - before < 100 * 480 / 2
+
+
+@pytest.mark.parametrize(("on_budget", "finish"), [(None, "length"), ("close_as_stop", "stop")])
+def test_a_reply_that_reaches_its_budget_is_closed_and_says_where(served, on_budget, finish):
+    texts = {"type": "array", "items": {"type": "string"}, "minItems": 2}
+    schema = {"type": "object", "properties": {"id": {"const": 1}, "a/b": texts, "ok": {"type": "boolean"}}}
+    fields = {"guided_json": schema | {"required": list(schema["properties"])}, "logit_bias": {A: 100}}
+    reply = chat(served, max_tokens=43, on_budget=on_budget, **fields)
+    choice, details = reply.choices[0], reply.choices[0].guiderail
+    assert json.loads(choice.message.content) == {"id": 1, "a/b": ["aaaaa", ""], "ok": True}
+    assert (choice.finish_reason, details["closed_early"]) == (finish, True)
+    assert details["closed_fields"] == ["/a~1b", "/a~1b/0", "/a~1b/1", "/ok"]
+    assert details["sampled_tokens"] + details["drafted_tokens"] == 5
+    assert details["forced_tokens"] + 5 == reply.usage.completion_tokens == 43
+    cut = chat(served, max_tokens=22, on_budget="cut", **fields).choices[0]
+    assert (cut.message.content, cut.guiderail["closed_early"]) == ('{"id": 1, "a/b": ["aaa', False)
+
+
+def test_a_relaxed_tail_is_free_and_lists_what_it_broke(served):
+    fields = {"guided_json": VERDICT, "max_tokens": 40, "logit_bias": {B: 100}}
+    strict, relaxed = (chat(served, **fields, relaxed_fields=names).choices[0] for names in (None, ["why"]))
+    assert (is_valid(VERDICT, strict.message.content), strict.guiderail["relaxed_violations"]) == (True, [])
+    assert re.fullmatch(r'\{"ok": (true|false), "why": "b{9,}"\}', relaxed.message.content)
+    assert relaxed.guiderail["relaxed_violations"] == [
+        {"field": "/why", "keyword": keyword, "schema": f"#/properties/why/{keyword}"}
+        for keyword in ("maxLength", "pattern")
+    ]
+
+
+def test_prose_may_follow_a_structure_and_only_there_does_a_stop_string_count(served):
+    fields = {"task_kind": "mixed", "tail": "text", "max_tokens": 9, "logit_bias": {B: 100}, "regex": "ébba*"}
+    whole, stopped = (chat(served, **fields, stop=stop).choices[0] for stop in (None, "bb"))
+    assert (whole.message.content, whole.finish_reason, whole.guiderail["closed_early"]) == (
+        "ébbbbbbb",
+        "length",
+        False,
+    )
+    assert (stopped.message.content, stopped.finish_reason) == ("ébb", "stop")
+    assert whole.guiderail["structure_end"] == stopped.guiderail["structure_end"] == 3
+
+
+def test_the_metrics_tell_the_modes_apart(served):
+    for fields in ({}, {"guided_json": VERDICT}, {"guided_json": VERDICT}, {"regex": "a", "tail": "text"}):
+        chat(served, max_tokens=40, **fields)
+    for mode in ("plain", "strict", "relaxed"):
+        assert 0 < served.metric("constrained_batch_mix", mode=mode) < 1
+        assert served.metric("tail_p95_seconds", mode=mode) > 0
+        assert served.metric("time_to_first_token_seconds_count", mode=mode) > 0
+    assert served.metric("constrained_batch_mix") == pytest.approx(1)
+    assert all(0 < served.metric("grammar_cache_hit_rate", cache=cache) < 1 for cache in ("plan", "state"))
+    assert 0.3 < served.metric("masked_vocab_ratio") < 1
+    assert served.metric("generation_tokens_total", origin="forced") > 0

@@ -10,13 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from compiler_service import compile_grammar
-from decode_service.engine import engine as engine_module
-from decode_service.engine.engine import Engine
+from decode_service.engine import sampler
 from decode_service.engine.messages import Capacity, Plan, Request, Sampling
 from decode_service.kernels import linear
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.decoder import Decoder
+from decode_service.model.loading import load_model
 from shared.serving import StartupError
+from tests.support.engines import engine_of
 from tests.support.models import SMALL_MODEL, save_tiny_model
 
 TOLERANCE = 1e-3  # Absolute, on logits that reach about 30.
@@ -34,10 +34,10 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_p
 def assert_logits_match(name, monkeypatch, kind=None):
     checkpoint, random = Checkpoint.find(str(name)), Random(0)
     _, vocabulary = checkpoint.tokenizer()
-    engine = Engine(Decoder(checkpoint, len(vocabulary), 200, kind), vocabulary, Capacity(100, 200, rows=32))
-    seen, sample = [], engine_module.sample
+    engine = engine_of(load_model(checkpoint, len(vocabulary), 200, kind=kind), vocabulary, Capacity(100, 200, rows=32))
+    seen, sample = [], sampler.sample
     monkeypatch.setattr(
-        engine_module, "sample", lambda row, s: seen.append((s.tokens[:], row.copy())) or sample(row, s)
+        sampler, "sample", lambda row, *rest: seen.append((rest[-1][:], row.copy())) or sample(row, *rest)
     )
 
     def tokens(count):
@@ -49,7 +49,7 @@ def assert_logits_match(name, monkeypatch, kind=None):
         reports = []
         while not engine.is_idle:
             reports.append(engine.step())
-        return [report.computed_tokens for report in reports]
+        return [report.counts["plain_rows"] for report in reports]
 
     prefix = tokens(30)
     assert run(prefix) == [30, 1, 1]  # cold
@@ -59,7 +59,9 @@ def assert_logits_match(name, monkeypatch, kind=None):
     assert run(cold, cold + tokens(3), tokens(1), tokens(50), prefix, plan=digits)[:2] == [32, 32]  # mixed
     run(tokens(90), tokens(60))
     assert 1 < run(prefix + tokens(2))[0] <= 32  # after evictions
-    reference = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         for context, logits in seen:
             expected = reference(torch.tensor([context]), logits_to_keep=1).logits[0, -1, : len(vocabulary)]
@@ -80,9 +82,19 @@ def test_each_matrix_product(kind, tiny_model, monkeypatch):
     [
         ("llama", {"dtype": torch.float32, "tie_word_embeddings": True, "num_key_value_heads": 4, "head_dim": 80}),
         ("llama", {"dtype": torch.float16, "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
-        ("mistral", {"sliding_window": 100, "num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": 41, "num_key_value_heads": 1}),
         ("qwen2", {"rope_parameters": YARN}),
-        ("qwen3", {"head_dim": 128}),
+        ("qwen3", {"head_dim": 128, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("gemma2", {"sliding_window": 30, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 5}),
+        ("gemma3_text", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("gpt2", {"num_key_value_heads": 4}),
+        ("gpt_oss", {"sliding_window": 25, "num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("granite", {"attention_multiplier": 0.1, "logits_scaling": 2.0}),
+        ("mixtral", {"num_local_experts": 4, "dtype": torch.float32}),
+        ("olmo2", {}),
+        ("phi3", {"pad_token_id": None}),
+        ("smollm3", {"pad_token_id": None, "no_rope_layer_interval": 2}),
     ],
 )
 def test_each_family(family, options, tmp_path, monkeypatch):
@@ -99,17 +111,15 @@ def test_matrix_products_of_ragged_shapes(kind):
             torch.testing.assert_close(kind(weight)(x), x @ weight.float().T, rtol=0, atol=1e-4)
 
 
-def test_the_context_ends_where_a_sliding_window_would_begin_to_slide(tmp_path):
-    assert Checkpoint.find(str(save_tiny_model(tmp_path, "mistral", sliding_window=100))).context_length == 100
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "t5"}, "t5, is not a text-only decoder"),
+        ({"model_type": "mamba"}, "mamba, does not use"),
+        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "lfm2, has conv layers"),
+        ({"model_type": "gemma2"}, "gemma2 .* do not hold"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
-        ({"hidden_act": "gelu"}, "gelu"),
         ({"intermediate_size": 64}, "has the shape"),
         ({"num_hidden_layers": 3}, "layers.2"),
     ],
@@ -118,4 +128,11 @@ def test_a_model_that_would_be_served_wrongly_is_refused(change, cause, tiny_mod
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=cause):
-        Decoder(Checkpoint.find(str(config.parent)), 10, 10)
+        load_model(Checkpoint.find(str(config.parent)), 10, 10)
+
+
+def test_a_model_whose_tokens_meet_outside_attention_is_refused(tmp_path, monkeypatch):
+    checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, "olmo2")))
+    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.forward", lambda _, x: x.cumsum(1))
+    with pytest.raises(StartupError, match=r"olmo2 .* its logits are not"):
+        load_model(checkpoint, 200, 10)

@@ -1,112 +1,65 @@
 from collections import defaultdict
 from random import Random
 
-import numpy as np
 import pytest
 
-from compiler_service import compile_grammar
-from decode_service.engine.engine import Engine
-from decode_service.engine.messages import Capacity, Failure, Plan, Request, Sampling
+from decode_service.engine.grammar import Grammar
+from decode_service.engine.messages import Capacity, Failure, Origin, Plan, Request, Sampling
+from decode_service.engine.scheduler import PATIENCE
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.decoder import Decoder
+from decode_service.model.loading import load_model
 from shared import Vocabulary
+from tests.support.engines import Checksum, Flat, as_bytes, constrained, engine_of, finish, plan, reply, tokens_of
 from tests.support.matching import BYTES
-from tests.support.schemas import is_valid
 
 STOP = frozenset({256})
-
-
-class Checksum:
-    """A model whose logits depend on every slot that a row reads, and which insists that each holds what it should."""
-
-    def __init__(self):
-        self.pool, self.passes = {}, []
-
-    def __call__(self, batch):
-        assert len(set(batch.slots)) == len(batch.slots)
-        rows = list(zip(batch.tokens.tolist(), batch.positions, batch.starts, batch.slots, strict=True))
-        for token, position, start, slot in rows:
-            self.pool[slot] = (*(self.pool[batch.context[start + position - 1]] if position else ()), token)
-        for _, position, start, slot in rows:
-            context = batch.context[start : start + position + 1]
-            assert [self.pool[each] for each in context] == [self.pool[slot][: n + 1] for n in range(position + 1)]
-        self.passes.append(len(rows))
-        logits = np.full((len(batch.wanted), 257), -30, np.float32)
-        for row, wanted in enumerate(batch.wanted):
-            logits[row, 97:100] = np.random.default_rng(self.pool[batch.slots[wanted]]).normal(size=3)
-        return logits
-
-
-def plan(source, kind="regex", **options):
-    return Plan(str(source), compile_grammar(source, kind, **options).to_bytes())
-
-
-def finish(engine, *requests):
-    for request in requests:
-        engine.add(request)
-    events = defaultdict(list)
-    while not engine.is_idle:
-        for event in engine.step().events:
-            events[event.id].append(event)
-    return events
-
-
-def reply(events):
-    return bytes(token.id for event in events for token in event.tokens if token.id < 256)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_and_wrong_drafts(seed):
     random = Random(seed)
-    engine = Engine(Checksum(), BYTES, Capacity(64, 64, sequences=8, rows=random.choice([3, 16, 64])))
+    capacity = Capacity(64, 64, sequences=8, rows=random.choice([12, 16, 64]))
+    engine = engine_of(Checksum(), capacity=capacity, encode=as_bytes, free_rows=500)
     scheduler, cache = engine.scheduler, engine.scheduler.cache
-    stems, grammar = [random.choices(b"abc", k=20) for _ in range(3)], plan("(a|bc)*cc")
-    requests, aborted, events, several = [], set(), defaultdict(list), 0
+    stems, grammars = [random.choices(b"abc", k=20) for _ in range(3)], [None, plan("(a|bca|cbbb[ab])*cc")]
+    requests, aborted, events, guesses = [], set(), defaultdict(list), 0
     while len(requests) < 60 or not engine.is_idle:
         if len(requests) < 60 and random.random() < 0.4:
             prompt = random.choice(stems)[: random.randint(1, 20)] + random.choices(b"abc", k=random.randrange(4))
-            sampling = Sampling(
-                random.randint(1, 64 - len(prompt)),
-                temperature=random.random(),
-                seed=random.randrange(3),
-                stop_tokens=STOP,
-            )
-            requests.append(
-                Request(
-                    len(requests),
-                    prompt,
-                    sampling,
-                    random.choice([None, None, grammar]),
-                    0,
-                    random.choice(["", "salt"]),
-                )
-            )
+            options = {"temperature": random.choice([0, 0.3, 1]), "top_logprobs": random.choice([None, None, 1])}
+            sampling = Sampling(random.randint(2, 64 - len(prompt)), seed=seed, stop_tokens=STOP, **options)
+            grammar, salt, closes = random.choice(grammars), random.choice(["", "salt"]), random.random() < 0.7
+            requests.append(Request(len(requests), prompt, sampling, grammar, cache_salt=salt, closes=closes))
             engine.add(requests[-1])
         if (live := [*scheduler.running, *scheduler.waiting]) and random.random() < 0.03:
             aborted.add(victim := random.choice(live).request.id)
             engine.remove(victim)
-        for sequence in scheduler.running:
-            sequence.draft = random.choices(b"abc", k=random.randrange(4))
-        for event in engine.step().events:
+        report = engine.step()
+        guesses += report.counts.get("guesses", 0)
+        for event in report.events:
             events[event.id].append(event)
-            several += len(event.tokens) > 1
         leases = [sequence.lease for sequence in (*scheduler.running, *scheduler.waiting)]
         cache.audit(leases)
         assert cache.free + cache.evictable + len({slot for lease in leases for slot in lease.slots}) == 64
     assert cache.free + cache.evictable == 64
-    assert scheduler.preemptions and aborted and several
+    drafted = sum(token.origin == Origin.DRAFTED for own in events.values() for token in tokens_of(own))
+    assert scheduler.preemptions and aborted and 0 < drafted < guesses
+
+    def outcome(own):
+        return [token._replace(origin=None) for token in tokens_of(own)], own[-1].finish
+
     for request in requests:
         if request.id not in aborted:
-            alone = finish(Engine(Checksum(), BYTES, Capacity(64, 64)), request)[request.id]
-            assert (reply(events[request.id]), events[request.id][-1].finish) == (reply(alone), alone[-1].finish)
+            alone = finish(engine_of(Checksum(), encode=as_bytes), request)
+            assert outcome(events[request.id]) == outcome(alone[request.id])
 
 
 @pytest.mark.parametrize("rows", [32, 512])
 def test_a_hundred_simultaneous_requests_compute_their_cold_prefix_once(rows, tiny_model):
     checkpoint, passes = Checkpoint.find(str(tiny_model)), []
     _, vocabulary = checkpoint.tokenizer()
-    decoder = Decoder(checkpoint, len(vocabulary), 2000)
-    engine = Engine(
+    decoder = load_model(checkpoint, len(vocabulary), 2000)
+    engine = engine_of(
         lambda batch: passes.append(len(batch.tokens)) or decoder(batch), vocabulary, Capacity(512, 2000, 100, rows)
     )
     prefix = Random(0).choices(range(256), k=100)
@@ -117,14 +70,14 @@ def test_a_hundred_simultaneous_requests_compute_their_cold_prefix_once(rows, ti
 
 
 def test_generated_text_is_cached_too_but_not_across_salts():
-    engine = Engine(Checksum(), BYTES, Capacity(64, 64))
+    engine = engine_of(Checksum())
     longer = [1, 2, 3, *reply(finish(engine, Request(0, [1, 2, 3], Sampling(max_tokens=5)))[0]), 4]
     events = finish(engine, *(Request(n, longer, Sampling(1), cache_salt=salt) for n, salt in enumerate(["", "other"])))
     assert [events[n][0].cached_tokens for n in range(2)] == [7, 0]
 
 
 def test_eviction_takes_the_end_of_what_was_used_longest_ago():
-    engine = Engine(Checksum(), BYTES, Capacity(20, 20))
+    engine = engine_of(Checksum(), BYTES, Capacity(20, 20))
 
     def cached(token, length):
         return finish(engine, Request(0, [token] * length, Sampling(1)))[0][0].cached_tokens
@@ -134,7 +87,7 @@ def test_eviction_takes_the_end_of_what_was_used_longest_ago():
 
 def test_a_request_joins_and_leaves_a_running_batch():
     model = Checksum()
-    engine = Engine(model, BYTES, Capacity(64, 64))
+    engine = engine_of(model)
     engine.add(Request(0, [1, 2], Sampling(max_tokens=5)))
     engine.step()
     events = finish(engine, Request(1, [3, 4, 5], Sampling(max_tokens=9), plan("xy")))
@@ -146,23 +99,67 @@ def test_a_broken_or_unspellable_grammar_fails_its_own_request_only():
     vocabulary = Vocabulary([b"" if text == b"x" else text for text in BYTES.tokens], STOP)
     plans = [Plan("broken", b"nonsense"), plan("ax"), plan("ab")]
     events = finish(
-        Engine(Checksum(), vocabulary, Capacity(64, 64)),
+        engine_of(Checksum(), vocabulary),
         *(Request(n, [1], Sampling(5), p) for n, p in enumerate(plans)),
     )
     assert [type(events[n][-1]) for n in range(2)] == [Failure, Failure]
     assert reply(events[2]) == b"ab"
 
 
-@pytest.mark.parametrize(
-    ("favourite", "schema"), [("\n", {"type": "array", "items": False}), ("7", {"type": "number"})]
-)
-def test_a_stubborn_model_still_reaches_the_end(favourite, schema):
-    request = Request(
-        0,
-        [1],
-        Sampling(60, temperature=0, logit_bias={ord(favourite): 100, 256: 50}, stop_tokens=STOP),
-        plan(schema, "json_schema"),
-    )
-    events = finish(Engine(Checksum(), BYTES, Capacity(64, 64)), request)[0]
-    assert events[-1].finish == "stop"
-    assert is_valid(schema, reply(events).decode())
+def test_requests_that_share_a_prefix_or_a_grammar_go_first():
+    engine, grammar = engine_of(Flat(), capacity=Capacity(64, 999, sequences=2)), plan("[ab]+")
+    engine.add(Request(0, [7] * 9, Sampling(50), grammar))
+    engine.step()
+    waiting = [([1, 1], None), ([2, 2], grammar), ([7, 7, 3], None), ([7] * 6, None)]
+    events = finish(engine, *(Request(n, prompt, Sampling(1), own) for n, (prompt, own) in enumerate(waiting, 1)))
+    assert [number for number in events if number] == [4, 3, 2, 1]
+
+
+def test_a_request_with_no_affinity_does_not_starve():
+    engine, served = engine_of(Flat(), capacity=Capacity(64, 999, sequences=1)), []
+    finish(engine, Request(0, [7] * 9, Sampling(1)))
+    engine.add(Request(-1, [1, 2], Sampling(1)))
+    for number in range(2 * PATIENCE):
+        engine.add(Request(number, [7] * 9, Sampling(1)))
+        served += [event.id for event in engine.step().events]
+    assert served.index(-1) == PATIENCE
+
+
+def test_the_choices_of_one_request_leave_room_for_others():
+    engine = engine_of(Flat(), capacity=Capacity(64, 999, sequences=4))
+    for number in range(9):
+        engine.add(Request(number, [1], Sampling(50), group=0))
+    engine.step()
+    engine.add(Request(9, [1], Sampling(1), group=1))
+    assert 9 in [event.id for event in engine.step().events]
+
+
+def test_a_slow_mask_holds_up_its_own_request_only(monkeypatch):
+    now, mask, flat = [0.0], Grammar.mask, Flat()
+
+    def taking(seconds, function):
+        return lambda *arguments: now.append(now[-1] + seconds) or function(*arguments)
+
+    monkeypatch.setattr(Grammar, "mask", taking(0.5, mask))
+    engine, slow = engine_of(taking(0.01, flat), clock=lambda: now[-1]), plan("[ab]{40}")
+    for request in (constrained(0, slow, 50), constrained(1, slow, 50), Request(2, [1], Sampling(1000))):
+        engine.add(request)
+    while not any(event.id == 2 and event.finish for event in engine.step().events):
+        pass
+    assert now[-1] < 1.4 * 1000 * 0.01
+    assert all(events[-1].finish == "stop" for events in finish(engine).values())
+
+
+def test_memory_levels_off_under_endless_new_schemas_and_a_grammar_in_use_stays():
+    vocabulary, limit = Vocabulary(BYTES.tokens, STOP), 1 << 20
+    engine = engine_of(Flat(), vocabulary, Capacity(4096, 8192, grammar_bytes=limit), encode=as_bytes)
+    engine.add(constrained(-1, plan("([ab]c){1000}"), 2000))
+    events, sizes = [], []
+    for number in range(400):
+        schema = {"properties": {f"key {number}": {"maxLength": number}}, "required": [f"key {number}"]}
+        engine.add(constrained(number, plan(schema | {"type": "object"}, "json_schema"), 25, seed=number))
+        report = engine.step()
+        events += [event for event in report.events if event.id == -1]
+        sizes.append(report.grammar_bytes)
+    assert limit / 2 < max(sizes) <= limit
+    assert reply(events + finish(engine)[-1]).count(b"c") == 1000

@@ -8,8 +8,8 @@ import transformers
 from compiler_service import compile_grammar
 from decode_service.engine.messages import Request, Sampling
 from decode_service.engine.sampler import SamplingError, sample
-from decode_service.engine.sequence import Sequence
 from shared import Matcher
+from tests.support.engines import as_bytes, constrained, engine_of, finish, plan, tokens_of
 from tests.support.matching import BYTES
 
 LOGITS = np.random.default_rng(0).normal(scale=3, size=257).astype(np.float32)
@@ -17,10 +17,10 @@ BEST, SECOND = np.argsort(-LOGITS)[:2].tolist()
 
 
 def pick(prompt=(0,), generated=(), regex=None, logits=LOGITS, choice=0, **options):
-    matcher = regex and Matcher(compile_grammar(regex, "regex"), BYTES)
-    sequence = Sequence(Request(0, list(prompt), Sampling(9, **options), choice=choice), matcher)
-    sequence.tokens += generated
-    return sample(logits.copy(), sequence)
+    mask = regex and Matcher(compile_grammar(regex, "regex"), BYTES).mask()
+    return sample(
+        logits.copy(), mask, Request(0, list(prompt), Sampling(9, **options), choice=choice), [*prompt, *generated]
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,34 +39,36 @@ def test_samples_follow_the_distribution_of_transformers(options, warpers):
     expected = transformers.LogitsProcessorList(warpers)(torch.tensor([[BEST]]), torch.tensor(LOGITS)[None]).softmax(1)[
         0
     ]
-    counts = Counter(pick([BEST], seed=seed, **options).id for seed in range(3000))
+    counts = Counter(pick([BEST], seed=seed, **options) for seed in range(3000))
     assert all(expected[token] > 0 for token in counts)
     assert max(abs(counts[token] / 3000 - expected[token]) for token in range(257)) < 0.03
 
 
 def test_each_choice_and_position_has_its_own_noise():
-    assert len({pick(temperature=5, seed=-1).id for _ in range(9)}) == 1
-    assert len({pick(temperature=5, choice=choice).id for choice in range(9)}) > 4
-    assert len({pick(temperature=5, generated=[0] * count).id for count in range(9)}) > 4
+    assert len({pick(temperature=5, seed=-1) for _ in range(9)}) == 1
+    assert len({pick(temperature=5, choice=choice) for choice in range(9)}) > 4
+    assert len({pick(temperature=5, generated=[0] * count) for count in range(9)}) > 4
 
 
 def test_penalties_count_generated_tokens_only():
     gap = float(LOGITS[BEST] - LOGITS[SECOND])
-    assert pick([BEST], [0], temperature=0, presence_penalty=2 * gap).id == BEST
-    assert pick([0], [BEST, BEST], temperature=0, presence_penalty=0.7 * gap).id == BEST
-    assert pick([0], [BEST, BEST], temperature=0, frequency_penalty=0.7 * gap).id == SECOND
+    assert pick([BEST], [0], temperature=0, presence_penalty=2 * gap) == BEST
+    assert pick([0], [BEST, BEST], temperature=0, presence_penalty=0.7 * gap) == BEST
+    assert pick([0], [BEST, BEST], temperature=0, frequency_penalty=0.7 * gap) == SECOND
 
 
 def test_the_grammar_overrules_cut_offs_bias_and_min_tokens():
-    assert pick(regex="q", top_k=1, top_p=0.1, logit_bias={ord("q"): -100, 256: 100}).id == ord("q")
+    assert pick(regex="q", top_k=1, top_p=0.1, logit_bias={ord("q"): -100, 256: 100}) == ord("q")
     stopping = {"min_tokens": 5, "stop_tokens": frozenset({256}), "logit_bias": {256: 100}}
-    assert (pick(regex="q?", **stopping).id, pick(regex="()", **stopping).id) == (ord("q"), 256)
+    assert (pick(regex="q?", **stopping), pick(regex="()", **stopping)) == (ord("q"), 256)
 
 
-def test_log_probabilities_are_taken_before_the_mask():
-    token, expected = pick(regex="q", top_logprobs=2), torch.tensor(LOGITS).log_softmax(0)
-    assert token.logprob == pytest.approx(expected[ord("q")].item(), abs=1e-5)
-    assert [top for top, _ in token.alternatives] == [BEST, SECOND]
+def test_log_probabilities_are_taken_before_the_mask_and_cover_forced_tokens():
+    engine = engine_of(lambda batch: np.tile(LOGITS, (len(batch.wanted), 1)), encode=as_bytes)
+    tokens = tokens_of(finish(engine, constrained(0, plan("ab[cd]ef+gh"), 7, top_logprobs=2))[0])
+    expected = torch.tensor(LOGITS).log_softmax(0)
+    assert [token.logprob for token in tokens] == pytest.approx(expected[[token.id for token in tokens]], abs=1e-5)
+    assert [[top for top, _ in token.alternatives] for token in tokens] == [[BEST, SECOND]] * 7
 
 
 def test_logits_that_are_not_numbers_are_an_error():

@@ -173,12 +173,12 @@ def test_special_tokens_never_pass_as_text(vocabulary, tokenizer):
 
 
 def test_the_cache_stays_within_its_limit_while_live_matchers_go_on(monkeypatch, awkward):
-    monkeypatch.setattr(cache, "MAX_BYTES", 30_000)
     monkeypatch.setattr(cache, "CHECK_EVERY", 1)
     vocabulary, schema = Vocabulary(awkward.tokens, [0]), tickets.schema()
+    cache.Cache.of(vocabulary).limit = 30_000
 
     def check(matcher, text, tokens):
-        assert cache.Cache.of(vocabulary).size <= 30_000
+        assert cache.Cache.of(vocabulary).masks.size + matcher._states.size <= 30_000
         agrees_with_accept(vocabulary)(matcher, text, tokens)
 
     assert is_valid(schema, walk(compile_grammar(schema, whitespace="compact"), vocabulary, Random(0), check))

@@ -62,11 +62,10 @@ class Served:
     def wait_until_ready(self):
         self.wait(lambda: get(f"{self.registry_url}/health") == "" and self.metric("compiler_connected"))
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(get(f"{self.url}/metrics"))
-        return sum(
-            sample.value for family in families for sample in family.samples if sample.name == f"guiderail_{name}"
-        )
+        samples = (sample for family in families for sample in family.samples if sample.name == f"guiderail_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 @contextmanager

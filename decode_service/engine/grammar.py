@@ -1,0 +1,117 @@
+"""A snapshot as the engine uses it. States never change, so looking ahead needs no fork and no rollback."""
+
+import codecs
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+
+from tokenizers import Tokenizer
+
+from decode_service.engine.mask_pool import MaskPool
+from shared.cache import Cache
+from shared.jit import Bits
+from shared.reading import forced_text
+from shared.snapshot import Snapshot
+from shared.states import Jump, State
+from shared.vocabulary import Vocabulary
+
+Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no special tokens.
+
+_JUMP_BYTES = 512
+_CLOSING_WORK = 200  # Lexemes that one call may weigh, which takes a few milliseconds.
+_NO_JUMP = Jump((), ())
+
+
+def plain_encoder(tokenizer: Tokenizer) -> Encode:
+    """Changes the tokenizer, to spell out the name of a special token like any other text."""
+    tokenizer.encode_special_tokens = True
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+class Grammar:
+    """Without `encode`, nothing is forced. `counts` gathers figures for the metrics."""
+
+    def __init__(
+        self, snapshot: Snapshot, vocabulary: Vocabulary, encode: Encode | None, pool: MaskPool, counts: Counter[str]
+    ) -> None:
+        self.snapshot = snapshot
+        self._texts, self._encode, self._pool, self._counts = vocabulary.tokens, encode, pool, counts
+        self._stop_tokens = vocabulary.stop_tokens
+        self._cache = Cache.of(vocabulary)
+        self._states = self._cache.states(snapshot, vocabulary)
+
+    def is_stop(self, token: int) -> bool:
+        return token in self._stop_tokens
+
+    def start(self) -> State:
+        return self._states.start()
+
+    def after(self, state: State, tokens: Iterable[int]) -> State | None:
+        """None if a token is banned."""
+        for token in tokens:
+            if (following := state.onward.get(token)) is None:
+                following = self._states.after(state, token)
+                self._cache.count_miss()
+                if following is None:
+                    return None
+            state = following
+        return state
+
+    def mask(self, state: State) -> Bits:
+        """The mask to sample under, valid until the next call."""
+        self._counts["state_miss" if state.mask is None else "state_hit"] += 1
+        index = self._index(state)
+        self._counts["masked_tokens"] += len(self._texts)
+        self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[index]
+        return self._pool.words[index]
+
+    def closing(self, state: State, budget: int) -> tuple[int, ...] | None:
+        """Tokens that complete the text within the budget, if such are known. May raise `PostponedError`."""
+        tokens = state.closing
+        if tokens is None:
+            self._cache.count_miss()
+            tokens = self._states.closing(state, budget, _CLOSING_WORK)
+        return tokens if tokens is not None and len(tokens) <= budget else None
+
+    def jump(self, state: State) -> Jump:
+        if self._encode is None:
+            return _NO_JUMP
+        if (jump := state.jump) is None:
+            text = forced_text(self._states.parser, state.threads, state.row, _JUMP_BYTES)
+            jump = self._split(state, self._natural(text, self._encode)) if text else _NO_JUMP
+            self._states.remember(state, jump)
+        return jump
+
+    def _index(self, state: State) -> int:
+        if (mask := state.mask) is None:
+            mask = self._states.mask(state)
+            self._cache.count_miss()
+        return self._pool.index(mask)
+
+    def _natural(self, text: bytes, encode: Encode) -> list[int]:
+        """The tokenizer's spelling of the whole characters that a text starts with. Empty if it would alter them."""
+        try:
+            characters = codecs.getincrementaldecoder("utf-8")().decode(text)
+        except UnicodeDecodeError:  # The last token ended inside a character.
+            return []
+        for context in ("", "\n"):  # SentencePiece puts a space before what comes first.
+            tokens, left = encode(context + characters), characters.encode()
+            for start in reversed(range(len(tokens))):
+                piece = self._texts[tokens[start]]
+                if not piece or not left.endswith(piece):
+                    break
+                if not (left := left[: -len(piece)]):
+                    return tokens[start:]
+        return []
+
+    def _split(self, state: State, tokens: list[int]) -> Jump:
+        """Stop at the first token in whose place the grammar allows one that reaches past the forced text."""
+        pieces = [self._texts[token] for token in tokens]
+        text = b"".join(pieces)
+        for count, start in enumerate(accumulate(map(len, pieces[:-1]), initial=0)):
+            if len(longer := self._cache.masks.trie.tokens_past(text[start:])):
+                there = self.after(state, tokens[:count])
+                assert there is not None
+                if (self._pool.words[self._index(there)][longer >> 5] >> (longer & 31) & 1).any():
+                    return Jump(tuple(tokens[:count]), tuple(tokens[count:]))
+        return Jump(tuple(tokens), ())

@@ -1,0 +1,31 @@
+"""The distinct masks in use, as the rows of one array. States of any grammar that allow the same tokens share a row."""
+
+from collections import OrderedDict
+
+import numpy as np
+
+from shared import walk
+from shared.jit import Bits
+from shared.masks import Mask
+
+_ROWS = 512
+
+
+class MaskPool:
+    def __init__(self, vocabulary_size: int) -> None:
+        self.words: Bits = np.zeros((_ROWS, (vocabulary_size + 31) // 32), np.uint32)
+        self.sizes = [0] * _ROWS  # How many tokens each row allows.
+        # Holding a mask keeps its words alive, and so their identity unique.
+        self._rows: OrderedDict[tuple[int, bytes], tuple[int, Mask]] = OrderedDict()
+
+    def index(self, mask: Mask) -> int:
+        """The mask's row. When the pool is full, a new mask takes that of the one unused for longest."""
+        key = id(mask.many), mask.few
+        if key in self._rows:
+            self._rows.move_to_end(key)
+        else:
+            index = len(self._rows) if len(self._rows) < _ROWS else self._rows.popitem(last=False)[1][0]
+            walk.fill(self.words[index], mask.many, mask.few)
+            self.sizes[index] = int(np.bitwise_count(self.words[index]).sum())
+            self._rows[key] = index, mask
+        return self._rows[key][0]

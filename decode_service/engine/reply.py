@@ -1,0 +1,98 @@
+"""Decides a reply's tokens: those that are sampled, those that its grammar forces, and those that close it in time.
+
+Unless it may be cut, a constrained reply always holds a *closing*: tokens that complete its text within its budget. A
+sample is taken only if a closing is known from there too. If not, the one in hand ends the reply.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from decode_service.engine.grammar import Grammar
+from decode_service.engine.messages import Finish, Origin, Part, Request, Token
+from shared.jit import Bits
+from shared.parser import AmbiguityError
+from shared.states import State
+
+
+class Reply:
+    """A method that raises `PostponedError` has changed nothing."""
+
+    def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
+        self.due: deque[Token] = deque()  # Decided, and not yet taken by the sequence.
+        self.room = request.sampling.max_tokens
+        self.finish: Finish | None = None
+        self.is_closed = False
+        self.grammar = grammar
+        self.state = grammar.start() if grammar else None  # None in plain text.
+        self._stop_tokens = request.sampling.stop_tokens
+        self._has_prose = request.has_prose
+        self._closing: Sequence[int] | None = None
+        if grammar and request.closes:
+            self._closing = grammar.snapshot.shortest
+            assert self._closing is not None and len(self._closing) <= self.room
+
+    @property
+    def is_masked(self) -> bool:
+        """Where prose may begin, any token may come, and the first that the grammar cannot read is prose."""
+        return self.state is not None and not (self._has_prose and self.state.row.complete)
+
+    def open(self) -> None:
+        """Take what the grammar forces before the model has chosen anything."""
+        if self.state is not None:
+            self._steer(lambda: self._follow([]))
+
+    def extend(self, choose: Callable[[Bits | None], Token]) -> None:
+        """`choose` samples under a mask."""
+        self._steer(lambda: self._take(choose))
+
+    def _steer(self, attempt: Callable[[], bool]) -> None:
+        try:
+            fits = attempt()
+        except AmbiguityError:
+            if self._closing is None:
+                raise
+            fits = False
+        if not fits and self._closing is not None:
+            self._add([Token(token, Origin.FORCED, Part.CLOSING) for token in self._closing])
+            self.finish, self.is_closed = Finish.LENGTH, True
+        elif self.state is not None and self.state.is_finished and not self._has_prose:
+            self.finish = Finish.STOP  # A pass to sample the stop token would be wasted.
+        elif not self.room and not self.finish:
+            self.finish = Finish.LENGTH
+            self.is_closed = self._closing is not None and self.state is not None and not self.state.is_finished
+
+    def _take(self, choose: Callable[[Bits | None], Token]) -> bool:
+        is_masked = self.is_masked
+        token = choose(self.grammar.mask(self.state) if self.grammar and self.state and is_masked else None)
+        ends = token.id in self._stop_tokens
+        if is_masked and self.grammar and not self.grammar.is_stop(token.id):
+            return self._follow([token._replace(part=Part.STRUCTURE)])
+        if ends or is_masked:
+            self._add([token._replace(part=Part.STOP)])
+            self.finish = Finish.STOP
+        elif self.state is None or not self._follow([token._replace(part=Part.STRUCTURE)]):
+            self._add([token])
+            self.state = self._closing = None
+        return True
+
+    def _follow(self, tokens: list[Token]) -> bool:
+        """Take these tokens if they fit, and with them what is then forced, if that fits as well."""
+        grammar = self.grammar
+        assert grammar and self.state
+        if (state := grammar.after(self.state, [token.id for token in tokens])) is None:
+            return False
+        room = self.room - len(tokens)
+        forced = grammar.jump(state).tokens[:room]
+        for run in (forced, ()) if forced else ((),):
+            end: State | None = grammar.after(state, run)
+            assert end is not None
+            closing = None if self._closing is None else grammar.closing(end, room - len(run))
+            if closing is not None or self._closing is None:
+                self._add(tokens + [Token(token, Origin.FORCED, Part.STRUCTURE) for token in run])
+                self.state, self._closing = end, closing
+                return True
+        return False
+
+    def _add(self, tokens: list[Token]) -> None:
+        self.due += tokens
+        self.room -= len(tokens)

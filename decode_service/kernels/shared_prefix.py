@@ -1,0 +1,115 @@
+"""Attention of many queries over the slots that they all read: a prefix that requests share, or one prompt's past.
+
+Each query has a lane, so a key or value is read once for all of them, and no sum crosses lanes. The softmax is kept as
+a running peak, total and weighted sum, for `attention` to go on from.
+"""
+
+import numpy as np
+
+from decode_service.kernels.simd import LANES, broadcast, exp, fma, load, maximum, soft_cap, splat, store
+from shared.jit import Floats, Ints, kernel
+
+QUERIES = 2 * LANES
+STEP = 4  # Tokens are scored, and a head's values are summed, so many at a time.
+_CHUNK = 64  # Tokens whose values stay in the level 1 cache.
+_FEWEST_QUERIES, _FEWEST_TOKENS = QUERIES // 3, 16  # Below these, a query at a time is faster.
+
+
+@kernel()
+def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_requests: bool) -> Ints:
+    """Cuts the rows into runs. For each: its first row, its end, and how many leading slots its rows read together."""
+    found, first = [(0, 0, 0)][:0], 0
+    while first < len(starts):
+        end, common = first + 1, np.int64(positions[first] + 1)
+        while end < len(starts) and (end + 1 - first) * group <= QUERIES:
+            same = min(common, positions[end] + 1)
+            if starts[end] != starts[end - 1]:
+                same = _same(context[starts[first] :], context[starts[end] :], same) if across_requests else 0
+            if same * (end + 1 - first) < common * (end - first):
+                break
+            end, common = end + 1, same
+        if not _FEWEST_QUERIES <= (end - first) * group <= QUERIES or common < _FEWEST_TOKENS:
+            end, common = first + 1, 0
+        found.append((first, end, common))
+        first = end
+    return np.array(found, np.int32)
+
+
+@kernel()
+def _same(ours: Ints, theirs: Ints, most: int) -> int:
+    for index in range(most):
+        if ours[index] != theirs[index]:
+            return index
+    return most
+
+
+@kernel()
+def attend(
+    queries: Floats, keys: Floats, values: Floats, slots: Ints, cap: float, sums: Floats, tallies: Floats
+) -> None:
+    """`queries` and `sums` are `[head size, lane]`, and `tallies` the peak and total of each lane.
+
+    The head's size and the count of slots are multiples of `STEP`.
+    """
+    scores = np.empty((_CHUNK, QUERIES), np.float32)
+    for start in range(0, len(slots), _CHUNK):
+        chunk = slots[start : start + _CHUNK]
+        _score(queries, keys, chunk, cap, scores)
+        _mix(
+            values,
+            chunk,
+            scores,
+            _weigh(scores, len(chunk), tallies, 0),
+            _weigh(scores, len(chunk), tallies, LANES),
+            sums,
+        )
+
+
+@kernel(forceinline=True)
+def _score(queries: Floats, keys: Floats, slots: Ints, cap: float, scores: Floats) -> None:
+    width = keys.shape[1]
+    for token in range(0, len(slots), STEP):
+        a, b, c, d = slots[token] * width, slots[token + 1] * width, slots[token + 2] * width, slots[token + 3] * width
+        a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0)
+        for index in range(len(queries)):
+            low, high = load(queries, index * QUERIES), load(queries, index * QUERIES + LANES)
+            ka, kb = broadcast(keys, a + index), broadcast(keys, b + index)
+            kc, kd = broadcast(keys, c + index), broadcast(keys, d + index)
+            a0, a1, b0, b1 = fma(ka, low, a0), fma(ka, high, a1), fma(kb, low, b0), fma(kb, high, b1)
+            c0, c1, d0, d1 = fma(kc, low, c0), fma(kc, high, c1), fma(kd, low, d0), fma(kd, high, d1)
+        for part, vector in enumerate((a0, a1, b0, b1, c0, c1, d0, d1)):
+            store(scores, token * QUERIES + part * LANES, soft_cap(vector, cap))
+
+
+@kernel(forceinline=True)
+def _weigh(scores: Floats, count: int, tallies: Floats, lane: int) -> Floats:
+    """Turn one vector of lanes' scores into weights. Returns the factor by which their earlier weights shrink."""
+    before = peak = load(tallies, lane)
+    for token in range(count):
+        peak = maximum(peak, load(scores, token * QUERIES + lane))
+    shrink: Floats = exp(before - peak)
+    running = load(tallies, QUERIES + lane) * shrink
+    for token in range(count):
+        weight = exp(load(scores, token * QUERIES + lane) - peak)
+        store(scores, token * QUERIES + lane, weight)
+        running = running + weight
+    store(tallies, lane, peak)
+    store(tallies, QUERIES + lane, running)
+    return shrink
+
+
+@kernel(forceinline=True)
+def _mix(values: Floats, slots: Ints, weights: Floats, shrink_low: Floats, shrink_high: Floats, sums: Floats) -> None:
+    width = values.shape[1]
+    for index in range(0, len(sums), STEP):
+        a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0)
+        for token in range(len(slots)):
+            at = slots[token] * width + index
+            low, high = load(weights, token * QUERIES), load(weights, token * QUERIES + LANES)
+            va, vb = broadcast(values, at), broadcast(values, at + 1)
+            vc, vd = broadcast(values, at + 2), broadcast(values, at + 3)
+            a0, a1, b0, b1 = fma(va, low, a0), fma(va, high, a1), fma(vb, low, b0), fma(vb, high, b1)
+            c0, c1, d0, d1 = fma(vc, low, c0), fma(vc, high, c1), fma(vd, low, d0), fma(vd, high, d1)
+        for part, vector in enumerate((a0, a1, b0, b1, c0, c1, d0, d1)):
+            at = index * QUERIES + part * LANES
+            store(sums, at, fma(load(sums, at), shrink_high if part & 1 else shrink_low, vector))
