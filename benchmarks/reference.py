@@ -1,12 +1,14 @@
-"""Runs the reference workload against OpenAI-compatible servers, one at a time, and compares each with the first."""
+"""Runs a workload against OpenAI-compatible servers, one at a time, and compares each with the first."""
 
 import asyncio
 import json
+import math
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import aiohttp
@@ -16,8 +18,21 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
-from benchmarks import tickets
+from benchmarks import routing, tickets
 from benchmarks.memory import PeakMemory
+from benchmarks.workload import Workload
+
+WORKLOADS = {"tickets": tickets.WORKLOAD, "routing": routing.WORKLOAD}
+_COLUMNS = {
+    "tok/s": "{rate:.0f}",
+    "to first": "{ratio:.2f}",
+    "to plain": "{to_plain:.2f}",
+    "spread": "{spread:.0%}",
+    "P95 s": "{p95:.2f}",
+    "plain P95 s": "{plain_p95:.2f}",
+    "accuracy": "{accuracy:.3f}",
+    "invalid": "{invalid}",
+}
 
 
 class Variant(StrEnum):
@@ -26,10 +41,23 @@ class Variant(StrEnum):
     NEW_SCHEMAS = "new-schemas"
     MIXED = "mixed"
 
+
+class Traffic(NamedTuple):
+    variant: Variant
+    workload: Workload = tickets.WORKLOAD
+    examples: int = 3
+
     def schema(self, number: int) -> dict[str, Any] | None:
-        if self is Variant.PLAIN or (self is Variant.MIXED and number % 2):
+        if self.variant is Variant.PLAIN or (self.variant is Variant.MIXED and number % 2):
             return None
-        return tickets.schema(number + 1 if self is Variant.NEW_SCHEMAS else 0)
+        return self.workload.schema(number + 1 if self.variant is Variant.NEW_SCHEMAS else 0)
+
+    def body(self, number: int) -> dict[str, Any]:
+        body = {"messages": self.workload.case(number, self.examples).messages, "temperature": 0, "max_tokens": 128}
+        if schema := self.schema(number):
+            form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+            return {**body, **self.workload.extra_body, "response_format": form}
+        return body
 
 
 class Reply(NamedTuple):
@@ -43,22 +71,15 @@ class Round(NamedTuple):
     seconds: float
 
 
-async def run_round(url: str, variant: Variant, numbers: range, concurrency: int) -> Round:
+async def run_round(url: str, traffic: Traffic, numbers: range, concurrency: int, extra: str = "{}") -> Round:
     gate = asyncio.Semaphore(concurrency)
-    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=600)
+    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=900)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout, raise_for_status=True) as session:
         async with session.get(f"{url}/models") as response:
             model = (await response.json())["data"][0]["id"]
 
         async def ask(number: int) -> Reply:
-            body = {
-                "model": model,
-                "messages": tickets.messages(tickets.ticket(number)),
-                "temperature": 0,
-                "max_tokens": 128,
-            }
-            if schema := variant.schema(number):
-                body["response_format"] = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": schema}}
+            body = {"model": model, **traffic.body(number), **json.loads(extra)}
             async with gate:
                 start = time.perf_counter()
                 async with session.post(f"{url}/chat/completions", json=body) as response:
@@ -70,7 +91,7 @@ async def run_round(url: str, variant: Variant, numbers: range, concurrency: int
         return Round(replies, time.perf_counter() - start)
 
 
-def summarize(rounds: Sequence[Round], variant: Variant, tokenizer: Any) -> dict[str, float]:
+def summarize(rounds: Sequence[Round], traffic: Traffic, tokenizer: Any) -> dict[str, float]:
     """Throughput counts the tokens of the reply text, so that every server is counted alike."""
     replies = [reply for done in rounds for reply in done.replies]
     rates = [
@@ -83,56 +104,74 @@ def summarize(rounds: Sequence[Round], variant: Variant, tokenizer: Any) -> dict
             value = json.loads(reply.text)
         except ValueError:
             value = None
-        schema = variant.schema(reply.number)
+        schema = traffic.schema(reply.number)
         invalid += schema is not None and not jsonschema.Draft202012Validator(schema).is_valid(value)
-        known = tickets.ticket(reply.number).fields
+        known = traffic.workload.case(reply.number, 0).fields
         scores += [isinstance(value, dict) and value.get(name) == known[name] for name in known]
-    latencies = sorted(reply.seconds for reply in replies)
     return {
         "rate": statistics.median(rates),
         "spread": (max(rates) - min(rates)) / statistics.median(rates),
-        "p95": latencies[int(0.95 * (len(latencies) - 1))],
+        "p95": _p95([reply.seconds for reply in replies]),
+        "plain_p95": _p95([reply.seconds for reply in replies if traffic.schema(reply.number) is None]),
         "accuracy": statistics.mean(scores),
         "invalid": invalid,
     }
 
 
+def _p95(seconds: list[float]) -> float:
+    return sorted(seconds)[int(0.95 * (len(seconds) - 1))] if seconds else math.nan
+
+
 def main(
-    servers: Annotated[list[str], typer.Argument(help="NAME=URL, such as peer=http://127.0.0.1:8080/v1.")],
+    servers: Annotated[list[str], typer.Argument(help="NAME=URL, then optionally a space and more fields as JSON.")],
+    workload: Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")] = "tickets",
     variant: Annotated[list[Variant] | None, typer.Option(help="Repeatable.", show_default="all")] = None,
     concurrency: Annotated[int, typer.Option(min=1)] = 32,
     requests: Annotated[int, typer.Option(min=1, help="In each round.")] = 64,
-    rounds: Annotated[int, typer.Option(min=1, help="Servers take turns; the median counts.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="Variants and servers take turns; the median counts.")] = 3,
+    warming: Annotated[int | None, typer.Option(min=0, help="Requests sent first.", show_default="a round")] = None,
+    examples: Annotated[int, typer.Option(min=0, help="Worked examples in the shared prefix.")] = 3,
     tokenizer: Annotated[str, typer.Option(help="Counts the reply tokens.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     pid: Annotated[int | None, typer.Option(help="Report the peak memory of this process and its children.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the figures as JSON, for benchmarks.chart.")] = None,
 ) -> None:
-    urls = {name: url.rstrip("/") for name, url in (_named(server) for server in servers)}
-    counter = AutoTokenizer.from_pretrained(tokenizer)
-    table = Table("variant", "server", "tok/s", "ratio", "spread", "P95 s", "accuracy", "invalid", box=None)
-    # No ticket is sent to a server twice, in this run or the next, so that only the examples can come from its cache.
+    targets = {name: (url.rstrip("/"), extra or "{}") for name, url, extra in map(_parts, servers)}
+    traffics = {kind: Traffic(kind, WORKLOADS[workload], examples) for kind in variant or Variant}
+    warm_up = Traffic(Variant.MIXED, WORKLOADS[workload], examples), requests if warming is None else warming
+    # No case is sent to a server twice, in this run or the next, so that only the examples can come from its cache.
     first = int(time.time()) % 100_000 * 1_000
+    done: dict[tuple[Variant, str], list[Round]] = defaultdict(list)
     with PeakMemory(pid) as memory:
-        for kind in variant or list(Variant):
-            results = defaultdict(list)
-            for _ in range(1 + rounds):
-                for name, url in urls.items():
-                    results[name].append(asyncio.run(run_round(url, kind, range(first, first + requests), concurrency)))
-                first += requests
-            summaries = {name: summarize(done[1:], kind, counter) for name, done in results.items()}  # One round warms.
-            for name, summary in summaries.items():
-                ratio = summary["rate"] / summaries[next(iter(urls))]["rate"]
-                cells = "{rate:.0f} {ratio:.2f} {spread:.0%} {p95:.2f} {accuracy:.3f} {invalid}".format(
-                    **summary, ratio=ratio
-                )
-                table.add_row(kind, name, *cells.split())
-    Console(width=120).print(table)
+        for turn, (traffic, count) in enumerate([warm_up, *[(one, requests) for one in traffics.values()] * rounds]):
+            for name, (url, extra) in targets.items():
+                result = asyncio.run(run_round(url, traffic, range(first, first + count), concurrency, extra))
+                done[traffic.variant, name] += [result] if turn else []
+            first += count
+    counter = AutoTokenizer.from_pretrained(tokenizer)
+    figures = {
+        kind: {name: summarize(done[kind, name], one, counter) for name in targets} for kind, one in traffics.items()
+    }
+    _show(figures)
     if pid is not None:
         print(f"peak memory of process {pid} and its children: {memory.bytes / 1e9:.2f} GB")
+    if save:
+        save.write_text(json.dumps({"workload": workload, "concurrency": concurrency, "variants": figures}))
 
 
-def _named(server: str) -> tuple[str, str]:
-    name, _, url = server.partition("=")
-    return name, url or name
+def _show(figures: dict[Variant, dict[str, dict[str, float]]]) -> None:
+    table = Table("variant", "server", *_COLUMNS, box=None)
+    for kind, by_server in figures.items():
+        for name, own in by_server.items():
+            plain = figures[Variant.PLAIN][name]["rate"] if Variant.PLAIN in figures else math.nan
+            ratios = {"ratio": own["rate"] / next(iter(by_server.values()))["rate"], "to_plain": own["rate"] / plain}
+            table.add_row(kind, name, *(cell.format(**own, **ratios).replace("nan", "") for cell in _COLUMNS.values()))
+    Console(width=140).print(table)
+
+
+def _parts(server: str) -> tuple[str, str, str]:
+    address, _, extra = server.partition(" ")
+    name, _, url = address.partition("=")
+    return name, url or name, extra
 
 
 if __name__ == "__main__":

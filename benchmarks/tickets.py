@@ -7,6 +7,8 @@ import json
 import random
 from typing import Any, NamedTuple
 
+from benchmarks.workload import Case, Workload
+
 _FIRST = ("Maria", "James", "Aiko", "Omar", "Lena", "Pedro", "Nadia", "Tom", "Grace", "Ivan", "Chloe", "Ravi")
 _LAST = ("Lopez", "Carter", "Tanaka", "Hassan", "Fischer", "Silva", "Petrov", "Walsh", "Okafor", "Moreau")
 _PRODUCTS = ("desk lamp", "coffee grinder", "wireless mouse", "office chair", "water bottle", "laptop stand")
@@ -35,7 +37,6 @@ class Ticket(NamedTuple):
 
 
 def schema(variation: int = 0) -> dict[str, Any]:
-    """Each variation is a different grammar that accepts the same right answers."""
     properties = {
         "customer": {"type": "string", "maxLength": 40},
         "order_id": {"type": "string", "pattern": "^ORD-[0-9]{5}$"},
@@ -60,9 +61,13 @@ def ticket(number: int) -> Ticket:
     return Ticket(_TEMPLATES[number % len(_TEMPLATES)].format(**fields), fields)
 
 
-def messages(asked: Ticket) -> list[dict[str, str]]:
+def case(number: int, examples: int = 3) -> Case:
     chat = [{"role": "system", "content": "Extract the support ticket as JSON."}]
-    for example in map(ticket, (-3, -2, -1)):
+    for example in map(ticket, range(-examples, 0)):
         chat.append({"role": "user", "content": example.text})
         chat.append({"role": "assistant", "content": json.dumps(example.fields)})
-    return [*chat, {"role": "user", "content": asked.text}]
+    asked = ticket(number)
+    return Case([*chat, {"role": "user", "content": asked.text}], asked.fields)
+
+
+WORKLOAD = Workload(case, schema, {})

@@ -39,9 +39,9 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     cache = Cache.of(vocabulary)
     reaches = cache.masks.reaches
     wide: dict[Situation, WarmMask] = {}
-    for lexeme, situation in islice(_situations(snapshot, reaches), count * _SEARCH):
+    for lexeme, length, situation in islice(_situations(snapshot, reaches), count * _SEARCH):
         if situation not in wide and _reads_words(lexeme, situation[1]):
-            reach = reaches.reach(lexeme, situation, reaches.root)
+            reach = reaches.reach(lexeme, situation[1], length, reaches.root)
             exits = reach.exits.nodes if reach.exits else np.zeros(0, np.int32)
             wide[situation] = WarmMask(situation, reaches.bits(reach), exits)
             cache.count_miss()
@@ -50,7 +50,7 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     return replace(snapshot, warm={**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
 
 
-def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, Situation]]:
+def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, int, Situation]]:
     """What ASCII text without escapes leads to, in all lexemes, breadth first. Literals are left out."""
     lexemes = (symbol for symbol in snapshot.symbols if isinstance(symbol, Lexeme))
     pending = deque((lexeme, 0, 0) for lexeme in lexemes if not lexeme.automaton.is_tree)
@@ -60,7 +60,7 @@ def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, 
         situation = reaches.situation(lexeme, state, length)
         if situation not in seen and (lexeme.length is None or lexeme.length.admits(length, state)):
             seen.add(situation)
-            yield lexeme, situation
+            yield lexeme, length, situation
             for low, high, target in lexeme.automaton.arcs(state):
                 if low < 0x80 and not low == high == ord("\\"):
                     pending.append((lexeme, target, length + bool(lexeme.automaton.flags[target] & TICKS)))

@@ -48,8 +48,9 @@ class Cache:
             self.size = self.masks.size + sum(states.size for states in self._live)
             if self.size > self.limit:
                 self.size = 0
-                for cached in (self.masks, *self._live):
-                    cached.forget()
+                self.masks.forget()
+                for states in self._live:
+                    states.forget()
 
 
 _BY_VOCABULARY: WeakKeyDictionary[Vocabulary, Cache] = WeakKeyDictionary()

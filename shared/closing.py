@@ -42,7 +42,7 @@ class Closer:
         """None if no closing was found. One that is found may be longer than the budget."""
         if row.complete:
             return ()
-        parts, step = [], self._step(threads, row, budget)
+        parts, step = list[bytes](), self._step(threads, row, budget)
         while step and len(parts) < _LEXEMES_PER_TOKEN * budget:
             text, row = step
             parts.append(text)

@@ -91,7 +91,8 @@ class _Table:
         every, silent = defaultdict(list), defaultdict(list)
         for node, edge, cost in edges:
             every[edge.target].append((cost, node))
-            silent[edge.target] += [] if edge.ticks else [(cost, node)]
+            if not edge.ticks:
+                silent[edge.target].append((cost, node))
         self._layers = [_cheapest([(0, node) for node in rule.finals], every)]
         for _ in range(min(self._least, _EXACT_TICKS)):
             seeds = [(cost + self._layers[-1].get(edge.target, inf), node) for node, edge, cost in edges if edge.ticks]

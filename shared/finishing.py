@@ -10,7 +10,7 @@ from shared.automaton import ACCEPTS, DEAD, TICKS, Automaton, columns
 from shared.bounds import NO_SLACK, UNBOUNDED, fits
 from shared.distinct import SPENT, Bans, Point, ends, steps
 from shared.grammar import Lexeme
-from shared.jit import Bytes, Ints, kernel
+from shared.jit import Bytes, Ints, int64, kernel
 
 # Among equally short texts, the plainest is chosen.
 _PLAINEST_FIRST = list(dict.fromkeys([*f"{digits}{ascii_letters} {punctuation}".encode(), *range(256)]))
@@ -77,7 +77,7 @@ def _descend(
 ) -> Bytes:
     """Always take the byte that leads nearest to acceptance, of those that keep the length possible."""
     flags = columns(automaton)[0]
-    text, state = [np.uint8(0)][:0], np.int64(start)
+    text, state = [np.uint8(0)][:0], int64(start)
     for _ in range((max(need, 0) + len(flags)) * len(flags) + 1):
         byte, state = _best_step(automaton, distances, ranks, state, slack, loop, need, room)
         if state == DEAD:
@@ -93,11 +93,11 @@ def _descend(
 @kernel()
 def _best_step(
     automaton: Ints, distances: Ints, ranks: Ints, state: int, slack: Ints, loop: int, need: int, room: int
-) -> tuple[int, np.int64]:
+) -> tuple[int, int]:
     flags, starts, lows, highs, targets = columns(automaton)
-    best, step = UNBOUNDED, (0, np.int64(DEAD))
+    best, step = UNBOUNDED, (0, int64(DEAD))
     for arc in range(starts[state], starts[state + 1]):
-        target = np.int64(targets[arc])
+        target = int64(targets[arc])
         tick = 1 if flags[target] & TICKS else 0
         if not len(slack) or fits(slack, loop, target, need - tick, room - tick):
             byte = lows[arc] + ranks[lows[arc] : highs[arc] + 1].argmin()

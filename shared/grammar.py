@@ -5,7 +5,7 @@ over only trimmed rules: each edge lies on a path to the end of its rule, and ea
 the matcher can treat whatever it can read as completable.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -64,11 +64,11 @@ class Rule:
     finals: frozenset[int]
     count: Bounds | None = None
     required: frozenset[int] = frozenset()
+    is_plain: bool = field(init=False)  # Whether the graph alone says which edges are open, until a distinct text.
 
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether its graph alone decides which edges can be taken, as long as no distinct text has been read."""
-        return self.count is None and not self.required and not any(edge.mark for row in self.edges for edge in row)
+    def __post_init__(self) -> None:
+        has_marks = self.required or any(edge.mark for row in self.edges for edge in row)
+        object.__setattr__(self, "is_plain", self.count is None and not has_marks)
 
     @cached_property
     def exhaustible(self) -> frozenset[int]:

@@ -12,6 +12,10 @@ Bits = NDArray[np.uint32]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+# Numba's casts. To the type checker they give plain ints, as every integer in a kernel is.
+int64 = cast(Callable[[Any], int], np.int64)
+uint64 = cast(Callable[[Any], int], np.uint64)
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -4,20 +4,21 @@ A mask is the union of reaches: those of the lexemes being read, and of every le
 one token. The parser is asked once per lexeme on that path, never per byte or per token.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from shared import walk
 from shared.distinct import has_texts
 from shared.jit import Bits
-from shared.parser import Ending, Item, Parser, Row, Thread
+from shared.parser import Item, Parser, Row, Thread
 from shared.reach import Frontier, Reach, Reaches
 from shared.trie import Trie
 from shared.vocabulary import Vocabulary
 
 
-class Mask(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Mask:
     """Shared mask words, and 32-bit ids to allow as well.
 
     The walk does not know which text a token gives a distinct lexeme. Where that could matter later in the same token,
@@ -50,34 +51,41 @@ class Masks:
 
     def mask(self, parser: Parser, threads: tuple[Thread, ...], row: Row) -> Mask:
         reaches = self.reaches
-        few = [self._named[name] for name, _ in row.specials] + [self._stop] * row.complete
+        few = [self._stop] if row.complete else []
+        for name, _ in row.specials:
+            few.append(self._named[name])
         many: list[Reach] = []
         doubtful: list[Reach | Frontier] = []
-        visited: set[tuple[Row, Frontier, bool]] = set()
         pending = [(threads, reaches.root, False)]
+        visited: set[tuple[Row, Frontier, bool]] = set()
         for threads, start, past_distinct in pending:
-            ended: dict[Frontier, list[Ending]] = {}
+            ended: dict[Frontier, tuple[Item, ...]] = {}
+            known, next_bytes, has_distinct = start.reaches, start.next_bytes, past_distinct
             for item, state, length, text in threads:
-                if not (state or item.first_bytes & start.next_bytes):
+                if not (state or item.first_bytes & next_bytes):
                     continue
-                shunned = b"" if item.bans is None else reaches.shunned(item.bans, text, start)
-                reach = reaches.reach(item.lexeme, reaches.situation(item.lexeme, state, length), start, shunned)
+                lexeme = item.lexeme
+                if item.bans is not None:
+                    reach = reaches.reach(lexeme, state, length, start, reaches.shunned(item.bans, text, start))
+                    doubtful += self._doubts(item, reach, past_distinct)
+                    has_distinct = True
+                else:
+                    usual = None if lexeme.length else known.get((lexeme.automaton.digest, state))
+                    reach = usual or reaches.reach(lexeme, state, length, start)
                 if reach.many is None:
                     few.append(reach.few)
                 else:
                     many.append(reach)
-                if reach.exits is not None:
-                    ended.setdefault(reach.exits, []).append((item, b""))
-                if item.bans is not None:
-                    doubtful += self._doubts(item, reach, past_distinct)
-            for frontier, endings in ended.items():
-                past = past_distinct or any(item.bans for item, _ in endings)
-                following = parser.after(tuple(endings))
-                if (following, frontier, past) not in visited:
-                    visited.add((following, frontier, past))
-                    pending.append((following.threads, frontier, past))
-        mask = Mask(self._union(many), b"".join(few))
-        return mask._replace(doubtful=self._among(mask, doubtful)) if doubtful else mask
+                if (exits := reach.exits) is not None:
+                    ended[exits] = (*ended[exits], item) if exits in ended else (item,)
+            for exits, items in ended.items():
+                following = parser.after_any_text(items)
+                past = has_distinct and (past_distinct or any(item.bans for item in items))
+                if (visit := (following, exits, past)) not in visited:
+                    visited.add(visit)
+                    pending.append((following.threads, exits, past))
+        mask = Mask(self._union(many) if many else self._nothing, b"".join(few), ())
+        return Mask(mask.many, mask.few, self._among(mask, doubtful)) if doubtful else mask
 
     def without(self, mask: Mask, banned: list[int]) -> Mask:
         bits = mask.many.copy()
@@ -108,8 +116,8 @@ class Masks:
         return tuple(walk.members(allowed & suspect).tolist())
 
     def _union(self, reaches: list[Reach]) -> Bits:
-        if len(reaches) < 2:
-            return self._nothing if not reaches or reaches[0].many is None else reaches[0].many
+        if len(reaches) == 1 and reaches[0].many is not None:
+            return reaches[0].many
         key = frozenset(reaches)
         if key not in self._unions:
             self._unions[key] = np.bitwise_or.reduce([reach.many for reach in key if reach.many is not None])

@@ -77,38 +77,47 @@ class Parser:
         self._rules = rules
         self._frames: dict[object, Frame] = {}
         self._threads: dict[tuple[Lexeme | Special, Place], Thread] = {}
-        self._rows: dict[tuple[Ending, ...], Row] = {}
+        self._rows: dict[tuple[Item | Ending, ...], Row] = {}
 
     def start(self) -> Row:
         return self.row([(0, 0, _OUTERMOST, _FRESH)])
 
-    def after(self, endings: tuple[Ending, ...]) -> Row:
+    def after(self, endings: Collection[Ending]) -> Row:
         """The row once these items end at the same byte. Taking them together is what merges ambiguous parses."""
-        row = self._rows.get(endings)
+        key = tuple([(item, text) if text else item for item, text in endings])
+        row = self._rows.get(key)
         if row is None:
-            row = self._rows[endings] = self.row(
-                [_with_text(item.place, text) if text else item.place for item, text in endings]
-            )
+            seeds = [_with_text(item.place, text) if text else item.place for item, text in endings]
+            row = self._rows[key] = self.row(seeds)
+        return row
+
+    def after_any_text(self, items: tuple[Item, ...]) -> Row:
+        """The same, with no text remembered."""
+        row = self._rows.get(items)
+        if row is None:
+            row = self._rows[items] = self.row([item.place for item in items])
         return row
 
     def row(self, seeds: list[Place]) -> Row:
-        self.size += _BYTES_PER_ENTRY + 120 * len(seeds[0][3].texts)
         callers, reads, complete = _close(self._rules, seeds)
         here = self._frame(callers) if callers else None
-        threads, specials = [], []
-        for symbol, place in reads:
+        threads, known = [], self._threads
+        specials: tuple[tuple[str, Place], ...] = ()
+        for read in reads:
+            symbol, place = read
             if place[2] is None:
                 place = place[0], place[1], here, place[3]
-            if isinstance(symbol, Special):
-                specials.append((symbol.name, place))
-            elif thread := self._threads.get((symbol, place)):
+                read = symbol, place
+            if thread := known.get(read):
+                threads.append(thread)
+            elif isinstance(symbol, Lexeme):
+                banned = None if symbol.taken is None else bans(symbol, place[3].texts)
+                thread = known[read] = Item(symbol, place, banned, symbol.automaton.first_bytes), 0, 0, b""
                 threads.append(thread)
             else:
-                banned = None if symbol.taken is None else bans(symbol, place[3].texts)
-                threads.append((Item(symbol, place, banned, symbol.automaton.first_bytes), 0, 0, b""))
-                self._threads[symbol, place] = threads[-1]
-        self.size += _BYTES_PER_ENTRY * (len(reads) + len(callers))
-        return Row(tuple(threads), tuple(specials), complete)
+                specials += ((symbol.name, place),)
+        self.size += _BYTES_PER_ENTRY * (1 + len(reads) + len(callers)) + 120 * len(seeds[0][3].texts)
+        return Row(tuple(threads), specials, complete)
 
     def _frame(self, callers: dict[int, list[Place]]) -> Frame:
         key = frozenset([(rule, place) for rule, places in callers.items() for place in places])
@@ -145,8 +154,9 @@ def _close(
                 pending += [(caller, to, begun or origin, kept) for caller, to, begun, kept in origin.callers[index]]
             else:
                 complete = True
+        is_free = rule.is_plain and not tally.texts
         for edge in rule.edges[node]:
-            taken = tally if rule.is_plain and not tally.texts else _take(rule, edge, tally)
+            taken = tally if is_free else _take(rule, edge, tally)
             if taken is None:
                 continue
             symbol, onward = edge[0], (index, edge[1], origin, taken)

@@ -5,7 +5,7 @@ with the rest of a token left over. The next lexeme starts from those nodes. Res
 content, so a string, a number or a comma is walked once for all grammars.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,10 +25,11 @@ Situation = tuple[bytes, int, int, int]  # automaton digest, state, length neede
 
 @dataclass(eq=False, slots=True)
 class Frontier:
-    """Trie nodes that have children, and the bytes of those children as a bit set."""
+    """Trie nodes that have children, and the bytes of those children as a bit set. It keeps the reaches from it."""
 
     nodes: Ints
     next_bytes: int
+    reaches: dict[tuple[object, ...], "Reach"] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,11 @@ class Reach:
     ends_a_token: bool
 
 
+def _key(situation: Situation, shunned: bytes = b"") -> tuple[object, ...]:
+    """In the usual case it is just the digest and the state, which `Masks` looks up by itself."""
+    return (*situation, shunned) if shunned or situation[2] or situation[3] < UNBOUNDED else situation[:2]
+
+
 class Reaches:
     """The reaches over one vocabulary. `size` estimates their bytes."""
 
@@ -51,7 +57,6 @@ class Reaches:
         self._words = words
         self._walk_budget = len(trie) // _SWEEP_GAIN
         self._frontiers: dict[bytes, Frontier | None] = {b"": None}
-        self._reaches: dict[tuple[Situation, Frontier, bytes], Reach] = {}
 
     def situation(self, lexeme: Lexeme, state: int, length: int) -> Situation:
         """All that decides which tokens a lexeme can read next."""
@@ -59,11 +64,12 @@ class Reaches:
             return lexeme.automaton.digest, state, 0, UNBOUNDED
         return lexeme.automaton.digest, state, *lexeme.length.outlook(length, self._trie.depth)
 
-    def reach(self, lexeme: Lexeme, situation: Situation, start: Frontier, shunned: bytes = b"") -> Reach:
-        key = situation, start, shunned
-        reach = self._reaches.get(key)
+    def reach(self, lexeme: Lexeme, state: int, length: int, start: Frontier, shunned: bytes = b"") -> Reach:
+        situation = self.situation(lexeme, state, length)
+        key = _key(situation, shunned)
+        reach = start.reaches.get(key)
         if reach is None:
-            reach = self._reaches[key] = self._find(lexeme, situation, start, shunned)
+            reach = start.reaches[key] = self._find(lexeme, situation, start, shunned)
         return reach
 
     def shunned(self, banned: Bans, text: bytes, start: Frontier) -> bytes:
@@ -72,10 +78,10 @@ class Reaches:
 
     def adopt(self, situation: Situation, inside: Bits, exits: Ints) -> None:
         """Take a reach from the root that was computed elsewhere."""
-        if (situation, self.root, b"") not in self._reaches:
+        if _key(situation) not in self.root.reaches:
             if len(inside) != self._words or not ((exits >= 0) & (exits < len(self._trie))).all():
                 raise ValueError("a warm mask does not fit the vocabulary")
-            self._reaches[situation, self.root, b""] = self._wide(inside.copy(), exits.copy())
+            self.root.reaches[_key(situation)] = self._wide(inside.copy(), exits.copy())
 
     def bits(self, reach: Reach) -> Bits:
         """A copy of the tokens inside, as mask words."""

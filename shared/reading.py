@@ -19,7 +19,7 @@ def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple
         if not endings:
             return tuple(dict.fromkeys(going) if len(going) > 1 else going), MID_LEXEME
         left = max(endings)
-        row = parser.after(tuple(endings.pop(left)))
+        row = parser.after(endings.pop(left))
         if not left:
             return tuple(dict.fromkeys((*going, *row.threads))) if going else row.threads, row
         threads, text = row.threads, text[-left:]

@@ -49,15 +49,17 @@ class States:
         self._states: dict[object, State] = {}
         self.forget()
 
+    def __del__(self) -> None:
+        # States lead back to each other. Left to the cycle collector, they would pile up and lengthen its pauses.
+        self._unlink()
+
     @property
     def size(self) -> int:
         return self._size + self.parser.size + (self._closer.size if self._closer else 0)
 
     def forget(self) -> None:
         """States in use stay valid. They only lose what they remembered."""
-        for state in self._states.values():
-            state.mask = state.jump = state.closing = None
-            state.onward.clear()
+        self._unlink()
         self._size = 0
         self._states = {}
         self.parser = Parser(self._rules)
@@ -72,7 +74,7 @@ class States:
 
     def mask(self, state: State) -> Mask:
         mask = self._masks.mask(self.parser, state.threads, state.row)
-        if banned := [token for token in mask.doubtful if not self._read(state, token)]:
+        if mask.doubtful and (banned := [token for token in mask.doubtful if not self._read(state, token)]):
             mask = self._masks.without(mask, banned)
             self._size += mask.many.nbytes
         state.mask = mask
@@ -96,6 +98,11 @@ class States:
     def remember(self, state: State, jump: Jump) -> None:
         state.jump = jump
         self._size += _BYTES_PER_TOKEN * (len(jump.tokens) + len(jump.tail))
+
+    def _unlink(self) -> None:
+        for state in self._states.values():
+            state.mask = state.jump = state.closing = None
+            state.onward.clear()
 
     def _state(self, threads: tuple[Thread, ...], row: Row) -> State:
         key = threads, row.specials, row.complete

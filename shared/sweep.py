@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shared.automaton import ACCEPTS, TICKS, columns
 from shared.bounds import fits
-from shared.jit import Bits, Ints, kernel
+from shared.jit import Bits, Ints, int64, kernel, uint64
 from shared.trie import CHILDREN
 
 MAX_STATES = (1 << 16) - 1
@@ -24,26 +24,26 @@ def sweep(
     dead = len(flags) - 1
     states, lengths = np.empty(len(links), np.uint16), np.zeros(len(links), np.uint16)
     states[0] = state
-    for node in range(np.uint64(1), np.uint64(len(links))):
+    for node in range(uint64(1), uint64(len(links))):
         states[node] = table[states[links[node] >> np.uint32(8)], np.uint8(links[node])]
     if len(slack):
-        for node in range(np.uint64(1), np.uint64(len(links))):
+        for node in range(uint64(1), uint64(len(links))):
             lengths[node] = lengths[links[node] >> np.uint32(8)] + ((flags[states[node]] & TICKS) != 0)
     states[0] = dead  # Tokens with no text end at the root.
     exits = [
         node
-        for node in range(np.uint64(len(links)))
+        for node in range(uint64(len(links)))
         if flags[states[node]] & ACCEPTS
         and need <= lengths[node] <= room
-        and nodes[node, CHILDREN] < nodes[node + np.uint64(1), CHILDREN]
+        and nodes[node, CHILDREN] < nodes[node + uint64(1), CHILDREN]
     ]
     bits = np.empty(len(ends) // 32, np.uint32)
     for word in range(len(bits)):
         allowed = 0
         for bit, node in enumerate(ends[32 * word : 32 * word + 32]):
-            inside, length = states[node] != dead, np.int64(lengths[node])
+            inside, length = states[node] != dead, int64(lengths[node])
             if len(slack):
-                inside &= fits(slack, loop, np.uint64(states[node] * inside), need - length, room - length)
+                inside &= fits(slack, loop, uint64(states[node] * inside), need - length, room - length)
             allowed |= inside << bit
         bits[word] = allowed
     return bits, np.array(exits, np.int32)

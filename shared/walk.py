@@ -5,7 +5,7 @@ import numpy as np
 from shared.automaton import ACCEPTS, TICKS, columns
 from shared.bounds import fits
 from shared.distinct import SPENT
-from shared.jit import Bits, Ints, kernel
+from shared.jit import Bits, Ints, int64, kernel
 from shared.trie import BYTE, CHILDREN, FIRST, OWN_END, descend
 
 HEADER_BYTES = 4 + 4 + 32
@@ -33,7 +33,7 @@ def walk(
     """
     flags, starts, lows, highs, targets = columns(automaton)
     tokens, exits, ends_a_token = [], [], False
-    pending = [(np.int64(source), np.int64(first_state), 0) for source in sources[::-1]]
+    pending = [(int64(source), int64(first_state), 0) for source in sources[::-1]]
     while pending:
         if (budget := budget - 1) < 0:
             return np.zeros(0, np.int32)
@@ -91,7 +91,7 @@ def banned_nodes(nodes: Ints, sources: Ints, packed: bytes, prefix: bytes) -> In
             same += 1
         if same == len(prefix) < end - start:
             for source in sources:
-                node = descend(nodes, np.int64(source), packed, start + same, end)
+                node = descend(nodes, int64(source), packed, start + same, end)
                 if node:
                     found.append(-node if kind == SPENT else node)
     found.sort()

@@ -60,8 +60,9 @@ def test_a_plain_reply_is_the_models_own(served):
 
 def test_mixed_traffic_is_batched_valid_and_mostly_right(served, tokenizer):
     steps = served.metric("steps_total")
-    done = asyncio.run(reference.run_round(f"{served.url}/v1", reference.Variant.MIXED, range(8), concurrency=8))
+    traffic = reference.Traffic(reference.Variant.MIXED)
+    done = asyncio.run(reference.run_round(f"{served.url}/v1", traffic, range(8), concurrency=8))
     assert all(is_valid(tickets.schema(), reply.text) for reply in done.replies[::2])
-    assert reference.summarize([done], reference.Variant.MIXED, tokenizer)["accuracy"] > 0.7
+    assert reference.summarize([done], traffic, tokenizer)["accuracy"] > 0.7
     assert served.metric("steps_total") - steps < 140
     assert served.metric("prompt_tokens_cached_total") > 7 * 300

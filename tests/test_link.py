@@ -31,7 +31,9 @@ def jobs(monkeypatch):
 
 @asynccontextmanager
 async def decoder(folder):
-    plans = Plans(f"ipc://{folder}/link", Disk(folder / "decoder"), BYTES, "model", "revision", lambda hit: None, 1 << 20)
+    plans = Plans(
+        f"ipc://{folder}/link", Disk(folder / "decoder"), BYTES, "model", "revision", lambda hit: None, 1 << 20
+    )
     try:
         yield plans
     finally:

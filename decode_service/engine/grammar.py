@@ -63,7 +63,7 @@ class Grammar:
         index = self._index(state)
         self._counts["masked_tokens"] += len(self._texts)
         self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[index]
-        return self._pool.words[index]
+        return self._pool.words[index, :]
 
     def closing(self, state: State, budget: int) -> tuple[int, ...] | None:
         """Tokens that complete the text within the budget, if such are known. May raise `PostponedError`."""

@@ -20,7 +20,7 @@ Propose = Callable[[Sequence, int], Draft]
 
 
 class Work(NamedTuple):
-    """A sequence's rows in one step: its next pending tokens, then the draft's. A prompt chunk's draft has no places."""
+    """A sequence's rows in one step: its next pending tokens, then the draft's. A mere chunk's draft has no places."""
 
     sequence: Sequence
     tokens: list[int]

@@ -102,7 +102,7 @@ def _weigh(scores: Floats, count: int, cap: float, before: np.float32) -> tuple[
 
 
 @kernel(forceinline=True)
-def _mix(values: Floats, slots: Ints, weights: Floats, shrink: float, out: Floats) -> None:
+def _mix(values: Floats, slots: Ints, weights: Floats, shrink: np.float32, out: Floats) -> None:
     width = len(out)
     for strip in range(0, width, STRIP):
         v0 = v1 = v2 = v3 = splat(0)

@@ -7,7 +7,7 @@ a running peak, total and weighted sum, for `attention` to go on from.
 import numpy as np
 
 from decode_service.kernels.simd import LANES, broadcast, exp, fma, load, maximum, soft_cap, splat, store
-from shared.jit import Floats, Ints, kernel
+from shared.jit import Floats, Ints, int64, kernel
 
 QUERIES = 2 * LANES
 STEP = 4  # Tokens are scored, and a head's values are summed, so many at a time.
@@ -20,7 +20,7 @@ def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_reque
     """Cuts the rows into runs. For each: its first row, its end, and how many leading slots its rows read together."""
     found, first = [(0, 0, 0)][:0], 0
     while first < len(starts):
-        end, common = first + 1, np.int64(positions[first] + 1)
+        end, common = first + 1, int64(positions[first] + 1)
         while end < len(starts) and (end + 1 - first) * group <= QUERIES:
             same = min(common, positions[end] + 1)
             if starts[end] != starts[end - 1]:

@@ -67,9 +67,10 @@ class Borrowed:
 
 def _load(checkpoint: Checkpoint) -> Any:
     options = {"attn_implementation": "eager", "use_safetensors": True, "trust_remote_code": False}
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, dtype=torch.float32, output_loading_info=True, **options
     )
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"its files do not hold {min(report['missing_keys'])}")
     return model.requires_grad_(False)
@@ -100,14 +101,14 @@ class _Product(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = self._product(x.flatten(0, -2).contiguous())
-        return (out if self._bias is None else out.add_(self._bias)).unflatten(0, x.shape[:-1])
+        return (out if self._bias is None else out.add_(self._bias)).view(*x.shape[:-1], out.shape[1])
 
 
 def _use_fast_products(model: nn.Module, kind: type[linear.Linear] | None) -> type[linear.Linear]:
     names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     weights = (model.get_parameter(f"{name}.weight") for name in names)
     dtype = torch.bfloat16 if all(torch.equal(one.bfloat16().float(), one) for one in weights) else torch.float32
-    kind = kind or linear.fastest(model.get_submodule(names[0]).weight.to(dtype))
+    kind = kind or linear.fastest(model.get_parameter(f"{names[0]}.weight").to(dtype))
     for name in names:
         layer: Any = model.get_submodule(name)
         model.set_submodule(name, _Product(kind, layer.weight.data.to(dtype), layer.bias))

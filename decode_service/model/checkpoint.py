@@ -62,7 +62,8 @@ class Checkpoint:
 
 def _check(config: Any) -> None:
     """What the configuration shows. The model is also put to a test once it is loaded."""
-    name, model = config.model_type, MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    name = config.model_type
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"quantized checkpoints are not supported, and this {name} is one")
     if model is None or config.is_encoder_decoder or config.get_text_config() is not config:

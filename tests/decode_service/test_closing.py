@@ -16,7 +16,10 @@ from tests.support.engines import Flat, as_bytes, constrained, engine_of, finish
 from tests.support.matching import BYTES
 from tests.support.schemas import is_valid, random_schema
 
-SUMS = 'start: sum\nsum: sum "+" atom | atom\natom: NUMBER | "(" sum ")" | NAME "(" sum ")"\nNAME: /[a-z]+/\nNUMBER: /[0-9]+/'
+SUMS = """
+start: start "+" atom | atom
+atom: /[0-9]+/ | "(" start ")" | /[a-z]+/ "(" start ")"
+"""
 
 
 def shortest(grammar):

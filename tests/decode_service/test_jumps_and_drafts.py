@@ -86,9 +86,7 @@ def test_with_the_real_model_drafts_save_passes_and_change_nothing(temperature, 
     requests = [
         Request(
             number,
-            tokenizer.apply_chat_template(
-                tickets.messages(tickets.ticket(number)), add_generation_prompt=True
-            ).input_ids,
+            tokenizer.apply_chat_template(tickets.case(number).messages, add_generation_prompt=True).input_ids,
             Sampling(60, temperature=temperature, seed=number, stop_tokens=vocabulary.stop_tokens),
             grammar if number else None,
             closes=True,
