@@ -17,6 +17,7 @@ from compiler_service.report import Compiled, advise_if_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START
 from shared.grammar import Lexeme
+from shared.parser import AmbiguityError
 from shared.plan import ExtraKeys, KeyOrder, Options, Whitespace
 from shared.snapshot import Snapshot
 from shared.validation import describe
@@ -32,7 +33,7 @@ def compile_grammar(
     key_order: KeyOrder = "declared",
     extra_keys: ExtraKeys = "allow",
 ) -> Compiled:
-    """Compile a parsed JSON Schema, a list of strings as a `"choice"`, or the text of a `"regex"`, `"lark"` or `"gbnf"`.
+    """Compile a parsed JSON Schema, a `"choice"` of strings, or the text of a `"regex"`, `"lark"` or `"gbnf"`.
 
     Whatever is wrong with the grammar is a `GrammarError`. The snapshot works with any vocabulary; giving one saves its
     matchers their slowest first masks. Its `report` is the width report.
@@ -50,22 +51,29 @@ def compile_source(
     """`references` are the other documents that a schema may refer to, by URI."""
     start, builder = time.perf_counter(), Builder()
     try:
-        if kind == "json_schema":
-            snapshot = lower_schema(builder, source, options, references)
-        elif kind == "choice":
-            snapshot = _lower_choice(builder, source)
-        elif kind not in _TEXT_KINDS:
-            raise GrammarError(f"the kind {kind!r} is not one of json_schema, choice, {', '.join(_TEXT_KINDS)}")
-        elif not isinstance(source, str):
-            raise GrammarError(f"a grammar of kind {kind} must be a string")
-        else:
-            limits.TEXT_SOURCE.check(len(source))
-            snapshot = _TEXT_KINDS[kind](builder, source.removeprefix("\ufeff" if kind != "regex" else ""))
+        with limits.budget(limits.AUTOMATA_WORK):
+            snapshot = _lower(builder, source, kind, options, references)
     except RecursionError:
         raise GrammarError("the grammar is past the limit on nesting") from None
     if vocabulary is not None:
-        snapshot = warming.warm(snapshot, vocabulary, masks)
+        try:
+            snapshot = warming.warm(snapshot, vocabulary, masks)
+        except AmbiguityError as error:
+            raise GrammarError(f"the grammar is past the limit on ambiguity: {error}") from None
     return Compiled(snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, time.perf_counter() - start)
+
+
+def _lower(builder: Builder, source: Any, kind: str, options: Options, references: Mapping[str, Any]) -> Snapshot:
+    if kind == "json_schema":
+        return lower_schema(builder, source, options, references)
+    if kind == "choice":
+        return _lower_choice(builder, source)
+    if kind not in _TEXT_KINDS:
+        raise GrammarError(f"the kind {kind!r} is not one of json_schema, choice, {', '.join(_TEXT_KINDS)}")
+    if not isinstance(source, str):
+        raise GrammarError(f"a grammar of kind {kind} must be a string")
+    limits.TEXT_SOURCE.check(len(source))
+    return _TEXT_KINDS[kind](builder, source.removeprefix("\ufeff" if kind != "regex" else ""))
 
 
 def _lower_regex(builder: Builder, source: str) -> Snapshot:

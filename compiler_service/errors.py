@@ -18,7 +18,8 @@ class GrammarError(ValueError):
         self.reason = reason
         self.place = place
         self.pointer = place if isinstance(place, str) else None
-        self.line, self.column = place if isinstance(place, tuple) else (None, None)
+        self.line = place[0] if isinstance(place, tuple) else None
+        self.column = place[1] if isinstance(place, tuple) else None
 
     def __str__(self) -> str:
         return self.reason if self.place is None else f"{self.reason} (at {describe_place(self.place)})"

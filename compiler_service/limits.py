@@ -1,5 +1,9 @@
 """Every limit on a grammar's size, its nesting and the work of compiling it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from compiler_service.errors import GrammarError
@@ -11,13 +15,17 @@ class Limit(NamedTuple):
 
     def check(self, amount: int) -> None:
         if amount > self.most:
-            raise GrammarError(f"the grammar is past the limit of {self.most:,} {self.of}")
+            raise self.error()
+
+    def error(self) -> GrammarError:
+        return GrammarError(f"the grammar is past the limit of {self.most:,} {self.of}")
 
 
 SOURCE = Limit(16 << 20, "characters in a schema")
 TEXT_SOURCE = Limit(1 << 20, "characters in a regex, Lark or GBNF grammar")
 JSON_DEPTH = Limit(200, "levels of JSON nesting")
 COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
+ONE_OF_DEPTH = Limit(16, "levels of oneOf applied to one value")
 ALTERNATIVES = Limit(200_000, "alternatives for one value")
 MERGES = Limit(600_000, "steps to combine subschemas")
 EVALUATIONS = Limit(256, "ways to tell which keys or items are unevaluated")
@@ -28,17 +36,22 @@ RULES = Limit(100_000, "rules")
 EDGES = Limit(1_000_000, "rule edges")
 NFA_STATES = Limit(200_000, "states in a regex, with its repetitions written out")
 DFA_STATES = Limit(20_000, "states in a deterministic automaton")
-DFA_WORK = Limit(5_000_000, "steps to make a regex deterministic")
+AUTOMATA_WORK = Limit(5_000_000, "steps to build the automata of one grammar")
+INLINING_WORK = Limit(300_000, "steps to make one lexeme of several GBNF rules")
 ARCS = Limit(2_000_000, "transitions in a lexeme")
 LEXEME_PARTS = Limit(64, "ways for one terminal to end")
 EXPANSIONS = Limit(50_000, "alternatives and symbols in a Lark grammar, with its options and references written out")
 GRAMMAR_DEPTH = Limit(100, "levels of nesting in a rule")
+EMPTY_REPEATS = Limit(1_000, "repetitions of something that can be empty")
 LOWER_BOUND = Limit(1_000_000, "as a least length or count")
 SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a length")
 
 # Where combinators multiply to more alternatives than this, the first are kept and the compile warns.
 KEPT_ALTERNATIVES = 64
 SOLUTION_STEPS = 30_000  # A value that has taken this many keeps an eighth as many from then on.
+
+# Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
+KEY_LENGTH = 512
 
 # A proof that a subschema is empty only saves work, and is given up past these.
 PROOF_DEPTH = 5
@@ -47,3 +60,31 @@ PROOF_STEPS = 2_000
 # Past these, the compile worker is killed.
 WORKER_SECONDS = 20
 WORKER_BYTES = 2 << 30
+
+
+@dataclass
+class _Budget:
+    limit: Limit
+    spent: int = 0
+
+
+# Automata are built by functions that are cached across grammars, so the budget cannot be one of their arguments.
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def budget(limit: Limit) -> Iterator[None]:
+    """Hold the work on automata inside this block to a limit. It counts towards an outer budget too."""
+    token = _budget.set(inner := _Budget(limit))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+        spend(inner.spent)
+
+
+def spend(steps: int) -> None:
+    """A step is about what it takes to visit one state or transition."""
+    if current := _budget.get():
+        current.spent += steps
+        current.limit.check(current.spent)

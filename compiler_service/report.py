@@ -1,5 +1,7 @@
 """The width report: how large a compiled grammar is, how much it leaves to the model, and where."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from random import Random
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 from compiler_service.errors import Place, describe_place
 from shared.grammar import Lexeme
 from shared.matcher import Matcher
+from shared.parser import AmbiguityError
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
@@ -39,12 +42,18 @@ class Findings:
         self.wide[Finding(describe_place(place), message)] = None
 
 
-def advise_if_wide(findings: Findings, place: Place, name: str, lexeme: Lexeme) -> None:
+def is_wide(lexeme: Lexeme) -> bool:
+    """Whether one of its states loops on an alphabet's worth of bytes."""
     automaton = lexeme.automaton
-    for state in range(len(automaton)):
-        if sum(high - low + 1 for low, high, target in automaton.arcs(state) if target == state) >= _LETTERS:
-            findings.advise(place, f"{name} reads free text of any length: bound the repetition, as in {{1,40}}")
-            return
+    return any(
+        sum(high - low + 1 for low, high, target in automaton.arcs(state) if target == state) >= _LETTERS
+        for state in range(len(automaton))
+    )
+
+
+def advise_if_wide(findings: Findings, place: Place, name: str, lexeme: Lexeme) -> None:
+    if is_wide(lexeme):
+        findings.advise(place, f"{name} reads free text of any length: bound the repetition, as in {{1,40}}")
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,14 @@ class Compiled(Snapshot):
 def _forced_share(snapshot: Snapshot) -> float:
     named = {name: 257 + index for index, name in enumerate(sorted(snapshot.special_names))}
     vocabulary = Vocabulary([*(bytes([byte]) for byte in range(256)), *[b""] * (1 + len(named))], [256], named)
-    random, forced, total = Random(0), 0, 0
-    for _ in range(_SAMPLES):
+    random = Random(0)
+    forced = [is_forced for _ in range(_SAMPLES) for is_forced in _sample(snapshot, vocabulary, random)]
+    return sum(forced) / len(forced) if forced else 1.0
+
+
+def _sample(snapshot: Snapshot, vocabulary: Vocabulary, random: Random) -> Iterator[bool]:
+    """For each byte of a random text, whether it was forced. A text that grows too ambiguous ends there."""
+    with suppress(AmbiguityError):
         matcher = Matcher(snapshot, vocabulary)
         for _ in range(_SAMPLE_BYTES):
             bits = int.from_bytes(matcher.mask().tobytes(), "little")
@@ -93,5 +108,4 @@ def _forced_share(snapshot: Snapshot) -> float:
             if token == 256:
                 break
             matcher.accept(token)
-            forced, total = forced + (len(plain) == 1), total + 1
-    return forced / total if total else 1.0
+            yield len(plain) == 1

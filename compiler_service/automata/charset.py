@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from compiler_service import limits
+
 CharSet = tuple[tuple[int, int], ...]
 
 EVERYTHING: CharSet = ((0, 0xD7FF), (0xE000, 0x10FFFF))
@@ -43,6 +45,7 @@ def partition(sets: Sequence[CharSet]) -> dict[frozenset[int], CharSet]:
     holders: frozenset[int] = frozenset()
     for start, end in pairwise(sorted(changes)):
         holders ^= changes[start]
+        limits.spend(1 + len(holders) // 2)
         if holders:
             classes[holders].append((start, end - 1))
     return {holders: tuple(ranges) for holders, ranges in classes.items()}

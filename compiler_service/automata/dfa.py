@@ -13,6 +13,7 @@ from compiler_service.automata.charset import CharSet
 from compiler_service.automata.graph import explore, reachable
 
 _State = TypeVar("_State", bound=Hashable)
+_STATE_STEPS = 10  # What a state costs to find, minimise and renumber, beside its moves.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,15 @@ class Dfa:
             (state for state in loops if tuple(span[:2] for span in self.ranges(state)) == charset.EVERYTHING), None
         )
 
+    @cached_property
+    def shortest(self) -> int:
+        """The length of its shortest text, or 0 if it has none."""
+        lengths = {0: 0}
+        for state, moves in enumerate(self.moves):  # They are numbered breadth first.
+            for target in moves.values():
+                lengths.setdefault(target, lengths[state] + 1)
+        return min((lengths[state] for state in self.finals), default=0)
+
     def ranges(self, state: int) -> list[tuple[int, int, int]]:
         """A state's moves as sorted character ranges with their targets."""
         moves = self.moves[state].items()
@@ -56,7 +66,13 @@ def build(
     accepts: Callable[[_State], bool],
 ) -> Dfa:
     """The minimal automaton that behaves as these functions describe."""
-    states, rows = explore(start, moves, limits.DFA_STATES)
+
+    def paid_moves(state: _State) -> list[tuple[int, _State]]:
+        row = list(moves(state))
+        limits.spend(_STATE_STEPS + 2 * len(row))
+        return row
+
+    states, rows = explore(start, paid_moves, limits.DFA_STATES)
     finals = {number for number, state in enumerate(states) if accepts(state)}
     live = reachable(finals, ((target, source) for source, row in enumerate(rows) for _, target in row))
     if 0 not in live:
@@ -93,7 +109,7 @@ def difference(left: Dfa, right: Dfa) -> Dfa:
 @lru_cache(maxsize=512)
 def one_of(texts: frozenset[str]) -> Dfa:
     letters = {char: index for index, char in enumerate(sorted(set("".join(texts))))}
-    onward = defaultdict(set)
+    onward: dict[str, set[tuple[int, str]]] = defaultdict(set)
     for text in texts:
         limits.DFA_STATES.check(len(text) + len(onward))
         for end, char in enumerate(text):

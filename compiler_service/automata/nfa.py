@@ -8,7 +8,7 @@ from compiler_service.automata.dfa import Dfa
 
 
 class Ahead(NamedTuple):
-    """Open if all of the remaining text is accepted: by one automaton at the start of the text, by another elsewhere."""
+    """Open if all the remaining text is accepted: by one automaton at the start of the text, by another elsewhere."""
 
     at_start: Dfa
     elsewhere: Dfa
@@ -38,6 +38,7 @@ class Nfa:
 
     def state(self) -> int:
         limits.NFA_STATES.check(len(self.reads))
+        limits.spend(3)
         self.reads.append(None)
         self.skips.append([])
         return len(self.reads) - 1

@@ -83,6 +83,7 @@ class _Speller:
         key = tuple(sorted(arcs))
         self._work += len(key)
         limits.ARCS.check(self._work)
+        limits.spend(8 + 2 * len(key))
         if key not in self._added:
             self._added[key] = len(self.arcs)
             self.arcs.append(list(key))

@@ -53,7 +53,6 @@ def first_match(nfa: Nfa, end: int) -> list[tuple[Dfa, Dfa]]:
             rest = dfa.build(
                 machine.classes, _Subset(threads, subset.past), moves, lambda at: machine.winner(at) == chosen
             )
-            machine.spend(len(rest.moves) * len(machine.classes))
             if rest.finals:
                 groups.setdefault((str(rest.moves), rest.finals), (set(), rest))[0].add(subset)
     limits.LEXEME_PARTS.check(len(groups))
@@ -65,7 +64,6 @@ class _Machine:
         self._nfa = nfa
         self._finals = finals
         self._ordered = ordered
-        self._work = 0
         self._close = cache(self._closure)
         guards = dict.fromkeys(guard for skips in nfa.skips for guard, _ in skips)
         self._behinds = [guard for guard in guards if isinstance(guard, Behind)]
@@ -94,6 +92,7 @@ class _Machine:
                 for index in self._classes_in[read[0]]:
                     if (left := self._pay(debts, index) if debts else debts) is not None:
                         targets[index].append((read[1], left))
+        limits.spend(sum(map(len, targets.values())) // 4)
         return [(index, self._close(tuple(to), self._later(subset.past, index))) for index, to in targets.items()]
 
     def winner(self, subset: _Subset) -> int | None:
@@ -102,10 +101,6 @@ class _Machine:
             if state in self._finals and all(at in helper.finals for helper, at in debts):
                 return state
         return None
-
-    def spend(self, steps: int) -> None:
-        self._work += steps
-        limits.DFA_WORK.check(self._work)
 
     def _step(self, helper: Dfa, state: int | None, index: int) -> int | None:
         return None if state is None else helper.moves[state].get(self._their_class.get((helper, index), -1))
@@ -144,7 +139,7 @@ class _Machine:
             for guard, target in reversed(skips[state]):
                 if (owed := debts if guard is None else self._pass(guard, debts, past)) is not None:
                     pending.append((target, owed))
-        self.spend(len(seen))
+        limits.spend(len(seen))
         if not self._ordered:
             kept.sort(key=lambda thread: (thread[0], hash(thread[1])))
         return _Subset(tuple(kept), past)

@@ -3,9 +3,10 @@
 One lexeme for each character would be right too, but would put the parser to work at every byte of every token.
 """
 
-from contextlib import suppress
+from contextlib import nullcontext
 from itertools import groupby
 
+from compiler_service import limits
 from compiler_service.automata.spelling import as_utf8
 from compiler_service.cfg import gbnf_reader
 from compiler_service.cfg.gbnf_reader import Node
@@ -35,18 +36,21 @@ class _Lowering:
         self._regexes: dict[Node, str | None] = {}
         self._calls: dict[str, Call] = {}
         self._unwritten: list[tuple[str, Draft]] = []
+        self._empty_rules: set[str] = set()
         self._attempts = _ATTEMPTS
         self._writing: tuple[Place, str] = (1, 1), "root"
 
     def run(self) -> Snapshot:
         for definition in self._definitions.values():
             self._check_names(definition)
+        self._find_empty_rules()
         self._call("root")
         for name, rule in self._unwritten:
             self._writing = self._definitions[name].place or (1, 1), name
             with located(self._writing[0]):
                 rule.finals.add(self._write(self._definitions[name], rule, START))
-        return self._builder.build()
+        with located(self._definitions["root"].place):
+            return self._builder.build()
 
     def _check_names(self, node: Node) -> None:
         if node.kind == "name" and node.text not in self._definitions:
@@ -88,21 +92,48 @@ class _Lowering:
     def _repetition(self, node: Node) -> Call:
         rule = self._builder.rule()
         rule.least, rule.most = node.times
+        if self._can_be_empty(node.parts[0]):
+            rule.least = 0
+            if rule.most < UNBOUNDED:  # The parser follows every count that empty repetitions can reach.
+                limits.EMPTY_REPEATS.check(rule.most)
         rule.finals.add(START)
         rule.edge(self._write(node.parts[0], rule, rule.edge(START, None, ticks=True)), None, START)
         return rule.call
+
+    def _can_be_empty(self, node: Node) -> bool:
+        limits.spend(1)
+        match node.kind:
+            case "name":
+                return node.text in self._empty_rules
+            case "regex" | "token":
+                return not node.text
+            case "choice":
+                return any(map(self._can_be_empty, node.parts))
+        return not node.times[0] or all(map(self._can_be_empty, node.parts))
+
+    def _find_empty_rules(self) -> None:
+        before = -1
+        while len(self._empty_rules) > before:
+            before = len(self._empty_rules)
+            for name in reversed(self._definitions):  # Rules tend to be defined after their first use.
+                if name not in self._empty_rules and self._can_be_empty(self._definitions[name]):
+                    self._empty_rules.add(name)
 
     def _lexeme(self, nodes: list[Node]) -> Symbol:
         regexes = [self._regex(node) for node in nodes]
         is_atom = len(nodes) == 1 and nodes[0].kind == "regex"
         if None in regexes or not (self._attempts or is_atom):
             return None
-        with suppress(*[GrammarError] * (not is_atom)):
-            lexeme = self._builder.lexeme(as_utf8(regex_dfa("".join(map(str, regexes)))))
-            advise_if_wide(self._builder.findings, *self._writing, lexeme)
-            return lexeme
-        self._attempts -= 1
-        return None
+        try:
+            with nullcontext() if is_atom else limits.budget(limits.INLINING_WORK):
+                lexeme = self._builder.lexeme(as_utf8(regex_dfa("".join(map(str, regexes)))))
+        except GrammarError:
+            if is_atom:
+                raise
+            self._attempts -= 1
+            return None
+        advise_if_wide(self._builder.findings, *self._writing, lexeme)
+        return lexeme
 
     def _regex(self, node: Node, depth: int = 0) -> str | None:
         """None if the node recurses, holds a token, or is too large."""

@@ -9,7 +9,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
 from compiler_service import limits
 from compiler_service.automata import charset
-from compiler_service.errors import GrammarError, Place
+from compiler_service.errors import GrammarError, Place, located
 from compiler_service.regex.classes import as_class_text
 from shared.bounds import UNBOUNDED
 
@@ -86,7 +86,8 @@ class _ToNodes(Transformer[Token, Any]):
         least, most = _REPEATS.get(operator, (numbers[0], numbers[-1]))
         if least > most:
             raise GrammarError(f"the repetition {operator} is backwards", _place(operator))
-        limits.GRAMMAR_DEPTH.check(part.depth)
+        with located(_place(operator)):
+            limits.GRAMMAR_DEPTH.check(part.depth)
         return Node("repeat", parts=(part,), times=(least, most), depth=part.depth + 1)
 
     def text(self, token: Token) -> Node:

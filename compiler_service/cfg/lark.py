@@ -6,9 +6,9 @@ terminal therefore becomes lexemes with limits on what may follow them. Prioriti
 
 from compiler_service.automata.spelling import as_utf8
 from compiler_service.cfg import lark_loader
-from compiler_service.errors import located
+from compiler_service.errors import GrammarError, located
 from compiler_service.regex.lower import terminal_dfas
-from compiler_service.report import advise_if_wide
+from compiler_service.report import advise_if_wide, is_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START, Draft
 from shared.grammar import Lexeme
@@ -41,13 +41,16 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
                         skip_ignored(rule, target)
                 node = onward[node, symbol]
             rule.finals.add(node)
-    return builder.build()
+    with located(lark_loader.place_of(source, "start")):
+        return builder.build()
 
 
 def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme]:
-    place = lark_loader.place_of(source, name, regex)
-    with located(place):
+    """Finding a terminal's place means searching the source, so it is done only when there is something to say."""
+    try:
         lexemes = [builder.lexeme(as_utf8(texts), followed_by=rest) for texts, rest in terminal_dfas(regex)]
-    for lexeme in lexemes:
-        advise_if_wide(builder.findings, place or (1, 1), name, lexeme)
+    except GrammarError as error:
+        raise GrammarError(error.reason, lark_loader.place_of(source, name, regex)) from None
+    if wide := next(filter(is_wide, lexemes), None):
+        advise_if_wide(builder.findings, lark_loader.place_of(source, name, regex) or (1, 1), name, wide)
     return lexemes

@@ -1,17 +1,14 @@
 """Reads a Lark grammar with Lark's own loader, which is kept from the file system and from runaway expansion."""
 
 import re
-from collections.abc import Callable
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
-from lark import Tree
-from lark.exceptions import LarkError, VisitError
-from lark.load_grammar import PackageResource, load_grammar, stdlib_loader
+from lark.exceptions import VisitError
+from lark.load_grammar import PackageResource, _parse_grammar, load_grammar, stdlib_loader
 
 from compiler_service import limits
-from compiler_service.automata.graph import reachable
+from compiler_service.cfg.lark_size import check_rules, check_terminals
 from compiler_service.errors import GrammarError, Place
 
 _POSITION = re.compile(r"line (\d+),? col(?:umn)? (\d+)")
@@ -29,14 +26,16 @@ def load(source: str) -> Bnf:
     if gbnf := re.search(r"^[\w-]+[ \t]*::=", source, re.MULTILINE):
         raise GrammarError("'::=' is GBNF, not Lark", position(source, gbnf.end() - 3))
     try:
+        check_terminals(_parse_grammar(source, "<string>"))  # type: ignore[no-untyped-call]
         grammar, _ = load_grammar(source, "<string>", [partial(_bundled, source)], False)  # type: ignore[no-untyped-call]
-        _check_expansion(source, grammar)
+        _refuse_declared(source, grammar)
+        check_rules(grammar.rule_defs)
         terminals, rules, ignored = grammar.compile(["start"], set())
     except VisitError as error:
         raise _translated(source, error.orig_exc) from None
-    except GrammarError:
+    except (GrammarError, MemoryError):
         raise
-    except (LarkError, AssertionError, re.error, ValueError, OverflowError, KeyError) as error:
+    except Exception as error:  # On a broken grammar, Lark's loader raises errors of nearly every type.
         raise _translated(source, error) from None
     alternatives: dict[str, list[list[str]]] = {"start": []}
     for rule in rules:
@@ -76,58 +75,16 @@ def _bundled(source: str, base: Any, path: str) -> tuple[PackageResource, str]:
 
 def _translated(source: str, error: BaseException) -> GrammarError:
     if isinstance(error, RecursionError):
-        return GrammarError("the grammar is past the limit on nesting")
+        return limits.GRAMMAR_DEPTH.error()
     message = str(error).strip().partition("\n")[0] or "the grammar is broken"
     if found := _POSITION.search(message):
         return GrammarError(message[: found.start()].removesuffix("at ").rstrip(", "), (int(found[1]), int(found[2])))
-    named = re.search(r"'([\w.]+)'", message)
+    named = re.search(r"'([\w.]+)'", message) or re.search(r"(?:rule |terminal |: |\()([\w.]+)", message)
     return GrammarError(message, place_of(source, named[1]) if named else None)
 
 
-def _check_expansion(source: str, grammar: Any) -> None:
-    """Lark writes every option and reference out in full, so a few lines can ask for more than any memory."""
+def _refuse_declared(source: str, grammar: Any) -> None:
     for name, (tree, _) in grammar.term_defs:
         if tree is None:
-            raise GrammarError(
-                f"%declare {name} gives a terminal no text, so it cannot be generated", place_of(source, name)
-            )
-    sizes = [_fold(tree, lambda _, sizes: 1 + sum(sizes)) for _, (tree, _) in grammar.term_defs]
-    counts = [_fold(tree, _alternatives) for _, _, tree, _ in grammar.rule_defs]
-    limits.EXPANSIONS.check(max(sum(sizes) // 8, sum(counts)))
-    templates = [(name, tree) for name, parameters, tree, _ in grammar.rule_defs if parameters]
-    number = {name: index for index, (name, _) in enumerate(templates)}
-    uses = [(index, use) for index, (_, tree) in enumerate(templates) for use in tree.find_data("template_usage")]
-    links = [(index, number.get(use.children[0].name, index)) for index, use in uses]
-    for (index, use), (_, used) in zip(uses, links, strict=True):
-        if len(list(use.find_data("template_usage"))) > 1 and index in reachable([used], links):
-            raise GrammarError(
-                f"the template '{templates[index][0]}' expands without end", place_of(source, templates[index][0])
-            )
-
-
-def _fold(root: Tree[Any], combine: Callable[[Tree[Any], list[int]], int]) -> int:
-    """A value for a tree from those of its children. Shared subtrees are visited once."""
-    done: dict[int, int] = {}
-
-    def value(tree: Any, depth: int) -> int:
-        if isinstance(tree, Tree) and id(tree) not in done:
-            limits.GRAMMAR_DEPTH.check(depth // 3)  # Lark has three nodes for each pair of brackets.
-            done[id(tree)] = combine(tree, [value(child, depth + 1) for child in tree.children])
-        return done.get(id(tree), 1)
-
-    return value(root, 0)
-
-
-def _alternatives(tree: Tree[Any], counts: list[int]) -> int:
-    if tree.data == "expansions":
-        return sum(counts)
-    if tree.data == "maybe":
-        return counts[0] + 1
-    if tree.data != "expr":
-        return prod(counts)
-    operator, *bounds = tree.children[1:]
-    limits.EXPANSIONS.check(counts[0])
-    if operator != "~":
-        return {"?": counts[0] + 1, "+": 1, "*": 2}[str(operator)]
-    least, most = int(str(bounds[0])), int(str(bounds[-1]))
-    return 1 if most >= 50 else sum(counts[0] ** times for times in range(max(least, 0), most + 1))  # Lark's threshold.
+            reason = f"%declare {name} gives a terminal no text, so it cannot be generated"
+            raise GrammarError(reason, place_of(source, name))

@@ -33,7 +33,7 @@ def write_array(values: Values, shape: Array, rule: Draft) -> None:
     opened = rule.edge(START, notation.open_array)
     rule.edge(opened, None, befores[0])
     for number, ((_, counts), row) in enumerate(zip(tallies, rows, strict=True)):
-        if all(one.count.holds(count) for one, count in zip(shape.contains, counts, strict=True)):
+        if all(one.times.holds(count) for one, count in zip(shape.contains, counts, strict=True)):
             rule.edge(afters[number], notation.close_array, end)
             if not number:
                 rule.edge(opened, notation.close_empty_array, end)
@@ -72,14 +72,14 @@ class _Unique:
 
     def check(self, shape: Array) -> None:
         """Refuse where an early item could use up what a later one needs."""
-        needed = max(shape.count.least, sum(one.count.least for one in shape.contains))
+        needed = max(shape.count.least, sum(one.times.least for one in shape.contains))
         if needed < 2 or not (shape.prefix or shape.contains):
             return
         kinds = [*shape.prefix[:needed], *[shape.rest] * (needed > len(shape.prefix))]
         kinds += [
             both(kind, part) for kind in kinds for one in shape.contains for part in (one.value, (Not(one.value),))
         ]
-        if [one.count for one in shape.contains] == [Size(1)] and not shape.prefix:
+        if [one.times for one in shape.contains] == [Size(1)] and not shape.prefix:
             kinds = [shape.rest]  # The one item that is needed is counted as soon as it comes.
         for formulas in kinds:
             lexemes = [symbol for symbol, _ in self.choices(formulas) if isinstance(symbol, Lexeme)]
@@ -92,7 +92,9 @@ class _Unique:
         constants = [shape for shape in shapes if isinstance(shape, Constant)]
         if scalars := [one.value for one in constants if not isinstance(one.value, dict | list)]:
             yield values.notation.distinct_constants(scalars), 0
-        yield from ((values.notation.distinct_scalar(one), 0) for one in shapes if isinstance(one, Number | String))
+        for scalar in (shape for shape in shapes if isinstance(shape, Number | String)):
+            values.check_digits(scalar, one_spelling=True)
+            yield values.notation.distinct_scalar(scalar), 0
         for kind, value_type in ((Object, dict), (Array, list)):
             fixed = [one for one in constants if isinstance(one.value, value_type)]
             if any(isinstance(shape, kind) for shape in shapes):

@@ -79,7 +79,7 @@ def _not_array(shape: Array) -> Iterator[Array]:
     if shape.rest:
         yield Array(Size(len(shape.prefix) + 1), contains=(Contains((Not(shape.rest),), Size(1), len(shape.prefix)),))
     for contains in shape.contains:
-        yield from (Array(contains=(contains._replace(count=count),)) for count in _outside(contains.count))
+        yield from (Array(contains=(contains._replace(times=times),)) for times in _outside(contains.times))
     if shape.unique:
         yield Array(Size(2), repeats=True)
 

@@ -45,6 +45,7 @@ def _write_value(values: Values, formulas: AllOf, rule: Draft, containers: dict[
         values.builder.findings.advise(values.place, "any value is allowed: give it a type")
     for shape in shapes:
         if isinstance(shape, Number | String):
+            values.check_digits(shape)
             rule.path(START, *values.notation.scalar(shape), to=end)
             if isinstance(shape, String) and not shape.languages and shape.length.most == UNBOUNDED:
                 values.advise("the string is free text of any length: set maxLength, or use an enum, pattern or format")

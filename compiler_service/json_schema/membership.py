@@ -4,6 +4,7 @@ Patterns and formats have doubtful cases. Each question is therefore asked in on
 certainly fits, or, if `loose`, whether it may. A negation swaps the two.
 """
 
+import re
 from fractions import Fraction
 from typing import Any
 
@@ -29,6 +30,8 @@ from compiler_service.json_schema.shapes import (
     identity,
 )
 from compiler_service.json_schema.strings import language_dfa
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Membership:
@@ -58,10 +61,12 @@ class Membership:
         """The value is of the shape's type."""
         match shape:
             case Number():
-                return _admits_number(shape, value)
+                # In draft 4, 1.0 is no integer.
+                return _admits_number(shape, value) and (loose or not shape.integer or isinstance(value, int))
             case String(length, languages, other_than):
                 matches = (language_dfa(one, loose == one.holds).matches(value) == one.holds for one in languages)
-                return length.holds(len(value)) and value not in other_than and all(matches)
+                is_doubtful = bool(languages and _SURROGATE.search(value))  # No automaton reads a lone surrogate.
+                return length.holds(len(value)) and value not in other_than and (loose if is_doubtful else all(matches))
             case Array():
                 return self._admits_array(shape, value, loose)
             case Object():

@@ -38,7 +38,7 @@ class Notation:
 
     def scalar(self, shape: Number | String) -> list[Lexeme]:
         if isinstance(shape, Number):
-            texts, longest = numbers(shape)
+            texts, longest = numbers(shape, one_spelling=False)
             return [self._builder.lexeme(as_utf8(texts), most=longest)]
         inside = as_json_string(string_dfa(shape, loose=False))
         return [

@@ -21,12 +21,12 @@ _ALPHABET = "0123456789.-+eE"
 class Numbers(NamedTuple):
     dfa: Dfa
     longest: int = (
-        UNBOUNDED  # In characters. Where there are remainders to track, counting digits too would multiply states.
+        UNBOUNDED  # In characters. Beside remainders, counting digits in the automaton would multiply states.
     )
 
 
 @lru_cache(maxsize=512)
-def numbers(shape: Number, *, one_spelling: bool = False) -> Numbers:
+def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
     floors = {sign: floor for sign, floor in ((1, shape.floor), (-1, shape.negated_floor)) if floor != NO_FLOOR}
     if not shape.integer:
         floors = {sign: _safe_for_floats(floor) for sign, floor in floors.items()}
@@ -42,7 +42,8 @@ def numbers(shape: Number, *, one_spelling: bool = False) -> Numbers:
         texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
         # A float reader must not round a number onto one that is excluded, or onto its neighbour in an array.
         rounds_badly = not shape.integer and (shape.no_multiple_of or one_spelling)
-        return Numbers(texts, _FLOAT_DIGITS if rounds_badly else max(DIGITS + 1, min(needed, 2 * DIGITS)))
+        longest = _FLOAT_DIGITS if rounds_badly else max(DIGITS + 1, min(needed, 2 * DIGITS))
+        return Numbers(texts, longest if rounds_badly else max(longest, texts.shortest))
     for digits in (DIGITS, max(DIGITS, needed)):  # The bounds may leave only numbers that are longer than usual.
         source = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
         if not shape.integer:
@@ -80,7 +81,7 @@ def _scientific(shape: Number) -> Dfa:
 
 @lru_cache(maxsize=512)
 def _multiples(divisor: Decimal) -> Dfa:
-    """Among well-formed numbers with no exponent. Zeros at the end are counted apart, so a power of ten costs little."""
+    """Among well-formed numbers with no exponent. Final zeros are counted apart, so a power of ten costs little."""
     whole, _, fraction = format(divisor, "f").partition(".")
     limits.NUMBER_DIGITS.check(len(whole) + len(fraction))
     places, digits = len(fraction.rstrip("0")), whole + fraction.rstrip("0")

@@ -52,6 +52,8 @@ class _Writer:
             rule.required.add(len(shape.names) + 1)
         if self._takes_other_keys():
             self._others(before, after)
+        elif shape.some or shape.count.least > len(shape.names):
+            self._values.warn("the object needs keys that the schema never names, and extra_keys is 'declared'")
 
     def _in_order(self, before: int) -> int:
         """Returns the node that comes before the first undeclared key."""

@@ -1,7 +1,7 @@
 """Reads a schema as a formula. Every combinator becomes intersection, union and complement, and nothing is solved."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from compiler_service import limits
 from compiler_service.errors import GrammarError, located
@@ -33,6 +33,7 @@ class Reader:
         self._findings = findings
         self._formulas: dict[Schema, Formula] = {}
         self._ways_of: dict[Formula, Ways] = {}
+        self._one_of_depths: dict[Formula, int] = {}
         self._reading: list[Schema] = []
 
     def formula(self, schema: Schema) -> Formula:
@@ -76,10 +77,7 @@ class Reader:
             case "anyOf":
                 yield Either(self._branches(keywords, keyword))
             case "oneOf":
-                branches = self._branches(keywords, keyword)
-                others = (Either(branches[:index] + branches[index + 1 :]) for index in range(len(branches)))
-                alone = (Every((branch, Not((rest,)))) for branch, rest in zip(branches, others, strict=True))
-                yield Either(tuple(alone), exclusive=True)
+                yield self._exactly_one(self._branches(keywords, keyword))
             case "not":
                 yield Not((self.formula(schema.child(keyword)),))
             case "if":
@@ -88,6 +86,23 @@ class Reader:
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 for name in keywords.get(keyword, dict):
                     yield self._dependency(keywords, keyword, name)
+
+    def _exactly_one(self, branches: AllOf) -> Formula:
+        depth = 1 + max(map(self._one_of_depth, branches))
+        limits.ONE_OF_DEPTH.check(
+            depth
+        )  # A branch is solved both as it is and negated, so each level doubles the work.
+        alone = (
+            Every((branch, Not((Either(rest),)))) for branch, rest in zip(branches, _rivals(branches), strict=True)
+        )
+        result = Either(tuple(alone), exclusive=True)
+        self._one_of_depths[result] = depth
+        return result
+
+    def _one_of_depth(self, formula: Formula) -> int:
+        if isinstance(formula, Every | Either | Not) and formula not in self._one_of_depths:
+            self._one_of_depths[formula] = max(map(self._one_of_depth, formula.parts), default=0)
+        return self._one_of_depths.get(formula, 0)
 
     def _optional(self, keywords: Keywords, keyword: str) -> AllOf:
         return (self.formula(keywords.schema.child(keyword)),) if keyword in keywords.values else ()
@@ -145,6 +160,27 @@ class Reader:
 
     def _if_it_holds(self, formula: Formula) -> Iterator[tuple[Evaluated, Formula]]:
         return ((done, Every((formula, condition))) for done, condition in self._ways(formula).items())
+
+
+def _rivals(branches: AllOf) -> Iterator[AllOf]:
+    """For each branch, the others that could share a value with it. So a long list of constants costs no pairs."""
+    lists = [_listed_values(branch) for branch in branches]
+    unlisted, holders = {index for index, values in enumerate(lists) if values is None}, defaultdict(list)
+    for index, values in enumerate(lists):
+        for value in values or ():
+            holders[value].append(index)
+    pairs = 0
+    for index, values in enumerate(lists):
+        others = range(len(branches)) if values is None else sorted(unlisted.union(*map(holders.__getitem__, values)))
+        pairs += len(others)
+        limits.MERGES.check(pairs)
+        yield tuple(branches[other] for other in others if other != index)
+
+
+def _listed_values(formula: Formula) -> Collection[Hashable] | None:
+    """The identities of all the values that could fit, if the schema itself lists them."""
+    parts = formula.parts if isinstance(formula, Every) else ()
+    return next((part.constants for part in parts if isinstance(part, Leaf) and not part.typed), None)
 
 
 def _joined(ours: Ways, theirs: Ways) -> Ways:

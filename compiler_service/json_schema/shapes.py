@@ -50,7 +50,7 @@ class Contains(NamedTuple):
     """How many of the items from `start` on fit `value`."""
 
     value: "AllOf"
-    count: Size
+    times: Size
     start: int = 0
 
 

@@ -163,16 +163,13 @@ class Solver:
         return (kept for constant in constants for kept in self._checked(constant, own))
 
     def _checked(self, constant: Constant, formulas: AllOf) -> Shapes:
-        value = constant.value
-        if not self._membership.fits(formulas, value, loose=False):
-            self._losses += self._membership.fits(formulas, value, loose=True)
+        value, leaf = constant.value, formulas[0]
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        if is_whole_float and isinstance(leaf, Leaf) and leaf.typed.get(Number, Number()).integer:
+            constant = Constant(int(exact(value)))
+        if not self._membership.fits(formulas, constant.value, loose=False):
+            self._losses += self._membership.fits(formulas, constant.value, loose=True)
             return ()
-        if (
-            isinstance(value, float)
-            and isinstance(leaf := formulas[0], Leaf)
-            and leaf.typed.get(Number, Number()).integer
-        ):
-            return (Constant(int(exact(value))),)
         return (constant,)
 
     def _bounded(self, before: Shapes, after: Shapes) -> Shapes:

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+from compiler_service import limits
 from compiler_service.automata import dfa
 from compiler_service.automata.dfa import ANY_TEXT, NO_TEXT, Dfa
 from compiler_service.json_schema.document import Schema
@@ -30,6 +31,7 @@ def keys_dfa(reader: Reader, formulas: AllOf, loose: bool) -> Dfa:
 
 
 def _formula_dfa(reader: Reader, formula: Formula, loose: bool) -> Dfa:
+    limits.spend(4)  # References can share a part so often that merely visiting it is too much.
     match formula:
         case Schema():
             return _formula_dfa(reader, reader.formula(formula), loose)
@@ -41,7 +43,11 @@ def _formula_dfa(reader: Reader, formula: Formula, loose: bool) -> Dfa:
             return dfa.difference(ANY_TEXT, keys_dfa(reader, parts, not loose))
         case Leaf() if shape := formula.typed.get(String):
             least, most = shape.length
-            lengths = ANY_TEXT if shape.length == ANY_SIZE else dfa.of_length(least, most if most < UNBOUNDED else None)
+            if limits.KEY_LENGTH < most < UNBOUNDED:
+                most = UNBOUNDED if loose else max(least, limits.KEY_LENGTH)
+            lengths = (
+                ANY_TEXT if (least, most) == ANY_SIZE else dfa.of_length(least, most if most < UNBOUNDED else None)
+            )
             return dfa.intersection(string_dfa(shape, loose), lengths)
         case Leaf():
             return dfa.one_of(frozenset(value for value in formula.constants if isinstance(value, str)))

@@ -5,8 +5,9 @@ from collections import deque
 from compiler_service.json_schema.document import Schema
 from compiler_service.json_schema.membership import Membership
 from compiler_service.json_schema.notation import Notation
+from compiler_service.json_schema.numbers import numbers
 from compiler_service.json_schema.reader import Reader
-from compiler_service.json_schema.shapes import AllOf, Formula, Not
+from compiler_service.json_schema.shapes import AllOf, Formula, Not, Number, String
 from compiler_service.json_schema.solver import Shapes, Solver
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import Draft
@@ -41,6 +42,12 @@ class Values:
         if not is_exact:
             self.warn("the combinators here cannot be enforced exactly, so some valid values are never generated")
         return shapes
+
+    def check_digits(self, shape: Number | String, *, one_spelling: bool = False) -> None:
+        if isinstance(shape, Number):
+            texts, longest = numbers(shape, one_spelling=one_spelling)
+            if texts.shortest > longest:
+                self.warn("these numbers have more digits than a float tells apart, so they are never generated")
 
     def warn(self, message: str) -> None:
         self.builder.findings.warn(self.place, message)

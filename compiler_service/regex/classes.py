@@ -9,6 +9,7 @@ from typing import Any
 
 import regex
 
+from compiler_service import limits
 from compiler_service.automata import charset
 from compiler_service.automata.charset import CharSet
 from compiler_service.errors import GrammarError
@@ -54,6 +55,8 @@ def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Dialect, *, n
     if flags & re.IGNORECASE and listed:
         same = re.findall(f"[{as_class_text(listed)}]", _cased_characters(), flags & (re.IGNORECASE | re.ASCII))
         listed += charset.of("".join(same))
+        limits.spend(100)
+    limits.spend(len(named))
     chars = charset.union(listed + named)
     return charset.complement(chars) if negated else chars
 

@@ -2,6 +2,7 @@
 
 import re
 
+from compiler_service import limits
 from compiler_service.automata import charset
 from compiler_service.regex import classes
 
@@ -16,7 +17,7 @@ _ESCAPE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _PIECE = re.compile(
-    rf"(?P<escape>{_ESCAPE.pattern}) | \[(?P<negated>\^?)(?P<members>(?:\\.|[^\]\\])*)\] | \(\?<[\w$]+>",
+    rf"(?P<escape>{_ESCAPE.pattern}) | \[(?P<negated>\^?)(?P<members>(?:\\.|[^\]\\])*)(?P<closed>\])? | \(\?<[\w$]+>",
     re.VERBOSE | re.DOTALL,
 )
 # Beside a class such as \w, a dash is itself and makes no range.
@@ -32,6 +33,8 @@ def _piece(piece: re.Match[str]) -> str:
         return f"[{_escape(piece)}]" if piece["sign"] else _escape(piece)
     if piece["members"] is None:
         return "(?:"
+    if not piece["closed"]:  # Matching it anyway saves a scan to the end from every later bracket.
+        return piece[0]
     if not piece["members"]:
         return f"[{'' if piece['negated'] else '^'}{classes.as_class_text(charset.EVERYTHING)}]"
     return f"[{piece['negated']}{_ESCAPE.sub(_escape, _MEMBER.sub(_member, piece['members']))}]"
@@ -45,6 +48,7 @@ def _member(member: re.Match[str]) -> str:
 def _escape(escape: re.Match[str]) -> str:
     if escape["sign"]:
         chars = classes.unicode_property(escape["property"] or escape["letter"])
+        limits.spend(10 * len(chars))  # Each range is written out here, and then parsed.
         return classes.as_class_text(chars if escape["sign"] == "p" else charset.complement(chars))
     if escape["point"]:
         return rf"\U{int(escape['point'], 16):08x}"

@@ -3,7 +3,7 @@
 import re
 import warnings
 from functools import cache, lru_cache
-from re import _parser  # type: ignore[attr-defined]
+from re import _parser
 from typing import Any, NoReturn
 
 from compiler_service.automata import charset, dfa
@@ -20,6 +20,7 @@ _BOUNDARIES = {
     "AT_BOUNDARY": r"(?<=\w)(?!\w)|(?<!\w)(?=\w)",
     "AT_NON_BOUNDARY": r"(?<=\w)(?=\w)|(?<!\w)(?!\w)(?:(?<=[\s\S])|(?=[\s\S]))",
 }
+_ECMA_NON_BOUNDARY = r"(?<=\w)(?=\w)|(?<!\w)(?!\w)"  # Unlike Python's, it matches in the empty text.
 _LINE_ANCHORS = {"AT_BEGINNING": r"\A|(?<=\n)", "AT_END": r"\Z|(?=\n)"}
 _UNENFORCED = {
     "ATOMIC_GROUP": "an atomic group",
@@ -32,7 +33,7 @@ _UNENFORCED = {
 @lru_cache(maxsize=512)
 def regex_dfa(source: str) -> Dfa:
     """The texts that `re.fullmatch(source, text)` accepts."""
-    tree, lowering = _parse(source), _Lowering(Dialect.PYTHON)
+    tree, lowering = _parse(source, stands_alone=True), _Lowering(Dialect.PYTHON)
     return any_match(lowering.nfa, lowering.sequence(tree, 0, tree.state.flags))
 
 
@@ -54,11 +55,13 @@ def terminal_dfas(source: str) -> list[tuple[Dfa, Dfa]]:
     return first_match(lowering.nfa, lowering.sequence(tree, 0, tree.state.flags))
 
 
-def _parse(source: str, *, with_position: bool = True) -> Any:
+def _parse(source: str, *, with_position: bool = True, stands_alone: bool = False) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(source)
     except re.error as error:
+        if stands_alone and error.pos is not None:
+            raise GrammarError(f"the regex is broken: {error.msg}", (error.lineno, error.colno)) from None
         raise GrammarError(f"the regex is broken: {error if with_position else error.msg}") from None
     except (OverflowError, ValueError) as error:
         raise GrammarError(f"the regex is broken: {error}") from None
@@ -104,6 +107,8 @@ class _Lowering:
         if op == "SUBPATTERN":
             _, added, removed, body = value
             return self.sequence(body, start, ((flags & ~re.ASCII if added & re.UNICODE else flags) | added) & ~removed)
+        if op == "AT" and str(value) == "AT_NON_BOUNDARY" and self._dialect is Dialect.EITHER:
+            return self.sequence(_parse_once(_ECMA_NON_BOUNDARY), start, flags)
         if op == "AT" and (same := (_BOUNDARIES | (_LINE_ANCHORS if flags & re.MULTILINE else {})).get(str(value))):
             return self.sequence(_parse_once(same), start, flags)
         end = self.nfa.state()

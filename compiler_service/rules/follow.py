@@ -16,6 +16,7 @@ from compiler_service import limits
 from compiler_service.automata.graph import explore, reachable
 from compiler_service.rules.counting import length_bounds
 from compiler_service.rules.draft import START, Draft
+from compiler_service.rules.neighbours import next_bytes
 from shared.automaton import ACCEPTS, DEAD, Automaton
 from shared.grammar import Call, Edge, Lexeme, Special, Symbol
 
@@ -33,7 +34,10 @@ _NONE: Watchers = frozenset()
 
 
 def enforce_follow_limits(drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> list[Draft]:
-    return _Splitter(drafts, follow_limits).run()
+    """Each limit multiplies the rules, so those that nothing in the grammar could break are dropped first."""
+    following = next_bytes(drafts)
+    needed = {lexeme: one for lexeme, one in follow_limits.items() if _may_object(one, following.get(lexeme, 0))}
+    return _Splitter(drafts, needed).run() if needed else drafts
 
 
 class _Splitter:
@@ -109,6 +113,7 @@ class _Splitter:
 
         def moves(point: tuple[int, Watchers]) -> Iterator[tuple[tuple[int, int], tuple[int, Watchers]]]:
             for low, high, target in automaton.arcs(point[0]):
+                limits.spend((high - low + 1) * len(point[1]))
                 for after, run in groupby(range(low, high + 1), lambda byte: _watch(point[1], byte)):
                     if after is not None:
                         run_bytes = list(run)
@@ -134,6 +139,11 @@ def _watch(watchers: Watchers, byte: int) -> Watchers | None:
     if any(watcher.state == DEAD for watcher in moved):
         return None
     return frozenset(watcher for watcher in moved if watcher.state != watcher.certain)
+
+
+def _may_object(watcher: Watcher, following: int) -> bool:
+    watchers, possible = frozenset({watcher}), (byte for byte in range(256) if following >> byte & 1)
+    return not _may_end(watchers) or any(_watch(watchers, byte) != _NONE for byte in possible)
 
 
 def _may_end(watchers: Watchers) -> bool:

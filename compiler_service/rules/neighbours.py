@@ -1,0 +1,39 @@
+"""Which bytes can come right after each lexeme. Calls are not paired with their returns, so it may name too many."""
+
+from collections import defaultdict
+from functools import reduce
+from operator import or_
+
+from compiler_service.rules.draft import START, Draft
+from shared.grammar import Call, Lexeme
+
+Point = tuple[int, int]  # A rule and one of its nodes.
+
+_END = -1  # A node of its own for the end of a rule.
+
+
+def next_bytes(drafts: list[Draft]) -> dict[Lexeme, int]:
+    """Each set of bytes is the bits of an integer."""
+    ahead: dict[Point, int] = defaultdict(int)
+    sources: dict[Point, list[Point]] = defaultdict(list)  # The points that reach one without reading.
+    ends: dict[Lexeme, list[Point]] = defaultdict(list)
+    for index, draft in enumerate(drafts):
+        sources[index, _END] += [(index, node) for node in draft.finals]
+        for node, edges in enumerate(draft.edges):
+            for symbol, target, *_ in edges:
+                if symbol is None:
+                    sources[index, target].append((index, node))
+                elif isinstance(symbol, Call):
+                    sources[symbol.rule, START].append((index, node))
+                    sources[index, target].append((symbol.rule, _END))
+                elif isinstance(symbol, Lexeme):
+                    ahead[index, node] |= sum((2 << high) - (1 << low) for low, high, _ in symbol.automaton.arcs(0))
+                    ends[symbol].append((index, target))
+    pending = list(ahead)
+    while pending:
+        point = pending.pop()
+        for source in sources[point]:
+            if ahead[point] & ~ahead[source]:
+                ahead[source] |= ahead[point]
+                pending.append(source)
+    return {lexeme: reduce(or_, map(ahead.__getitem__, points)) for lexeme, points in ends.items()}
