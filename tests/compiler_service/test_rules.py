@@ -30,7 +30,7 @@ def lower(productions):
     builder = Builder()
     rules = {name: builder.rule() for name in productions}
     symbols = {name: rule.call for name, rule in rules.items()} | {
-        name: builder.lexeme(automaton(source), not_before=limit and automaton(limit))
+        name: builder.lexeme(automaton(source), followed_by=limit and regex_dfa(f"(?s)(?!{limit}).*"))
         for name, (source, limit) in TERMINALS.items()
     }
     for name, alternatives in productions.items():
