@@ -1,6 +1,6 @@
 """Writes the rule for an array. A node knows the position within the tuple, and how many items each `contains` has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 from compiler_service import limits
@@ -22,12 +22,12 @@ def write_array(values: Values, shape: Array, rule: Draft) -> None:
         values.warn("arrays that are valid only because an item repeats are never generated")
         return
     notation, unique = values.notation, _Unique(values) if shape.unique and shape.count.most > 1 else None
-    if unique:
-        unique.check(shape)
     if shape.count.most == UNBOUNDED and not values.solver.is_empty(shape.rest):
         values.advise("the array can grow without limit: set maxItems")
     rule.least, rule.most = shape.count
     tallies, rows = explore((0, (0,) * len(shape.contains)), lambda tally: _items(shape, tally), limits.ARRAY_STATES)
+    if unique:
+        unique.check(shape, ((tally[0], item) for tally, row in zip(tallies, rows, strict=True) for item, _ in row))
     end, befores = rule.node(final=True), [rule.node() for _ in tallies]
     afters = [rule.node() for _ in tallies]
     opened = rule.edge(START, notation.open_array)
@@ -55,11 +55,16 @@ def _items(shape: Array, tally: Tally) -> Iterator[tuple[AllOf, Tally]]:
             # With no upper limit, an item that fits need not be counted, unless that would use it up.
             passing: AllOf = (Not(value),) if is_capped or shape.unique else ()
             options.append([(passing, count), *[(value, count + 1)] * (count < size.most)])
-    last = max((len(shape.prefix), *(one.start for one in shape.contains)))
+    last = _last_position(shape)
     for number, chosen in enumerate(product(*options)):
         limits.ARRAY_STATES.check(number)
         formulas = both(shape.item(position), tuple(formula for part, _ in chosen for formula in part))
         yield formulas, (min(position + 1, last), tuple(count for _, count in chosen))
+
+
+def _last_position(shape: Array) -> int:
+    """From here on, all positions are alike."""
+    return max((len(shape.prefix), *(one.start for one in shape.contains)))
 
 
 class _Unique:
@@ -70,21 +75,22 @@ class _Unique:
         self._marks: dict[object, int] = {}
         self._are_fixed: dict[type, bool] = {}
 
-    def check(self, shape: Array) -> None:
-        """Refuse where an early item could use up what a later one needs."""
-        needed = max(shape.count.least, sum(one.times.least for one in shape.contains))
-        if needed < 2 or not (shape.prefix or shape.contains):
-            return
-        kinds = [*shape.prefix[:needed], *[shape.rest] * (needed > len(shape.prefix))]
-        kinds += [
-            both(kind, part) for kind in kinds for one in shape.contains for part in (one.value, (Not(one.value),))
-        ]
-        if [one.times for one in shape.contains] == [Size(1)] and not shape.prefix:
-            kinds = [shape.rest]  # The one item that is needed is counted as soon as it comes.
-        for formulas in kinds:
-            lexemes = [symbol for symbol, _ in self.choices(formulas) if isinstance(symbol, Lexeme)]
-            if not has_texts(tuple(lexemes), needed):
-                raise GrammarError("uniqueItems cannot be enforced where required items have so few possible values")
+    def check(self, shape: Array, kinds: Iterable[tuple[int, AllOf]]) -> None:
+        """Refuse where an early item could use up what a later one needs. `kinds` are the items at each position."""
+        last, contained = _last_position(shape), sum(one.times.least for one in shape.contains)
+        needed = max(shape.count.least, contained and last + contained)
+        if not last and [one.times for one in shape.contains] == [Size(1)]:
+            kinds = [(0, shape.rest)]  # The one item that is needed is counted as soon as it comes.
+        for position, formulas in kinds if last or shape.contains else ():
+            plenty = position + 1 if position < last else needed  # More than can have been used by then.
+            if position < needed and plenty > 1:
+                symbols = [symbol for symbol, _ in self.choices(formulas)]
+                lexemes = tuple(symbol for symbol in symbols if isinstance(symbol, Lexeme))
+                is_possible = len(lexemes) < len(symbols) or has_texts(lexemes, 1)
+                if is_possible and not has_texts(lexemes, plenty):
+                    raise GrammarError(
+                        "uniqueItems cannot be enforced where required items have so few possible values"
+                    )
 
     def choices(self, formulas: AllOf) -> Iterator[Choice]:
         values = self._values

@@ -60,6 +60,11 @@ def test_unique_items_use_up_a_small_range():
     assert_arrays({"items": {"type": "integer", "minimum": 9, "maximum": 11}, "minItems": 2}, arrays)
 
 
+def test_a_tuple_may_have_few_values_where_earlier_items_cannot_use_them_up():
+    schema = {"prefixItems": [{"const": 1}, {"enum": [1, 2]}], "minItems": 2, "maxItems": 2}
+    assert_arrays(schema, [[1, 2]])
+
+
 def test_equal_constants_are_one_item_but_true_is_not_one():
     arrays = [one for size in range(4) for one in permutations((1, True, {"a": 1}), size)]
     assert_arrays({"items": {"enum": [1, 1.0, True, {"a": 1}]}}, arrays)
@@ -77,6 +82,7 @@ def test_unique_free_objects_are_narrowed_to_one_with_a_warning():
         ({"items": {"type": "boolean"}, "minItems": 3}, "unsatisfiable"),
         ({"items": {"type": "object"}, "minItems": 2}, "at most one object"),
         ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "minItems": 2}, "so few possible values"),
+        ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "contains": {"const": 3}}, "so few possible values"),
         ({"prefixItems": [{"const": {}}, {"type": "object"}]}, "fixed and free"),
         ({"items": {"type": "number", "minimum": 1e20}, "minItems": 2}, "more digits than a float"),
     ],
