@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from string import ascii_lowercase
@@ -14,7 +15,7 @@ from shared.cache import Cache
 from shared.closing import Closer
 from shared.estimates import rule_costs
 from shared.grammar import Lexeme
-from shared.parser import Parser
+from shared.parser import AmbiguityError, Parser
 from shared.reach import Reaches, Situation
 from shared.snapshot import Snapshot, WarmMask
 from shared.vocabulary import Vocabulary
@@ -25,6 +26,15 @@ _SEARCH = 1_000  # States to look through for each mask.
 _LONGEST_SHORTEST = 32_768  # Tokens. A grammar whose shortest text is far longer is served only with on_budget: cut.
 
 
+@contextmanager
+def _refusing_ambiguity() -> Iterator[None]:
+    try:
+        yield
+    except AmbiguityError as error:
+        raise GrammarError(f"the grammar is past the limit on ambiguity: {error}") from None
+
+
+@_refusing_ambiguity()
 def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snapshot:
     snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
     parser = Parser(snapshot.rules)
@@ -32,6 +42,7 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
     return replace(snapshot, costs=costs, shortest=closer.tokens(row.threads, row, _LONGEST_SHORTEST))
 
 
+@_refusing_ambiguity()
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
     if missing := snapshot.special_names - vocabulary.named.keys():
