@@ -1,15 +1,14 @@
-"""Runs grammar engines over MaskBench, one after another, and compares each with the first.
+"""Runs grammar engines over MaskBench, and compares each with the first.
 
 A schema passes if it compiles, each valid instance is allowed through end-of-text, and each invalid one is stopped. Its
 instances run twice: cold, just after compiling, and then warm. Each engine has a process of its own, which is replaced
-if it crashes or overruns.
+if it crashes or overruns. They take turns schema by schema, so that a change in the machine's speed meets all alike.
 """
 
 import multiprocessing
 import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -24,7 +23,6 @@ from benchmarks.maskbench import Case, Llama3, cases
 
 OUTCOMES = ("pass", "refused", "allows invalid", "blocks valid", "crash", "time-out")
 _SECONDS = 20  # For one schema and all of its instances.
-_START_SECONDS = 300
 _PRIMER = Case(
     "",
     {"properties": {"a": {"maxLength": 9}, "b": {"uniqueItems": True}}},
@@ -63,33 +61,38 @@ def _follow(start: Callable[[], Step], tokens: list[int], times: list[float]) ->
     return True
 
 
-def _work(name: str, corpus: Path, every: int, skip: int, parent: Connection) -> None:
+def _work(name: str, parent: Connection) -> None:
     tokenizer = Llama3()
     engine = ENGINES[name](tokenizer)
-    measure(engine, tokenizer, _PRIMER)  # Loads code and builds the token trie, as a server does when it starts.
-    parent.send(None)
-    for case in islice(cases(corpus, every), skip, None):
-        parent.send(measure(engine, tokenizer, case))
+    while True:
+        parent.send(measure(engine, tokenizer, parent.recv()))
 
 
-def run(name: str, corpus: Path, every: int, count: int) -> list[Result]:
-    results: list[Result] = []
-    context = multiprocessing.get_context("spawn")
-    while len(results) < count:
-        ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(name, corpus, every, len(results), theirs), daemon=True)
-        process.start()
-        theirs.close()
-        if not ours.poll(_START_SECONDS) or ours.recv():
-            raise RuntimeError(f"{name} did not start")
+class _Worker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._start()
+
+    def measure(self, case: Case) -> Result:
+        self._pipe.send(case)
         try:
-            while len(results) < count and ours.poll(_SECONDS):
-                results.append(ours.recv())
-            results += [Result("time-out")] * (len(results) < count)
+            result: Result = self._pipe.recv() if self._pipe.poll(_SECONDS) else Result("time-out")
         except EOFError:
-            results.append(Result("crash"))
-        process.kill()
-    return results
+            result = Result("crash")
+        if result.outcome in ("time-out", "crash"):
+            print(f"{self._name}: {result.outcome} on {case.name}", flush=True)
+            self._process.kill()
+            self._start()
+        return result
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(self._name, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._pipe.send(_PRIMER)  # Loads code and builds the token trie, as a server does when it starts.
+        self._pipe.recv()
 
 
 def _figures(results: list[Result]) -> list[float]:
@@ -105,8 +108,9 @@ def main(
     ] = None,
     every: Annotated[int, typer.Option(min=1, help="Take one schema in so many.")] = 1,
 ) -> None:
-    count = sum(1 for _ in cases(corpus, every))
-    results = {name: run(name, corpus, every, count) for name in engine or ENGINES}
+    workers = {name: _Worker(name) for name in engine or ENGINES}
+    turns = [[worker.measure(case) for worker in workers.values()] for case in cases(corpus, every)]
+    count, results = len(turns), dict(zip(workers, zip(*turns, strict=True), strict=True))
     outcomes = Table(f"of {count} schemas", "share", *OUTCOMES, box=None)
     headings = ("schemas", "cold mean µs", "cold p99 µs", "warm mean µs", "first mask p50 ms", "first mask p99 ms")
     times = Table(f"where it and {next(iter(results))} pass", *headings, box=None)

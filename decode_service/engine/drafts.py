@@ -15,6 +15,7 @@ from cachetools import LRUCache
 from decode_service.engine.lookup import Lookup
 from decode_service.engine.sequence import Sequence
 from shared.cache import Cache
+from shared.jit import Ints
 from shared.states import State
 from shared.vocabulary import Vocabulary
 
@@ -30,11 +31,18 @@ class Guess(NamedTuple):
     previous: int  # and more so if they follow the same token.
 
 
+class Place(NamedTuple):
+    """Where logits are needed."""
+
+    guesses: tuple[Guess, ...] = ()
+    allowed: Ints | None = None  # The only tokens whose logits matter, if they are few.
+
+
 class Draft(NamedTuple):
-    """Place `n` lies before `tokens[n]`. `places` are those that need logits, each with the guesses known for it."""
+    """Place `n` lies before `tokens[n]`."""
 
     tokens: list[int]
-    places: dict[int, list[Guess]]
+    places: dict[int, Place]
 
     def cut(self, length: int) -> "Draft":
         return Draft(self.tokens[:length], {place: known for place, known in self.places.items() if place <= length})
@@ -51,7 +59,7 @@ class Odds:
             chance = (right + _PRIOR_TRIALS * chance) / (count + _PRIOR_TRIALS)
         return chance
 
-    def learn(self, guesses: list[Guess], sample: int) -> None:
+    def learn(self, guesses: tuple[Guess, ...], sample: int) -> None:
         for guess in guesses:
             for key in (guess.kind, guess[1:]):
                 right, count = self._trials.get(key, (0, 0))
@@ -70,8 +78,10 @@ class Drafter:
         """`neighbours` share the step, this sequence among them."""
         reply = sequence.reply
         due = [token.id for token in reply.due]
-        draft = Draft(due, {len(due): []})
-        if self._free_rows and not reply.finish and len(due) < _MOST_TOKENS:
+        draft = Draft(due, {len(due): Place()})
+        if not self._free_rows:
+            draft.places[len(due)] = Place((), reply.allowed(reply.state))
+        elif not reply.finish and len(due) < _MOST_TOKENS:
             lookup = self._lookup(sequence)
             try:
                 lookup.extend(due)
@@ -79,16 +89,17 @@ class Drafter:
             finally:
                 lookup.truncate(len(sequence.tokens))
         if sequence.is_scored:
-            places = {place: draft.places.get(place, []) for place in range(len(draft.tokens) + 1)}
+            places = {place: Place(draft.places.get(place, Place()).guesses) for place in range(len(draft.tokens) + 1)}
             draft = Draft(draft.tokens, places).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
         return draft
 
     def _guess_on(self, draft: Draft, sequence: Sequence, lookup: Lookup, saving: float) -> None:
         reply, chance = sequence.reply, 1.0
-        state, room = reply.state if reply.is_masked else None, min(reply.room, _MOST_TOKENS)
+        state, room = reply.state if reply.is_masked(reply.state) else None, min(reply.room, _MOST_TOKENS)
         while True:
             previous = (draft.tokens or sequence.tokens)[-1]
-            guesses = draft.places[len(draft.tokens)] = list(self._guesses(sequence, state, lookup, previous))
+            guesses = tuple(self._guesses(sequence, state, lookup, previous))
+            draft.places[len(draft.tokens)] = Place(guesses, reply.allowed(state))
             if not guesses:
                 return
             best = max(guesses, key=self.odds.of)

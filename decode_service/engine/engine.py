@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from cachetools import LRUCache
 
-from decode_service.engine.drafts import Draft, Drafter
+from decode_service.engine.drafts import Draft, Drafter, Place
 from decode_service.engine.grammar import Encode, Grammar
 from decode_service.engine.mask_pool import MaskPool
 from decode_service.engine.messages import Capacity, Failure, Plan, Progress, Report, Request
@@ -98,13 +98,10 @@ class Engine:
         # A real fault will show again, and be reported, when the sample reaches it.
         with self._pacer.timing(sequence.request.id), suppress(Exception):
             return self._drafter.propose(sequence, neighbours)
-        return Draft([], {0: []})
+        return Draft([], {0: Place()})
 
     def _run(self, step: list[Work]) -> None:
-        spans = [
-            Span(tokens + draft.tokens, sequence.lease.slots, [len(tokens) - 1 + place for place in draft.places])
-            for sequence, tokens, draft in step
-        ]
+        spans = [_span(work) for work in step]
         rows = iter(self._model(Batch.pack(spans)))
         self._counts["steps"] += 1
         for (sequence, _, draft), span in zip(step, spans, strict=True):
@@ -124,7 +121,7 @@ class Engine:
             while place in logits and len(sequence.tokens) == base + place and not sequence.is_finished:
                 sequence.advance(logits[place], draft.tokens[place] if place < len(draft.tokens) else None)
                 if new := sequence.tokens[base + place :]:
-                    self._drafter.odds.learn(draft.places[place], new[0])
+                    self._drafter.odds.learn(draft.places[place].guesses, new[0])
                 place += common_length(new, draft.tokens[place:])
         finally:
             self.scheduler.settle(sequence, base + place)
@@ -153,3 +150,9 @@ class Engine:
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._grammars[plan.key] = grammar
         return grammar
+
+
+def _span(work: Work) -> Span:
+    places = {len(work.tokens) - 1 + number: place for number, place in work.draft.places.items()}
+    narrow = {row: place.allowed for row, place in places.items() if place.allowed is not None}
+    return Span(work.tokens + work.draft.tokens, work.sequence.lease.slots, list(places), narrow)

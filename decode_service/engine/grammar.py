@@ -8,8 +8,9 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 
 from decode_service.engine.mask_pool import MaskPool
+from shared import walk
 from shared.cache import Cache
-from shared.jit import Bits
+from shared.jit import Bits, Ints
 from shared.reading import forced_text
 from shared.snapshot import Snapshot
 from shared.states import Jump, State
@@ -19,6 +20,7 @@ Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no spec
 
 _JUMP_BYTES = 512
 _CLOSING_WORK = 200  # Lexemes that one call may weigh, which takes a few milliseconds.
+_FEW = 100  # One token in so many is cheaper to score alone than all are together.
 _NO_JUMP = Jump((), ())
 
 
@@ -57,9 +59,14 @@ class Grammar:
             state = following
         return state
 
+    def prepare(self, state: State) -> Ints | None:
+        """Build the mask for a row that is about to be run. Returns its tokens if they are few."""
+        self._counts["state_miss" if state.mask is None else "state_hit"] += 1
+        index = self._index(state)
+        return walk.members(self._pool.words[index]) if self._pool.sizes[index] <= len(self._texts) // _FEW else None
+
     def mask(self, state: State) -> Bits:
         """The mask to sample under, valid until the next call."""
-        self._counts["state_miss" if state.mask is None else "state_hit"] += 1
         index = self._index(state)
         self._counts["masked_tokens"] += len(self._texts)
         self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[index]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Finish, Origin, Part, Request, Token
-from shared.jit import Bits
+from shared.jit import Bits, Ints
 from shared.parser import AmbiguityError
 from shared.states import State
 
@@ -31,10 +31,13 @@ class Reply:
             self._closing = grammar.snapshot.shortest
             assert self._closing is not None and len(self._closing) <= self.room
 
-    @property
-    def is_masked(self) -> bool:
+    def is_masked(self, state: State | None) -> bool:
         """Where prose may begin, any token may come, and the first that the grammar cannot read is prose."""
-        return self.state is not None and not (self._has_prose and self.state.row.complete)
+        return state is not None and not (self._has_prose and state.row.complete)
+
+    def allowed(self, state: State | None) -> Ints | None:
+        """The tokens that could be sampled in a state, if they are few."""
+        return self.grammar.prepare(state) if self.grammar and state and self.is_masked(state) else None
 
     def open(self) -> None:
         """Take what the grammar forces before the model has chosen anything."""
@@ -62,7 +65,7 @@ class Reply:
             self.is_closed = self._closing is not None and self.state is not None and not self.state.is_finished
 
     def _take(self, choose: Callable[[Bits | None], Token]) -> bool:
-        is_masked = self.is_masked
+        is_masked = self.is_masked(self.state)
         token = choose(self.grammar.mask(self.state) if self.grammar and self.state and is_masked else None)
         ends = token.id in self._stop_tokens
         if is_masked and self.grammar and not self.grammar.is_stop(token.id):

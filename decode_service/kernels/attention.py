@@ -10,6 +10,7 @@ from numba import prange
 from decode_service.kernels import shared_prefix
 from decode_service.kernels.shared_prefix import QUERIES, STEP
 from decode_service.kernels.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
+from decode_service.kernels.tasks import claim, deal
 from shared.jit import Floats, Ints, kernel
 
 STRIP = 4 * LANES  # As much of a head as is held in registers at once.
@@ -35,12 +36,13 @@ def attend(
     """A row reads the last `window` of `context[start : start + position + 1]`. A sink is a score with no value."""
     heads, width = queries.shape[1:]
     group = heads // len(keys)
+    runs = deal(len(keys) * len(tiles), threads)  # One head's tasks are adjacent, for the cache.
     for thread in prange(threads):
         scores = np.empty(positions.max() + 1 + LANES, np.float32)
         lanes, sums = np.zeros((width, QUERIES), np.float32), np.zeros((width, QUERIES), np.float32)
         tallies = np.zeros((2, QUERIES), np.float32)
-        # Taking tasks in turn shares long and short contexts evenly. One head's tasks are adjacent, for the cache.
-        for task in range(thread, len(keys) * len(tiles), threads):
+        task = claim(runs, thread)
+        while task >= 0:
             kv_head, (first, end, high) = task // len(tiles), tiles[task % len(tiles)]
             low = min(max(positions[first:end].max() + 1 - window, 0), high)
             high -= (high - low) % STEP
@@ -68,6 +70,7 @@ def attend(
                         mass = mass * shrink + more
                 for index in range(0, width, LANES):
                     store(summed, index, load(summed, index) * splat(1 / mass))
+            task = claim(runs, thread)
 
 
 @kernel(forceinline=True)

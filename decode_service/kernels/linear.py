@@ -5,6 +5,7 @@ is chosen for the whole model.
 """
 
 import math
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,6 +17,7 @@ from decode_service.kernels import widening
 
 _RACE_ROWS = (1, 8, 32, 128)
 _RACE_BYTES = 48 << 20  # Enough weights to overflow a cache, as a whole model does.
+_WIDENING_HANDICAP = 0.7  # It needs half of the memory, so noise in the race must not rule it out.
 
 
 class Linear(Protocol):
@@ -55,7 +57,7 @@ class Widening:
 
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.empty(len(x), len(self._panels) * widening.PANEL)
-        widening.multiply(x.numpy(), self._panels, out.numpy())
+        widening.multiply(x.numpy(), self._panels, out.numpy(), torch.get_num_threads())
         return out if out.shape[1] == self._outputs else out[:, : self._outputs].contiguous()
 
 
@@ -75,7 +77,8 @@ def fastest(weight: Tensor) -> type[Linear]:
 
     def score(kind: type[Linear]) -> float:
         layers = [kind(weight.clone()) for _ in range(copies)]
-        return math.prod(best_time(layers, torch.ones(rows, weight.shape[1])) for rows in _RACE_ROWS)
+        times = [best_time(layers, torch.ones(rows, weight.shape[1])) for rows in _RACE_ROWS]
+        return statistics.geometric_mean(times) * (_WIDENING_HANDICAP if kind is Widening else 1)
 
     return min(candidates(weight.dtype), key=score)
 

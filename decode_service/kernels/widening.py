@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from decode_service.kernels.simd import FLOATS, LANES, TILE_ROWS, WORDS, emit_address, emit_call, emit_fma, emit_splat
+from decode_service.kernels.tasks import claim, deal
 from shared.jit import Floats, kernel
 
 PANEL = 2 * LANES
@@ -31,13 +32,17 @@ def pack(weight: torch.Tensor) -> NDArray[np.int32]:
 
 
 @kernel(parallel=True)
-def multiply(x: Floats, panels: NDArray[np.int32], out: Floats) -> None:
+def multiply(x: Floats, panels: NDArray[np.int32], out: Floats, threads: int) -> None:
     """`out = x @ weight.T`, where `out` has a column for every output of every panel."""
-    for first in range(0, len(x), _BLOCK_ROWS):
-        last = min(first + _BLOCK_ROWS, len(x))
-        for panel in prange(len(panels)):
+    runs = deal(-(-len(x) // _BLOCK_ROWS) * len(panels), threads)
+    for thread in prange(threads):
+        task = claim(runs, thread)
+        while task >= 0:
+            first = task // len(panels) * _BLOCK_ROWS
+            last = min(first + _BLOCK_ROWS, len(x))
             for row in range(first, last, TILE_ROWS):
-                _tile(x, panels, out, row, min(last - row, TILE_ROWS), panel)
+                _tile(x, panels, out, row, min(last - row, TILE_ROWS), task % len(panels))
+            task = claim(runs, thread)
 
 
 @intrinsic

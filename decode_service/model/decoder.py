@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -13,7 +14,7 @@ from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.pool import LayerPool, Pool, Reads
 from decode_service.model.sizes import Sizes
 from decode_service.model.weights import Weights
-from shared.jit import Floats
+from shared.jit import Floats, Ints
 
 
 class _Projection:
@@ -45,12 +46,16 @@ class _Layer:
             q_norm, k_norm = (weights.get(f"{attn}.{part}_norm.weight", sizes.head).float() for part in "qk")
             self._head_norms = torch.stack([q_norm] * sizes.heads + [k_norm] * sizes.kv_heads)
 
-    def __call__(self, x: Tensor, residual: Floats, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
-        """`x` is what the layer before adds to `residual`. Returns what this one adds."""
+    def attend(self, x: Tensor, residual: Floats, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
+        """`x` is what the layer before adds to `residual`."""
         pointwise.add_and_normalize(x.numpy(), residual, self._attention_norm, self._sizes.epsilon)
-        x = self._out(self._attend(self._qkv(x), reads, rotation))
+        return self._attend(self._qkv(x), reads, rotation)
+
+    def feed_forward(self, attended: Tensor, residual: Floats) -> Tensor:
+        """Returns what this layer has yet to add to `residual`."""
+        x = self._out(attended)
         pointwise.add_and_normalize(x.numpy(), residual, self._mlp_norm, self._sizes.epsilon)
-        activations = torch.empty(len(x), self._sizes.inner)
+        activations = torch.empty(x.shape[0], self._sizes.inner)
         pointwise.gated_silu(self._gate_up(x).numpy(), activations.numpy())
         return self._down(activations)
 
@@ -81,9 +86,10 @@ class Decoder:
             for index in tqdm(range(sizes.layers), "Loading weights", unit="layer")
         ]
         self._norm = weights.get("model.norm.weight", sizes.hidden).float().numpy()
-        tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+        self._is_tied = tied = config.tie_word_embeddings and "lm_head.weight" not in weights
         head = self._embedding if tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
         self._head = self.kind(head[:vocabulary_size])
+        self._vocabulary_size = min(vocabulary_size, len(head))
         self._frequencies, self._rope_scale = _rope(config, sizes.head)
 
     def __call__(self, batch: Batch) -> Floats:
@@ -93,11 +99,24 @@ class Decoder:
         angles = torch.from_numpy(batch.positions)[:, None] * self._frequencies
         rotation = (angles.cos() * self._rope_scale).numpy(), (angles.sin() * self._rope_scale).numpy()
         reads = self._pool.reads(batch)
-        for layer in self._layers:
-            x = layer(x, residual, reads, rotation)
-        x = x[batch.wanted]
-        pointwise.add_and_normalize(x.numpy(), residual[batch.wanted], self._norm, self._sizes.epsilon)
-        return self._head(x).numpy()
+        *layers, last = self._layers
+        for layer in layers:
+            x = layer.feed_forward(layer.attend(x, residual, reads, rotation), residual)
+        # Of the rows that need no logits, the last layer has only to store the keys and values.
+        x, residual = last.attend(x, residual, reads, rotation)[batch.wanted], residual[batch.wanted]
+        x = last.feed_forward(x, residual)
+        pointwise.add_and_normalize(x.numpy(), residual, self._norm, self._sizes.epsilon)
+        return self._logits(x, batch.narrow) if batch.narrow and self._is_tied else self._head(x).numpy()
+
+    def _logits(self, x: Tensor, narrow: dict[int, Ints]) -> Floats:
+        """The head's layout cannot give single tokens, but a tied embedding can."""
+        wide = [row for row in range(len(x)) if row not in narrow]
+        logits = np.zeros((len(x), self._vocabulary_size), np.float32)
+        if wide:
+            logits[wide] = self._head(x[wide]).numpy()
+        for row, tokens in narrow.items():
+            logits[row, tokens] = (self._embedding[tokens].float() @ x[row]).numpy()
+        return logits
 
 
 def _rope(config: Any, head: int) -> tuple[Tensor, float]:

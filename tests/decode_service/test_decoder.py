@@ -1,5 +1,6 @@
 """Logits against those of transformers in float32, by every route that the engine can take to them."""
 
+import copy
 import json
 import shutil
 from random import Random
@@ -15,6 +16,7 @@ from decode_service.engine.messages import Capacity, Plan, Request, Sampling
 from decode_service.kernels import linear
 from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.loading import load_model
+from shared import walk
 from shared.serving import StartupError
 from tests.support.engines import engine_of
 from tests.support.models import SMALL_MODEL, save_tiny_model
@@ -37,7 +39,9 @@ def assert_logits_match(name, monkeypatch, kind=None):
     engine = engine_of(load_model(checkpoint, len(vocabulary), 200, kind=kind), vocabulary, Capacity(100, 200, rows=32))
     seen, sample = [], sampler.sample
     monkeypatch.setattr(
-        sampler, "sample", lambda row, *rest: seen.append((rest[-1][:], row.copy())) or sample(row, *rest)
+        sampler,
+        "sample",
+        lambda row, *rest: seen.append((rest[-1][:], row.copy(), copy.copy(rest[0]))) or sample(row, *rest),
     )
 
     def tokens(count):
@@ -63,9 +67,10 @@ def assert_logits_match(name, monkeypatch, kind=None):
         checkpoint.folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
-        for context, logits in seen:
+        for context, logits, mask in seen:
             expected = reference(torch.tensor([context]), logits_to_keep=1).logits[0, -1, : len(vocabulary)]
-            np.testing.assert_allclose(logits, expected, rtol=0, atol=TOLERANCE)
+            kept = slice(None) if mask is None else walk.members(mask)
+            np.testing.assert_allclose(logits[kept], expected.numpy()[kept], rtol=0, atol=TOLERANCE)
 
 
 def test_the_real_model(monkeypatch):

@@ -30,6 +30,8 @@ class Checksum:
         logits = np.full((len(batch.wanted), 257), -30, np.float32)
         for row, wanted in enumerate(batch.wanted):
             logits[row, 97:100] = np.random.default_rng(self.pool[batch.slots[wanted]]).normal(size=3)
+        for row, tokens in batch.narrow.items():  # Whatever was not asked for must not matter.
+            logits[row, np.setdiff1d(range(257), tokens)] = 99
         return logits
 
 
