@@ -9,6 +9,7 @@ import multiprocessing
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -64,8 +65,9 @@ def _follow(start: Callable[[], Step], tokens: list[int], times: list[float]) ->
 def _work(name: str, parent: Connection) -> None:
     tokenizer = Llama3()
     engine = ENGINES[name](tokenizer)
-    while True:
-        parent.send(measure(engine, tokenizer, parent.recv()))
+    with suppress(EOFError):
+        while True:
+            parent.send(measure(engine, tokenizer, parent.recv()))
 
 
 class _Worker:

@@ -96,7 +96,8 @@ class Masks:
 
     def _doubts(self, item: Item, reach: Reach, past_distinct: bool) -> list[Frontier | Reach]:
         """Where a distinct lexeme makes tokens doubtful: below a frontier, or inside a reach."""
-        lexeme, doubts = item.lexeme, list[Frontier | Reach]()
+        lexeme = item.lexeme
+        doubts: list[Frontier | Reach] = []
         if past_distinct:
             # The text before may equal this one or, in a finite language, leave a prefix of it spent.
             doubts += [] if lexeme.is_endless and not reach.ends_a_token else [reach]

@@ -8,6 +8,7 @@ import numpy as np
 from shared import walk
 from shared.cache import Cache
 from shared.jit import Bits
+from shared.masks import Mask
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
@@ -22,10 +23,11 @@ class Matcher:
         self._states = self._cache.states(snapshot, vocabulary)
         self._state = self._states.start()
         self._buffers: tuple[Bits, Bits] | None = None  # Its mask words, and a read-only view of them.
+        self._filled: Mask | None = None
 
     def __copy__(self) -> "Matcher":
         fork = object.__new__(Matcher)
-        fork.__dict__.update(self.__dict__, _buffers=None)
+        fork.__dict__.update(self.__dict__, _buffers=None, _filled=None)
         return fork
 
     @property
@@ -47,7 +49,9 @@ class Matcher:
         if self._buffers is None:
             bits = np.empty_like(mask.many)
             self._buffers = bits, np.frombuffer(bits.data.toreadonly(), np.uint32)
-        walk.fill(self._buffers[0], mask.many, mask.few)
+        if mask is not self._filled:
+            walk.fill(self._buffers[0], mask.many, mask.few)
+            self._filled = mask
         return self._buffers[1]
 
     def accept(self, token_id: int) -> None:

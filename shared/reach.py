@@ -94,11 +94,11 @@ class Reaches:
         slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (NO_SLACK, 0)
         reader = automaton.words, state, slack, loop, need, room
         avoid = np.frombuffer(shunned, np.int32).copy() if shunned else _NO_NODES
-        can_sweep = start is self.root and not shunned and len(automaton) < sweep.MAX_STATES
+        can_sweep = start is self.root and not (shunned and avoid[0] < 0) and len(automaton) < sweep.MAX_STATES
         budget = self._walk_budget + len(automaton) if can_sweep else UNBOUNDED
         data = walk.walk(trie.nodes, trie.tokens, start.nodes, avoid, *reader, budget).tobytes()
         if not data:
-            return self._wide(*sweep.sweep(trie.nodes, trie.links, trie.ends, *reader))
+            return self._wide(*sweep.sweep(trie.nodes, trie.links, trie.ends, avoid, *reader))
         split = walk.HEADER_BYTES + 4 * int.from_bytes(data[:4], "little")
         few, many = data[walk.HEADER_BYTES : split], None
         if len(few) > self._words // 2:  # Setting so many bits each time would cost more than copying words.

@@ -17,9 +17,21 @@ MAX_STATES = (1 << 16) - 1
 
 @kernel()
 def sweep(
-    nodes: Ints, links: Bits, ends: Bits, automaton: Ints, state: int, slack: Ints, loop: int, need: int, room: int
+    nodes: Ints,
+    links: Bits,
+    ends: Bits,
+    shunned: Ints,
+    automaton: Ints,
+    state: int,
+    slack: Ints,
+    loop: int,
+    need: int,
+    room: int,
 ) -> tuple[Bits, Ints]:
-    """From the root: the tokens inside the lexeme as mask words, and the exits, both as `walk.walk` finds them."""
+    """From the root: the tokens inside the lexeme as mask words, and the exits, both as `walk.walk` finds them.
+
+    No shunned node may be negated.
+    """
     table, flags = _dense(automaton)
     dead = len(flags) - 1
     states, lengths = np.empty(len(links), np.uint16), np.zeros(len(links), np.uint16)
@@ -29,6 +41,9 @@ def sweep(
     if len(slack):
         for node in range(uint64(1), uint64(len(links))):
             lengths[node] = lengths[links[node] >> np.uint32(8)] + ((flags[states[node]] & TICKS) != 0)
+    for node in shunned:
+        if (table[states[node]] == dead).all():
+            states[node] = dead
     states[0] = dead  # Tokens with no text end at the root.
     exits = [
         node
@@ -36,6 +51,7 @@ def sweep(
         if flags[states[node]] & ACCEPTS
         and need <= lengths[node] <= room
         and nodes[node, CHILDREN] < nodes[node + uint64(1), CHILDREN]
+        and int64(node) not in shunned
     ]
     bits = np.empty(len(ends) // 32, np.uint32)
     for word in range(len(bits)):

@@ -67,12 +67,14 @@ def test_masks_over_a_real_vocabulary_equal_partial_matches_of_a_hand_written_re
     "schema",
     [{}, {"maxLength": 7}, {"minLength": 5, "maxLength": 9}, {"pattern": "^[a-z ]+[0-9]?$"}, {"format": "uri"}],
 )
-def test_a_sweep_of_the_trie_finds_what_a_walk_does(schema, vocabulary, monkeypatch):
-    snapshot, runs = compile_grammar({"items": {"type": "string", **schema}, "type": "array"}), []
+@pytest.mark.parametrize("is_unique", [False, True])
+def test_a_sweep_of_the_trie_finds_what_a_walk_does(schema, is_unique, vocabulary, monkeypatch):
+    array = {"items": {"type": "string", **schema}, "type": "array", "minItems": 9, "uniqueItems": is_unique}
+    snapshot, runs = compile_grammar(array, whitespace="compact"), []
     for gain in (10**9, 1):  # All but the shortest walks give way to a sweep, and then none does.
         monkeypatch.setattr(reach, "_SWEEP_GAIN", gain)
         runs.append([])
-        walk(snapshot, Vocabulary(vocabulary.tokens, [2]), Random(0), lambda _, __, tokens: runs[-1].append(tokens), 15)
+        walk(snapshot, Vocabulary(vocabulary.tokens, [2]), Random(0), lambda _, __, tokens: runs[-1].append(tokens), 25)
     assert runs[0] == runs[1]
 
 
