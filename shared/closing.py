@@ -6,20 +6,29 @@ closings of successive states share all but their first lexeme.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
 from math import inf
 
 from shared.estimates import Estimates
-from shared.finishing import finish
+from shared.finishing import finish, literal_endings, padding_ranks
 from shared.grammar import Rule
+from shared.jit import Ints
 from shared.parser import Parser, Row, Thread
 from shared.trie import Trie
 from shared.vocabulary import Vocabulary
 
 _LEXEMES_PER_TOKEN = 4  # A closing with more lexemes than this for each token of its budget is given up.
+_LITERALS = 256  # Of a larger enum, only the shortest are compared.
 _BYTES_PER_ROW = 300
 _NOT_TEXT = b"\xff"  # No UTF-8 has this byte. It stands on both sides of a special token's name.
 
 _Step = tuple[bytes, Row]
+
+
+@lru_cache(maxsize=4)
+def _padding(vocabulary: Vocabulary) -> Ints:
+    return padding_ranks(vocabulary.tokens)
 
 
 class PostponedError(Exception):
@@ -36,6 +45,7 @@ class Closer:
         self._parser = parser
         self._estimates = Estimates(rules, costs)
         self._named, self._trie = vocabulary.named, trie
+        self._padding = _padding(vocabulary)
         self._steps: dict[Row, _Step | None] = {}
 
     def tokens(self, threads: tuple[Thread, ...], row: Row, budget: int, work: float = inf) -> tuple[int, ...] | None:
@@ -51,7 +61,7 @@ class Closer:
             if row not in self._steps:
                 if work < 0:
                     raise PostponedError
-                work -= len(row.threads)
+                work -= sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in row.threads)
                 self._steps[row] = self._step(row.threads, row)
                 self.size += _BYTES_PER_ROW
             step = self._steps[row]
@@ -62,14 +72,21 @@ class Closer:
         least, best = budget * self._trie.depth, None
         for item, state, length, read in threads:
             if (rest := self._estimates.to_end(item.place)) < least:
-                text = finish(item.lexeme, (state, length), read, item.bans)
+                text = finish(item.lexeme, (state, length), read, item.bans, self._padding)
                 if text and rest + len(text) <= least - (best is not None):
-                    least, best = rest + len(text), (text, (item, read + text if item.bans else b""))
+                    least, best = rest + len(text), (item, state, read, text)
         if row.specials:
             name, place = min(row.specials, key=lambda special: self._estimates.to_end(special[1]))
             if self._estimates.to_end(place) < least:
                 return _NOT_TEXT + name.encode() + _NOT_TEXT, self._parser.row([place])
-        return best and (best[0], self._parser.after((best[1],)))
+        if best is None:
+            return None
+        item, state, read, text = best
+        if item.lexeme.automaton.is_tree and not item.lexeme.length and not item.bans:
+            # `positive` is longer than `N/A`, and yet fewer tokens.
+            options = islice(literal_endings(item.lexeme.automaton, state), _LITERALS)
+            text = min(options, key=lambda option: len(self._trie.fewest_tokens(option)) or inf)
+        return text, self._parser.after([(item, read + text if item.bans else b"")])
 
     def _spell(self, text: bytes) -> tuple[int, ...] | None:
         tokens: list[int] = []

@@ -1,6 +1,7 @@
 """A short text that takes a lexeme from where it is to where it can end."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from string import ascii_letters, digits, punctuation
 
@@ -15,9 +16,27 @@ from shared.jit import Bytes, Ints, int64, kernel
 # Among equally short texts, the plainest is chosen.
 _PLAINEST_FIRST = list(dict.fromkeys([*f"{digits}{ascii_letters} {punctuation}".encode(), *range(256)]))
 _RANKS = np.argsort(_PLAINEST_FIRST).astype(np.int32)
+_NO_LIMITS = NO_SLACK, 0, 0, UNBOUNDED
 
 
-def finish(lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Bans | None = None) -> bytes:
+def padding_ranks(tokens: Sequence[bytes]) -> Ints:
+    """The order of bytes that best fills a least length: by the longest run of each that is one token."""
+    runs = {text[0]: len(text) for text in sorted((text for text in tokens if len(set(text)) == 1), key=len)}
+    return np.argsort(sorted(_PLAINEST_FIRST, key=lambda byte: -runs.get(byte, 0))).astype(np.int32)
+
+
+def literal_endings(automaton: Automaton, start: int) -> Iterator[bytes]:
+    """All the texts that finish a set of literals, the shortest first."""
+    paths = [(start, b"")]
+    for state, text in paths:
+        if text and automaton.flags[state] & ACCEPTS:
+            yield text
+        paths += ((target, text + bytes((byte,))) for byte, _, target in automaton.arcs(state))
+
+
+def finish(
+    lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Bans | None = None, padding: Ints = _RANKS
+) -> bytes:
     """At least one byte, or none if the lexeme cannot go on. A distinct lexeme has `read` a text and avoids others."""
     text = read
     rivals = [rival for rival in banned.kinds if rival.startswith(read)] if banned else []
@@ -30,10 +49,9 @@ def finish(lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Ban
         rivals = [rival for rival in rivals if rival.startswith(text)]
     bounds, automaton = lexeme.length, lexeme.automaton
     limits = (bounds.slack, bounds.loop, bounds.least - point[1], bounds.most - point[1]) if bounds else _NO_LIMITS
-    return text[len(read) :] + _descend(automaton.words, _distances(automaton), _RANKS, point[0], *limits).tobytes()
-
-
-_NO_LIMITS = NO_SLACK, 0, 0, UNBOUNDED
+    distances = _distances(automaton)
+    ranks = padding if limits[2] > 1 or distances[point[0]] > 2 else _RANKS
+    return text[len(read) :] + _descend(automaton.words, distances, ranks, point[0], *limits).tobytes()
 
 
 def _least_used_step(

@@ -13,6 +13,7 @@ from compiler_service.json_schema.shapes import (
     SHAPE_OF,
     TRUE,
     AllOf,
+    Array,
     Constant,
     Either,
     Formula,
@@ -63,6 +64,9 @@ def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, list[Relaxed]
                 reason = f"the relaxed field '{name}' stands before the core field '{following}'; put it last"
                 raise GrammarError(reason, place_of(fields[name], ""))
     types = {name: _types(values.solver.solve(formulas).shapes) for name, formulas in fields.items()}
+    for name, leaf in types.items():
+        if values.options.extra_keys == "declared" and leaf.typed.keys() & {Array, Object}:
+            raise GrammarError(f"relaxed, '{name}' declares no keys, so extra_keys cannot be 'declared'")
     given_up = [
         Relaxed(name, keyword, place, (types[name], part))
         for name, formulas in fields.items()
@@ -80,14 +84,15 @@ def _tail_fields(values: Values, objects: list[Object], tail: Tail) -> dict[str,
     if not names and tail.is_needed:
         names = {shape.names[-1] for shape in objects if shape.names}
         kinds = [kind for name, one in members if name in names for kind in values.solver.solve(one).shapes]
-        if not kinds or not all(isinstance(kind, String) and not kind.languages for kind in kinds):
+        is_last = not any(names.intersection(shape.names[:-1]) for shape in objects)
+        if not (kinds and is_last) or not all(isinstance(kind, String) and not kind.languages for kind in kinds):
             raise GrammarError(
                 "task_kind 'mixed' needs a tail: name relaxed_fields, mark a property x-relaxed, end the object with a "
                 "string that has no enum, const, pattern or format, or set tail to 'text'"
             )
     fields = {name: formulas for name, formulas in members if name in names}
     for name, formulas in members:
-        if name in fields and set(formulas) != set(fields[name]):
+        if name in fields and values.solver.solve(formulas).shapes != values.solver.solve(fields[name]).shapes:
             raise GrammarError(f"'{name}' cannot be relaxed: the schema's alternatives ask different things of it")
     return fields
 

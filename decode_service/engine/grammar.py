@@ -19,7 +19,7 @@ from shared.vocabulary import Vocabulary
 Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no special tokens.
 
 _JUMP_BYTES = 512
-_CLOSING_WORK = 200  # Lexemes that one call may weigh, which takes a few milliseconds.
+_CLOSING_WORK = 1_000  # Lexemes and used texts that one call may weigh, which takes about 20 ms.
 _FEW = 100  # One token in so many is cheaper to score alone than all are together.
 _NO_JUMP = Jump((), ())
 

@@ -9,13 +9,16 @@ from collections.abc import Callable, Sequence
 
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Finish, Origin, Part, Request, Token
+from shared.closing import PostponedError
 from shared.jit import Bits, Ints
 from shared.parser import AmbiguityError
 from shared.states import State
 
+MOST_POSTPONEMENTS = 1_000  # Of the search for a closing. Past this much work, the one in hand ends the reply.
+
 
 class Reply:
-    """A method that raises `PostponedError` has changed nothing."""
+    """A method that raises `PostponedError` has decided nothing."""
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
         self.due: deque[Token] = deque()  # Decided, and not yet taken by the sequence.
@@ -26,6 +29,7 @@ class Reply:
         self.state = grammar.start() if grammar else None  # None in plain text.
         self._stop_tokens = request.sampling.stop_tokens
         self._has_prose = request.has_prose
+        self._postponements = 0
         self._closing: Sequence[int] | None = None
         if grammar and request.closes:
             self._closing = grammar.snapshot.shortest
@@ -51,6 +55,11 @@ class Reply:
     def _steer(self, attempt: Callable[[], bool]) -> None:
         try:
             fits = attempt()
+        except PostponedError:
+            self._postponements += 1
+            if self._postponements <= MOST_POSTPONEMENTS:
+                raise
+            fits = False
         except AmbiguityError:
             if self._closing is None:
                 raise

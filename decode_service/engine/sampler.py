@@ -22,6 +22,9 @@ def sample(logits: Floats, mask: Bits | None, request: Request, tokens: list[int
     """The token after these, which start with the prompt. Overwrites `logits`."""
     sampling, generated = request.sampling, len(tokens) - len(request.prompt)
     _adjust(logits, sampling, tokens, generated)
+    # Before prose, a stop token of the request's own may be part of the structure.
+    if generated < sampling.min_tokens and (mask is None or not request.has_prose):
+        logits[list(sampling.stop_tokens)] = _LAST_RESORT
     if mask is not None:
         _apply_mask(logits, mask)
     token = int(logits.argmax())
@@ -48,8 +51,6 @@ def _adjust(logits: Floats, sampling: Sampling, tokens: list[int], generated: in
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if generated < sampling.min_tokens:
-        logits[list(sampling.stop_tokens)] = _LAST_RESORT
 
 
 def _draw(weights: Floats, sampling: Sampling, noise: float) -> int:

@@ -232,6 +232,11 @@ def test_prose_may_follow_a_structure_and_only_there_does_a_stop_string_count(se
     assert whole.guiderail["structure_end"] == stopped.guiderail["structure_end"] == 3
 
 
+def test_a_stop_token_for_the_prose_does_not_bend_the_structure(served):
+    fields = {"tail": "text", "min_tokens": 3, "max_tokens": 3, "stop_token_ids": [B], "logit_bias": {B: 100}}
+    assert text(served, regex="[ab]{3}", **fields) == "bbb"
+
+
 def test_the_metrics_tell_the_modes_apart(served):
     for fields in ({}, {"guided_json": VERDICT}, {"guided_json": VERDICT}, {"regex": "a", "tail": "text"}):
         chat(served, max_tokens=40, **fields)

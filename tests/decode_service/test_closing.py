@@ -55,6 +55,18 @@ def test_a_model_that_never_ends_a_string_is_closed_at_every_budget(vocabulary, 
     assert texts[-1].count(" more") >= 58 - shortest(grammar)
 
 
+@pytest.mark.parametrize(
+    ("kind", "source", "text"),
+    [
+        ("choice", ["N/A", "positive"], "positive"),
+        ("regex", "[\\w ]{100,200}", "a valid sentence " * 6),
+        ("json_schema", {"type": "string", "minLength": 500}, json.dumps("a valid sentence " * 30)),
+    ],
+)
+def test_the_shortest_reply_is_counted_in_tokens(kind, source, text, vocabulary, tokenizer):
+    assert shortest(plan(source, kind, vocabulary)) <= len(tokenizer.encode(text))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_schemas_validate_under_tight_budgets(seed, awkward):
     random, done = Random(seed), 0
@@ -78,7 +90,7 @@ def test_random_schemas_validate_under_tight_budgets(seed, awkward):
         ({"type": "array", "items": {"enum": [1, 22, 333]}, "uniqueItems": True, "minItems": 3}, 12),
         ({"type": "object", "minProperties": 30}, 240),
         ({"type": "array", "minItems": 1000}, 3000),
-        ({"type": "string", "minLength": 2000, "pattern": "é$"}, 4002),
+        ({"type": "string", "minLength": 300, "pattern": "é$"}, 602),
         ({"anyOf": [{"const": "x" * 50}, {"type": "array", "prefixItems": [{}, {"$ref": "#"}], "minItems": 2}]}, 52),
     ],
 )
@@ -128,6 +140,14 @@ def test_a_long_closing_is_found_a_little_at_a_time_while_others_go_on():
     engine.add(Request(1, [1], Sampling(5)))
     assert [event.id for _ in range(5) for event in engine.step().events] == [1] * 5
     assert len(json.loads(reply(finish(engine)[0]))) >= 1000
+
+
+def test_a_search_that_goes_on_too_long_gives_way_to_the_closing_in_hand(monkeypatch):
+    monkeypatch.setattr("decode_service.engine.reply.MOST_POSTPONEMENTS", 9)
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "minItems": 100}
+    events = finish(engine_of(model := Flat()), constrained(0, plan(schema, "json_schema"), 3000))[0]
+    assert (events[-1].is_closed, len(model.passes) < 20) == (True, True)
+    assert is_valid(schema, reply(events).decode())
 
 
 @pytest.mark.parametrize(

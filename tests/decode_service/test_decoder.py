@@ -97,7 +97,7 @@ def test_each_matrix_product(kind, tiny_model, monkeypatch):
         ("gpt_oss", {"sliding_window": 25, "num_local_experts": 4, "num_experts_per_tok": 2}),
         ("granite", {"attention_multiplier": 0.1, "logits_scaling": 2.0}),
         ("mixtral", {"num_local_experts": 4, "dtype": torch.float32}),
-        ("olmo2", {}),
+        ("olmo2", {"sliding_window": 16}),
         ("phi3", {"pad_token_id": None}),
         ("smollm3", {"pad_token_id": None, "no_rope_layer_interval": 2}),
     ],

@@ -55,6 +55,12 @@ def test_every_broken_constraint_is_listed(tail, values):
         assert {one["keyword"] for one in violations(text.encode(), snapshot.checks)} == {path[2] for path in paths}
 
 
+def test_the_branches_of_a_union_may_end_alike():
+    branches = [{"properties": {"k": {"const": k}, "why": SHORT}, "required": ["k"]} for k in "ab"]
+    _, snapshot = relaxed({}, root={"oneOf": branches})
+    assert [accepts(snapshot, json.dumps({"k": k, "why": "long"})) for k in "abc"] == [True, True, False]
+
+
 def test_a_cut_text_is_checked_as_far_as_it_goes():
     _, snapshot = relaxed({"a": SHORT, "b": SHORT}, ("a", "b"))
     text = b'{"a": "long", "b": "lo\\"nger"}'
@@ -69,6 +75,11 @@ def test_a_cut_text_is_checked_as_far_as_it_goes():
         ({"properties": {"a": SHORT, "b": {"type": "integer"}}}, "needs a tail"),
         ({"properties": {"a": SHORT | {"x-relaxed": True}, "b": SHORT}}, "before the core field 'b'.*#/properties/a"),
         ({"properties": {"a": SHORT}, "fields": ("z",)}, "'z', which is no property"),
+        (
+            {"properties": {"a": SHORT}, "root": {"dependentSchemas": {"a": {"properties": {"b": SHORT}}}}},
+            "needs a tail",
+        ),
+        ({"properties": {"a": {"type": "object"}}, "fields": ("a",), "extra_keys": "declared"}, "extra_keys"),
         ({"properties": {"a": SHORT}, "key_order": "any"}, "key_order"),
         (
             {"properties": {"a": SHORT}, "root": {"anyOf": [{"properties": {"a": {"minLength": n}}} for n in (1, 2)]}},
