@@ -49,6 +49,7 @@ SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a
 # Where combinators multiply to more alternatives than this, the first are kept and the compile warns.
 KEPT_ALTERNATIVES = 64
 SOLUTION_STEPS = 30_000  # A value that has taken this many keeps an eighth as many from then on.
+SCHEMA_STEPS = 100_000  # Once a whole schema has, a product or a negation keeps no more than it started with.
 
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512

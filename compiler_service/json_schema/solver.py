@@ -57,11 +57,16 @@ class Solver:
         before, self._deadline = self._losses, self._membership.steps + limits.SOLUTION_STEPS
         shapes = self._keep(ANYTHING, Every(formulas))
         shapes = tuple(one for shape in shapes for one in self._named_witnesses(shape))
+        self._membership.spend(sum(len(shape.names) for shape in shapes if isinstance(shape, Object)))  # To write.
         is_exact, self._losses = self._losses == before, before
         return Solution(shapes, is_exact)
 
     def is_empty(self, formulas: AllOf) -> bool:
         """True only with a proof. Trimming the rules later finds all that this misses."""
+        if _has_false(formulas):
+            return True
+        # Each negated `additionalProperties: false` is another formula that says nothing.
+        formulas = tuple(one for one in formulas if not (isinstance(one, Not) and _has_false(one.parts)))
         key = frozenset(formulas)
         if key in self._empty:
             return self._empty[key]
@@ -74,7 +79,8 @@ class Solver:
             self._deadline = self._membership.steps + limits.PROOF_STEPS
         self._empty[key] = False  # What a recursive schema finds.
         self._depth += 1
-        is_empty = self._empty[key] = self._nothing_of(ANYTHING, Every(formulas))
+        cheap_first = tuple(sorted(formulas, key=lambda formula: isinstance(formula, Not)))
+        is_empty = self._empty[key] = self._nothing_of(ANYTHING, Every(cheap_first))
         self._depth -= 1
         if self._depth and self._is_late and not is_empty:
             del self._empty[key]  # It was cut short by the proof around it.
@@ -84,6 +90,10 @@ class Solver:
     @property
     def _is_late(self) -> bool:
         return self._membership.steps > self._deadline
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._membership.steps > limits.SCHEMA_STEPS
 
     def _nothing_of(self, shapes: Shapes, formula: Formula) -> bool:
         before = self._losses
@@ -147,7 +157,7 @@ class Solver:
         for other in formula.shapes:
             if type(shape) is (SHAPE_OF.get(type(other.value)) if isinstance(other, Constant) else type(other)):
                 rests = self._pruned(one.meet(failure) for one in shapes for failure in complement(other))
-                shapes = self._bounded(shapes, rests) if isinstance(shape, Object | Array) else rests
+                shapes = self._bounded(shapes, rests, is_removal=True) if isinstance(shape, Object | Array) else rests
         return tuple(shapes)
 
     def _meet(self, shape: Shape, leaf: Leaf) -> Iterable[Shape]:
@@ -172,11 +182,12 @@ class Solver:
             return ()
         return (constant,)
 
-    def _bounded(self, before: Shapes, after: Shapes) -> Shapes:
+    def _bounded(self, before: Shapes, after: Shapes, *, is_removal: bool = False) -> Shapes:
         """A wide union is kept whole. Only a product of unions is cut short."""
         limits.ALTERNATIVES.check(len(after))
-        most = max(len(before), limits.KEPT_ALTERNATIVES // (8 if self._is_late else 1))
-        if len(after) <= most or len(before) <= len(ANYTHING):
+        most = max(len(before), 1 if self._is_spent else limits.KEPT_ALTERNATIVES // (8 if self._is_late else 1))
+        is_product = len(before) > len(ANYTHING) or (self._is_spent and is_removal)
+        if len(after) <= most or not is_product:
             return after
         typed = [shape for shape in after if not isinstance(shape, Constant)]
         self._losses += len(typed) > most
@@ -250,8 +261,12 @@ class Solver:
             names = [name for name in self._witnesses(shape, members) if self._membership.covers(members, name, False)]
             ways = [Object(properties={name: members.value}, required=(name,)) for name in names]
             ways += [Object(some=(members._replace(other_than=frozenset()),))] * self._may_be_undeclared(shape, members)
-            shapes = self._bounded(shapes, _widest([one.meet(way) for one in shapes for way in ways]))
+            shapes = self._bounded(shapes, _widest([one.meet(way) for one in shapes for way in ways]), is_removal=True)
         return tuple(shapes)
+
+
+def _has_false(formulas: AllOf) -> bool:
+    return any(isinstance(formula, Schema) and formula.contents is False for formula in formulas)
 
 
 def _widest(shapes: list[Shape]) -> Shapes:

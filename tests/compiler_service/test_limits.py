@@ -83,6 +83,31 @@ def test_a_product_of_unions_is_cut_short_with_a_warning():
     assert not accepts(snapshot, '{"a0": 0}')
 
 
+def test_a_recursive_one_of_whose_objects_differ_in_an_optional_key_is_exact():
+    names = [f"op{n}" for n in range(14)]
+    values = [{"$ref": "#"}, {"type": "array", "items": {"$ref": "#"}}]
+    branches = [{"properties": {name: values[n % 2]}, "additionalProperties": False} for n, name in enumerate(names)]
+    snapshot = compile_grammar({"oneOf": branches})
+    assert not snapshot.warnings
+    assert accepts(snapshot, '{"op2": {"op13": [{"op1": []}]}}')
+    assert not accepts(snapshot, '{"op2": {}}')
+
+
+def test_a_schema_of_many_overlapping_unions_is_narrowed_and_not_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MERGES", limits.MERGES._replace(most=250_000))
+
+    def union(u):
+        common = {f"k{n}": {"type": "string", "maxLength": n + u + 1} for n in range(12)}
+        own = [{f"b{b}{n}": {"type": "integer"} for n in range(6)} for b in range(9)]
+        return {"oneOf": [{"type": "object", "properties": common | keys} for keys in own]}
+
+    snapshot = compile_grammar({"properties": {f"u{u}": union(u) for u in range(4)}})
+    assert "some valid values are never generated" in snapshot.warnings[0]
+    fails_the_others = ", ".join(f'"b{b}0": null' for b in range(1, 9))
+    assert accepts(snapshot, f'{{"u3": {{{fails_the_others}}}}}')
+    assert not accepts(snapshot, '{"u3": {}}')
+
+
 def test_a_long_one_of_constants_is_exact():
     branches = [{"const": f"c{n}", "title": f"{n}"} for n in range(2_000)] + [{"enum": ["c7", 7]}, {"pattern": "c9$"}]
     snapshot = compile_grammar({"oneOf": branches})
