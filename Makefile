@@ -7,7 +7,7 @@ serve: .venv/.installed
 	@exec $(BIN)/guiderail serve $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from decode_service.kernels import linear
+from decode_service.kernels.cpu import linear
 from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.sizes import Sizes
 

@@ -31,6 +31,8 @@ class Metrics:
         lookups = self._counter("grammar_cache_lookups", "Plans and masks asked for.", "cache", "result")
         self._counters = {
             "steps": self._counter("steps", "Forward passes."),
+            "overlapped_steps": self._counter("steps_overlapped", "Those launched before the last one was settled."),
+            "memory_errors": self._counter("steps_out_of_memory", "Those for which the device had no memory."),
             "preemptions": self._counter("preemptions", "Times that a request gave up its slots."),
             "guesses": self._counter("draft_guesses", "Tokens guessed for a pass to check."),
             "masked_tokens": self._counter("mask_tokens", "The vocabulary's size, for each mask applied."),

@@ -1,16 +1,13 @@
 """The `guiderail` command. A service is imported only by the command that runs it, so `--help` is instant."""
 
-import logging
-import os
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import NoReturn
 
 import typer
 
-from guiderail import supervisor
+from guiderail import flags, supervisor
 
 app = typer.Typer(
     help="An LLM server whose replies fit a schema.",
@@ -20,94 +17,28 @@ app = typer.Typer(
 )
 
 
-class Dtype(StrEnum):
-    AUTO = "auto"
-    FLOAT32 = "float32"
-
-
-def _flag(name: str, meaning: str, **options: Any) -> Any:
-    return typer.Option(f"--{name}", envvar=f"GUIDERAIL_{name.upper().replace('-', '_')}", help=meaning, **options)
-
-
-def _switch(name: str, meaning: str) -> Any:
-    flags, variable = f"--enable-{name}/--no-enable-{name}", f"GUIDERAIL_ENABLE_{name.upper().replace('-', '_')}"
-    return typer.Option(flags, envvar=variable, help=meaning, rich_help_panel="Mechanisms")
-
-
-Host = Annotated[str, _flag("host", "The address to listen on.")]
-Port = Annotated[int, _flag("port", "The inference API's port.", min=0, max=65535)]
-RegistryPort = Annotated[int, _flag("registry-port", "The registry's port.", min=0, max=65535)]
-DataDir = Annotated[Path, _flag("data-dir", "Where the registry and snapshots are kept.")]
-Link = Annotated[str, _flag("link", "The ZeroMQ endpoint that the compiler binds and decoders connect to.")]
-DatabaseUrl = Annotated[
-    str | None, _flag("database-url", "An SQLAlchemy URL.", show_default="SQLite in the data folder")
-]
-CompileWorkers = Annotated[int, _flag("compile-workers", "The most processes that compile at once.", min=1)]
-Model = Annotated[str, _flag("model", "A name on the Hugging Face Hub, or a folder.")]
-ServedModelName = Annotated[
-    str | None, _flag("served-model-name", "The model's name in the API.", show_default="--model")
-]
-MaxModelLen = Annotated[
-    int | None, _flag("max-model-len", "The most tokens of prompt and reply.", min=2, show_default="all that fit")
-]
-Precision = Annotated[Dtype, _flag("dtype", "The precision to compute in. On a CPU, auto is float32.")]
-MaxNumSeqs = Annotated[int, _flag("max-num-seqs", "The most requests in one step.", min=1)]
-MaxNumBatchedTokens = Annotated[int, _flag("max-num-batched-tokens", "The most tokens in one step.", min=1)]
-KvCacheMemoryBytes = Annotated[int, _flag("kv-cache-memory-bytes", "The size of the KV pool.", min=1)]
-GrammarCacheBytes = Annotated[int, _flag("grammar-cache-bytes", "The limit on plans, states and masks.", min=1 << 20)]
-PrefixCaching = Annotated[bool, _switch("prefix-caching", "Compute a shared prefix once.")]
-SharedAttention = Annotated[bool, _switch("shared-attention", "Read a shared prefix once for many rows.")]
-JumpForward = Annotated[bool, _switch("jump-forward", "Append the text that a grammar forces.")]
-Drafts = Annotated[bool, _switch("drafts", "Guess ahead, and check the guesses in the same pass.")]
-
-HOST, PORT, REGISTRY_PORT, LINK = "127.0.0.1", 8000, 8081, "tcp://127.0.0.1:5570"
-DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "guiderail"
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-COMPILE_WORKERS, SEQUENCES, BATCHED_TOKENS, KV_BYTES, GRAMMAR_BYTES = 4, 64, 512, 2 << 30, 512 << 20
-
-
 @app.command()
-def serve(
-    context: typer.Context,
-    model: Model = MODEL,
-    host: Host = HOST,
-    port: Port = PORT,
-    registry_port: RegistryPort = REGISTRY_PORT,
-    data_dir: DataDir = DATA_DIR,
-    database_url: DatabaseUrl = None,
-    compile_workers: CompileWorkers = COMPILE_WORKERS,
-    served_model_name: ServedModelName = None,
-    max_model_len: MaxModelLen = None,
-    dtype: Precision = Dtype.AUTO,
-    max_num_seqs: MaxNumSeqs = SEQUENCES,
-    max_num_batched_tokens: MaxNumBatchedTokens = BATCHED_TOKENS,
-    kv_cache_memory_bytes: KvCacheMemoryBytes = KV_BYTES,
-    grammar_cache_bytes: GrammarCacheBytes = GRAMMAR_BYTES,
-    enable_prefix_caching: PrefixCaching = True,
-    enable_shared_attention: SharedAttention = True,
-    enable_jump_forward: JumpForward = True,
-    enable_drafts: Drafts = True,
-) -> None:
+def serve(**options: object) -> None:
     """Start the compiler and a decoder, as two processes."""
     with _service("serve"):
         from shared import serving
 
-        if port == registry_port != 0:
-            _fail(f"--port and --registry-port are both {port}")
-        for number in (port, registry_port):
-            serving.claim(host, number).close()
-    settings = {f"GUIDERAIL_{name.upper()}": str(value) for name, value in context.params.items() if value is not None}
+        if options["port"] == options["registry_port"] != 0:
+            _fail(f"--port and --registry-port are both {options['port']}")
+        for name in ("port", "registry_port"):
+            serving.claim(str(options["host"]), int(str(options[name]))).close()
+    settings = {f"GUIDERAIL_{name.upper()}": str(value) for name, value in options.items() if value is not None}
     raise typer.Exit(supervisor.run(settings))
 
 
 @app.command()
 def compiler(
-    host: Host = HOST,
-    registry_port: RegistryPort = REGISTRY_PORT,
-    link: Link = LINK,
-    data_dir: DataDir = DATA_DIR,
-    database_url: DatabaseUrl = None,
-    compile_workers: CompileWorkers = COMPILE_WORKERS,
+    host: flags.Host = flags.HOST,
+    registry_port: flags.RegistryPort = 8081,
+    link: flags.Link = flags.LINK,
+    data_dir: flags.DataDir = flags.DATA_DIR,
+    database_url: flags.DatabaseUrl = None,
+    compile_workers: flags.CompileWorkers = 4,
 ) -> None:
     """Start the compiler service: the registry, and the link that decoders connect to."""
     with _service("compiler"):
@@ -120,47 +51,58 @@ def compiler(
 
 @app.command()
 def decode(
-    model: Model = MODEL,
-    host: Host = HOST,
-    port: Port = PORT,
-    link: Link = LINK,
-    data_dir: DataDir = DATA_DIR,
-    served_model_name: ServedModelName = None,
-    max_model_len: MaxModelLen = None,
-    dtype: Precision = Dtype.AUTO,
-    max_num_seqs: MaxNumSeqs = SEQUENCES,
-    max_num_batched_tokens: MaxNumBatchedTokens = BATCHED_TOKENS,
-    kv_cache_memory_bytes: KvCacheMemoryBytes = KV_BYTES,
-    grammar_cache_bytes: GrammarCacheBytes = GRAMMAR_BYTES,
-    enable_prefix_caching: PrefixCaching = True,
-    enable_shared_attention: SharedAttention = True,
-    enable_jump_forward: JumpForward = True,
-    enable_drafts: Drafts = True,
+    model: flags.Model = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    host: flags.Host = flags.HOST,
+    port: flags.Port = 8000,
+    link: flags.Link = flags.LINK,
+    data_dir: flags.DataDir = flags.DATA_DIR,
+    served_model_name: flags.ServedModelName = None,
+    max_model_len: flags.MaxModelLen = None,
+    max_num_seqs: flags.MaxNumSeqs = None,
+    max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
+    kv_cache_memory_bytes: flags.KvCacheMemoryBytes = None,
+    gpu_memory_utilization: flags.GpuMemoryUtilization = 0.9,
+    grammar_cache_bytes: flags.GrammarCacheBytes = 512 << 20,
+    kernels: flags.Kernels = "auto",
+    dtype: flags.Dtype = "auto",
+    tp: flags.TensorParallelSize = 1,
+    enable_prefix_caching: flags.PrefixCaching = True,
+    enable_shared_attention: flags.SharedAttention = True,
+    enable_jump_forward: flags.JumpForward = True,
+    enable_drafts: flags.Drafts = True,
+    enable_cuda_graphs: flags.CudaGraphs = True,
+    enable_overlap: flags.Overlap = True,
+    enable_overlapped_all_reduce: flags.OverlappedAllReduce = False,
 ) -> None:
     """Start the decode service: the model and the OpenAI-compatible API."""
     with _service("serve"):
         from shared import serving
 
         claimed = serving.claim(host, port)
-        from decode_service.engine.messages import Mechanisms
+        from decode_service.engine.messages import Hardware, Limits, Mechanisms
         from decode_service.service import Settings, decode_service
 
-        limits = max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_memory_bytes, grammar_cache_bytes
-        mechanisms = Mechanisms(enable_prefix_caching, enable_shared_attention, enable_jump_forward, enable_drafts)
-        service = decode_service(Settings(model, served_model_name, *limits, mechanisms, data_dir, link))
-        serving.run("the inference API", service, claimed)
+        memory = kv_cache_memory_bytes, gpu_memory_utilization, grammar_cache_bytes
+        limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, *memory)
+        on_any = enable_prefix_caching, enable_shared_attention, enable_jump_forward, enable_drafts
+        mechanisms = Mechanisms(*on_any, enable_cuda_graphs, enable_overlap, enable_overlapped_all_reduce)
+        settings = Settings(model, served_model_name, limits, Hardware(kernels, dtype, tp), mechanisms, data_dir, link)
+        serving.run("the inference API", decode_service(settings), claimed)
+
+
+# `serve` has the flags of both services, except that it picks the link itself.
+_both = {**inspect.signature(decode).parameters, **inspect.signature(compiler).parameters}
+serve.__signature__ = inspect.Signature([flag for flag in _both.values() if flag.name != "link"])  # type: ignore[attr-defined]
 
 
 @contextmanager
 def _service(extra: str) -> Iterator[None]:
     """Set up logging, and turn a failure to start into one line."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    for package in ("compiler_service", "decode_service", "guiderail", "shared"):
-        logging.getLogger(package).setLevel(logging.INFO)
     supervisor.end_with_supervisor()
     try:
-        from shared.serving import StartupError
+        from shared.serving import StartupError, start_logging
 
+        start_logging()
         try:
             yield
         except StartupError as error:

@@ -10,11 +10,18 @@ from contextlib import AbstractAsyncContextManager, suppress
 from aiohttp import web
 
 MAX_BODY = 32 << 20
+FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
 _log = logging.getLogger(__name__)
 
 
 class StartupError(Exception):
-    """A service cannot start. The message is the one line that its operator sees."""
+    """A service cannot start, or cannot go on. The message is the one line that its operator sees."""
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    for package in ("compiler_service", "decode_service", "guiderail", "shared"):
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def claim(host: str, port: int) -> socket.socket:
@@ -50,7 +57,7 @@ async def _serve(name: str, service: AbstractAsyncContextManager[web.Application
             except OSError as error:
                 raise _cannot_listen(host, port, error) from None
             _log.info("%s is ready at http://%s:%d", name, host, port)
-            await asyncio.Event().wait()
+            raise StartupError(await asyncio.shield(app.get(FAILURE) or asyncio.Future()))
         finally:
             await runner.cleanup()
 

@@ -1,6 +1,12 @@
+import os
 import random
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and transformers may import Triton.
+
 from transformers import AutoTokenizer
 
 from shared import Vocabulary

@@ -12,8 +12,8 @@ from decode_service.api.choice import Choice, Delta
 from decode_service.api.constraints import constraint_of
 from decode_service.api.errors import ApiError
 from decode_service.api.prompts import Prompts
-from decode_service.engine.client import EngineClient
 from decode_service.engine.messages import Failure, Mode, Progress, Request, Sampling
+from decode_service.execution.client import EngineClient
 from decode_service.grammars.plans import Enforced, Plans
 from decode_service.metrics import Metrics
 from shared.vocabulary import Vocabulary

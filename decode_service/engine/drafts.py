@@ -15,7 +15,6 @@ from cachetools import LRUCache
 from decode_service.engine.lookup import Lookup
 from decode_service.engine.sequence import Sequence
 from shared.cache import Cache
-from shared.jit import Ints
 from shared.states import State
 from shared.vocabulary import Vocabulary
 
@@ -35,7 +34,6 @@ class Place(NamedTuple):
     """Where logits are needed."""
 
     guesses: tuple[Guess, ...] = ()
-    allowed: Ints | None = None  # The only tokens whose logits matter, if they are few.
 
 
 class Draft(NamedTuple):
@@ -46,6 +44,12 @@ class Draft(NamedTuple):
 
     def cut(self, length: int) -> "Draft":
         return Draft(self.tokens[:length], {place: known for place, known in self.places.items() if place <= length})
+
+    def after_first(self) -> "Draft":
+        """It has a place at its start, which serves whatever token comes instead of the first."""
+        return Draft(
+            self.tokens[1:], {0: Place()} | {place - 1: known for place, known in self.places.items() if place}
+        )
 
 
 class Odds:
@@ -79,9 +83,7 @@ class Drafter:
         reply = sequence.reply
         due = [token.id for token in reply.due]
         draft = Draft(due, {len(due): Place()})
-        if not self._free_rows:
-            draft.places[len(due)] = Place((), reply.allowed(reply.state))
-        elif not reply.finish and len(due) < _MOST_TOKENS:
+        if self._free_rows and not reply.finish and len(due) < _MOST_TOKENS:
             lookup = self._lookup(sequence)
             try:
                 lookup.extend(due)
@@ -89,7 +91,7 @@ class Drafter:
             finally:
                 lookup.truncate(len(sequence.tokens))
         if sequence.is_scored:
-            places = {place: Place(draft.places.get(place, Place()).guesses) for place in range(len(draft.tokens) + 1)}
+            places = {place: draft.places.get(place, Place()) for place in range(len(draft.tokens) + 1)}
             draft = Draft(draft.tokens, places).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
         return draft
 
@@ -99,7 +101,7 @@ class Drafter:
         while True:
             previous = (draft.tokens or sequence.tokens)[-1]
             guesses = tuple(self._guesses(sequence, state, lookup, previous))
-            draft.places[len(draft.tokens)] = Place(guesses, reply.allowed(state))
+            draft.places[len(draft.tokens)] = Place(guesses)
             if not guesses:
                 return
             best = max(guesses, key=self.odds.of)

@@ -1,30 +1,42 @@
-"""One step: open, schedule, run, settle. A fault in one request's grammar or sampling fails that request alone."""
+"""One step: open, schedule, launch, draw, settle. A fault in a request's grammar or sampling fails it alone.
+
+A step's masks are built between its launch and its draws, while a device computes. With overlap, a step also stays in
+flight until the next has been launched, so that scheduling and settling are hidden too.
+"""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from decode_service.engine.drafts import Draft, Drafter, Place
+from decode_service.engine.executor import Executor, Pass
 from decode_service.engine.grammar import Encode, Grammar
-from decode_service.engine.mask_pool import MaskPool
 from decode_service.engine.messages import Capacity, Failure, Plan, Progress, Report, Request
+from decode_service.engine.overlap import Overlap
 from decode_service.engine.pacing import Pacer
-from decode_service.engine.radix import Lease, common_length
+from decode_service.engine.radix import Lease
 from decode_service.engine.reply import Reply
-from decode_service.engine.scheduler import Scheduler, Work
+from decode_service.engine.scheduler import Scheduler
 from decode_service.engine.sequence import Sequence
-from decode_service.model.batch import Batch, Span
+from decode_service.engine.work import Work
+from decode_service.model.batch import Batch
 from shared.cache import Cache
 from shared.closing import PostponedError
-from shared.jit import Floats
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
+
+
+class _Flight(NamedTuple):
+    step: list[Work]
+    launched: Pass
+    time: float
 
 
 class Engine:
@@ -32,32 +44,36 @@ class Engine:
 
     def __init__(
         self,
-        model: Callable[[Batch], Floats],
+        executor: Executor,
         vocabulary: Vocabulary,
         capacity: Capacity,
         *,
         encode: Encode | None = None,
         free_rows: float = 0,
         shares_prefixes: bool = True,
+        overlap: Overlap | None = None,
         clock: Callable[[], float] = time.thread_time,
     ) -> None:
         self.scheduler = Scheduler(capacity)
-        self._model, self._vocabulary, self._encode, self._shares_prefixes = model, vocabulary, encode, shares_prefixes
+        self._executor, self._vocabulary, self._encode = executor, vocabulary, encode
+        self._shares_prefixes, self._may_overlap, self._overlap = shares_prefixes, bool(overlap), overlap or Overlap()
         self._counts = Counter[str]()
         self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), Pacer(clock)
-        self._masks = MaskPool(len(vocabulary))
         self._grammars: LRUCache[str, Grammar] = LRUCache(capacity.grammar_bytes // 4, lambda one: one.snapshot.size)
         self._cache = Cache.of(vocabulary)
         self._cache.limit = capacity.grammar_bytes // 2
         self._arrivals: dict[int, Request] = {}
         self._sequences: dict[int, Sequence] = {}
         self._events: list[Progress | Failure] = []
+        self._flight: _Flight | None = None
 
     @property
     def is_idle(self) -> bool:
-        return not self._sequences and not self._arrivals
+        return not self._sequences and not self._arrivals and not self._flight
 
     def add(self, request: Request) -> None:
+        if self.is_idle:
+            self._overlap.wake()
         self._arrivals[request.id] = request
 
     def remove(self, request_id: int) -> None:
@@ -74,8 +90,10 @@ class Engine:
                 self._open(request)
         # In this order, rows that read the same prefix are adjacent, and attention reads it once for all of them.
         step = sorted(scheduler.schedule(self._propose, resting), key=lambda work: work.sequence.lease.slots.tobytes())
-        if step:
+        try:
             self._run(step)
+        except MemoryError:
+            self._recover(step)
         events, self._events = self._events, []
         counts = dict(self._counts, preemptions=scheduler.preemptions - preemptions)
         self._counts.clear()
@@ -101,30 +119,60 @@ class Engine:
         return Draft([], {0: Place()})
 
     def _run(self, step: list[Work]) -> None:
-        spans = [_span(work) for work in step]
-        rows = iter(self._model(Batch.pack(spans)))
-        self._counts["steps"] += 1
-        for (sequence, _, draft), span in zip(step, spans, strict=True):
-            self._counts[f"{sequence.request.mode}_rows"] += len(span.tokens)
-            if logits := {place: next(rows) for place in draft.places}:
-                with self._apart(sequence.request):
-                    self._settle(sequence, draft, logits)
-                if sequence.request.id in self._sequences and (sequence.news or sequence.is_finished):
-                    self._events.append(sequence.report())
-                if sequence.is_finished:
-                    self.remove(sequence.request.id)
+        earlier, self._flight = self._flight, None
+        flight = self._launch(step) if step else None
+        if earlier:
+            self._counts["overlapped_steps"] += bool(flight)
+            self._settle(earlier)
+        if flight:
+            self._draw(flight)
+            if self._may_overlap and self._overlap.pays:
+                self._flight = flight
+            else:
+                self._settle(flight)
 
-    def _settle(self, sequence: Sequence, draft: Draft, logits: dict[int, Floats]) -> None:
-        """Go from place to place, for as long as the draft has foreseen every token."""
-        base, place = len(sequence.tokens), 0
-        try:
-            while place in logits and len(sequence.tokens) == base + place and not sequence.is_finished:
-                sequence.advance(logits[place], draft.tokens[place] if place < len(draft.tokens) else None)
-                if new := sequence.tokens[base + place :]:
-                    self._drafter.odds.learn(draft.places[place].guesses, new[0])
-                place += common_length(new, draft.tokens[place:])
-        finally:
-            self.scheduler.settle(sequence, base + place)
+    def _launch(self, step: list[Work]) -> _Flight:
+        spans, wanted = [], 0
+        for work in step:
+            spans.append(span := work.span(wanted))
+            wanted += len(span.wanted)
+            self._counts[f"{work.sequence.request.mode}_rows"] += len(span.tokens)
+        self._counts["steps"] += 1
+        return _Flight(step, self._executor.launch(Batch.pack(spans)), self._overlap.now())
+
+    def _draw(self, flight: _Flight) -> None:
+        for work in filter(self.scheduler.awaits, flight.step):
+            with self._pacer.timing(work.sequence.request.id):
+                work.prepare_draws()
+        flight.launched.draw([work.draws.get(place) for work in flight.step for place in work.rows])
+
+    def _settle(self, flight: _Flight) -> None:
+        with self._overlap.waiting(flight.time):
+            flight.launched.wait()
+        for work in filter(self.scheduler.awaits, flight.step):
+            sequence = work.sequence
+            with self._apart(sequence.request):
+                try:
+                    work.settle(flight.launched, self._drafter.odds)
+                finally:
+                    self.scheduler.settle(sequence, *work.outlook(flight.launched))
+            if sequence.request.id in self._sequences and (sequence.news or sequence.is_finished):
+                self._events.append(sequence.report())
+            if sequence.is_finished:
+                self.remove(sequence.request.id)
+            else:
+                self._overlap.count(work.is_foreseen)
+
+    def _recover(self, step: list[Work]) -> None:
+        """Go on with smaller steps. A request for which even one row is too much fails."""
+        rows = sum(len(work.tokens) + len(work.draft.tokens) for work in step)
+        _log.warning("a step of %d tokens ran out of memory", rows)
+        self._counts["memory_errors"] += 1
+        self.scheduler.start_over(rows // 2)
+        if rows == 1:
+            request = step[0].sequence.request
+            self._events.append(Failure(request.id, "the device ran out of memory, even with this request alone"))
+            self.remove(request.id)
 
     @contextmanager
     def _apart(self, request: Request) -> Iterator[None]:
@@ -145,14 +193,8 @@ class Engine:
             # One that the cache had no room for lives on in the sequences that use it.
             live = (one.reply.grammar for one in self._sequences.values() if one.request.plan == plan)
             grammar = next(live, None) or Grammar(
-                Snapshot.from_bytes(plan.snapshot), self._vocabulary, self._encode, self._masks, self._counts
+                Snapshot.from_bytes(plan.snapshot), self._vocabulary, self._encode, self._executor.masks, self._counts
             )
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._grammars[plan.key] = grammar
         return grammar
-
-
-def _span(work: Work) -> Span:
-    places = {len(work.tokens) - 1 + number: place for number, place in work.draft.places.items()}
-    narrow = {row: place.allowed for row, place in places.items() if place.allowed is not None}
-    return Span(work.tokens + work.draft.tokens, work.sequence.lease.slots, list(places), narrow)

@@ -8,9 +8,8 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 
 from decode_service.engine.mask_pool import MaskPool
-from shared import walk
 from shared.cache import Cache
-from shared.jit import Bits, Ints
+from shared.masks import Mask
 from shared.reading import forced_text
 from shared.snapshot import Snapshot
 from shared.states import Jump, State
@@ -20,7 +19,6 @@ Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no spec
 
 _JUMP_BYTES = 512
 _CLOSING_WORK = 1_000  # Lexemes and used texts that one call may weigh, which takes about 20 ms.
-_FEW = 100  # One token in so many is cheaper to score alone than all are together.
 _NO_JUMP = Jump((), ())
 
 
@@ -59,18 +57,14 @@ class Grammar:
             state = following
         return state
 
-    def prepare(self, state: State) -> Ints | None:
-        """Build the mask for a row that is about to be run. Returns its tokens if they are few."""
+    def mask(self, state: State) -> Mask:
+        """For a row that is about to be sampled."""
         self._counts["state_miss" if state.mask is None else "state_hit"] += 1
-        index = self._index(state)
-        return walk.members(self._pool.words[index]) if self._pool.sizes[index] <= len(self._texts) // _FEW else None
+        return self._mask(state)
 
-    def mask(self, state: State) -> Bits:
-        """The mask to sample under, valid until the next call."""
-        index = self._index(state)
+    def count_sample(self, state: State) -> None:
         self._counts["masked_tokens"] += len(self._texts)
-        self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[index]
-        return self._pool.words[index, :]
+        self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[self._pool.index(self._mask(state))]
 
     def closing(self, state: State, budget: int) -> tuple[int, ...] | None:
         """Tokens that complete the text within the budget, if such are known. May raise `PostponedError`."""
@@ -89,11 +83,11 @@ class Grammar:
             self._states.remember(state, jump)
         return jump
 
-    def _index(self, state: State) -> int:
+    def _mask(self, state: State) -> Mask:
         if (mask := state.mask) is None:
             mask = self._states.mask(state)
             self._cache.count_miss()
-        return self._pool.index(mask)
+        return mask
 
     def _natural(self, text: bytes, encode: Encode) -> list[int]:
         """The tokenizer's spelling of the whole characters that a text starts with. Empty if it would alter them."""
@@ -119,6 +113,7 @@ class Grammar:
             if len(longer := self._cache.masks.trie.tokens_past(text[start:])):
                 there = self.after(state, tokens[:count])
                 assert there is not None
-                if (self._pool.words[self._index(there)][longer >> 5] >> (longer & 31) & 1).any():
+                words = self._pool.words[self._pool.index(self._mask(there))]
+                if (words[longer >> 5] >> (longer & 31) & 1).any():
                     return Jump(tuple(tokens[:count]), tuple(tokens[count:]))
         return Jump(tuple(tokens), ())

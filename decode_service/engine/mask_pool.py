@@ -8,13 +8,17 @@ from shared import walk
 from shared.jit import Bits
 from shared.masks import Mask
 
-_ROWS = 512
+_FEWEST_ROWS = 512
 
 
 class MaskPool:
-    def __init__(self, vocabulary_size: int) -> None:
-        self.words: Bits = np.zeros((_ROWS, (vocabulary_size + 31) // 32), np.uint32)
-        self.sizes = [0] * _ROWS  # How many tokens each row allows.
+    """It holds at least `rows` masks at once, which must cover a step."""
+
+    def __init__(self, tokens: int, rows: int = 0) -> None:
+        self.tokens, rows = tokens, max(rows, _FEWEST_ROWS)
+        self.words: Bits = np.zeros((rows, (tokens + 31) // 32), np.uint32)
+        self.sizes = [0] * rows  # How many tokens each row allows.
+        self.serials = np.zeros(rows, np.int64)  # How many masks each row has held.
         # Holding a mask keeps its words alive, and so their identity unique.
         self._rows: OrderedDict[tuple[int, bytes], tuple[int, Mask]] = OrderedDict()
 
@@ -24,8 +28,9 @@ class MaskPool:
         if key in self._rows:
             self._rows.move_to_end(key)
         else:
-            index = len(self._rows) if len(self._rows) < _ROWS else self._rows.popitem(last=False)[1][0]
+            index = len(self._rows) if len(self._rows) < len(self.sizes) else self._rows.popitem(last=False)[1][0]
             walk.fill(self.words[index], mask.many, mask.few)
             self.sizes[index] = int(np.bitwise_count(self.words[index]).sum())
+            self.serials[index] += 1
             self._rows[key] = index, mask
         return self._rows[key][0]

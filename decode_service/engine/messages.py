@@ -107,6 +107,25 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The capacity that an operator asks for. None leaves a figure to the model and the device."""
+
+    context: int | None = None
+    sequences: int | None = None
+    rows: int | None = None
+    pool_bytes: int | None = None
+    memory_share: float = 0.9  # Of a GPU. It sizes the pool, unless `pool_bytes` does.
+    grammar_bytes: int = 512 << 20
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kernels: str = "auto"  # Or numba, triton or torch.
+    dtype: str = "auto"  # Or the name of a float type in torch.
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
 class Capacity:
     """`context` is the longest request. The others bound the pool, a step's requests and rows, and grammar caches."""
 
@@ -125,3 +144,11 @@ class Mechanisms:
     shared_attention: bool = True
     jump_forward: bool = True
     drafts: bool = True
+    cuda_graphs: bool = True
+    overlap: bool = True
+    overlapped_all_reduce: bool = False
+
+
+class Ready(NamedTuple):
+    capacity: Capacity
+    description: str  # Of what the model runs on.

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Finish, Origin, Part, Request, Token
 from shared.closing import PostponedError
-from shared.jit import Bits, Ints
 from shared.parser import AmbiguityError
 from shared.states import State
 
@@ -39,17 +38,13 @@ class Reply:
         """Where prose may begin, any token may come, and the first that the grammar cannot read is prose."""
         return state is not None and not (self._has_prose and state.row.complete)
 
-    def allowed(self, state: State | None) -> Ints | None:
-        """The tokens that could be sampled in a state, if they are few."""
-        return self.grammar.prepare(state) if self.grammar and state and self.is_masked(state) else None
-
     def open(self) -> None:
         """Take what the grammar forces before the model has chosen anything."""
         if self.state is not None:
             self._steer(lambda: self._follow([]))
 
-    def extend(self, choose: Callable[[Bits | None], Token]) -> None:
-        """`choose` samples under a mask."""
+    def extend(self, choose: Callable[[State | None], Token]) -> None:
+        """`choose` gives the sample under a state's mask, or under none. If it raises, nothing is decided."""
         self._steer(lambda: self._take(choose))
 
     def _steer(self, attempt: Callable[[], bool]) -> None:
@@ -73,9 +68,11 @@ class Reply:
             self.finish = Finish.LENGTH
             self.is_closed = self._closing is not None and self.state is not None and not self.state.is_finished
 
-    def _take(self, choose: Callable[[Bits | None], Token]) -> bool:
+    def _take(self, choose: Callable[[State | None], Token]) -> bool:
         is_masked = self.is_masked(self.state)
-        token = choose(self.grammar.mask(self.state) if self.grammar and self.state and is_masked else None)
+        if self.grammar and self.state and is_masked:
+            self.grammar.count_sample(self.state)
+        token = choose(self.state if is_masked else None)
         ends = token.id in self._stop_tokens
         if is_masked and self.grammar and not self.grammar.is_stop(token.id):
             return self._follow([token._replace(part=Part.STRUCTURE)])

@@ -1,16 +1,25 @@
 """A request inside the engine.
 
-Between steps its lease covers the tokens that have been computed, which is never all of them: the last token is still
-to be run, for the logits of the next.
+With no step in flight, its lease covers the tokens that have been computed, which is never all of them: the last token
+is still to be run, for the logits of the next.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from decode_service.engine import sampler
+from decode_service.engine.draws import Draw, Outcome
 from decode_service.engine.messages import Origin, Progress, Request, Token
 from decode_service.engine.radix import Lease
 from decode_service.engine.reply import Reply
-from shared.jit import Bits, Floats
+from shared.states import State
+
+
+class SamplingError(RuntimeError):
+    """No token can be chosen."""
+
+
+class _NotDrawnError(Exception):
+    """The reply has come to another state than the one that its row was sampled for."""
 
 
 @dataclass(eq=False)
@@ -49,20 +58,23 @@ class Sequence:
         if not self.is_scored:
             self._take_all()
 
-    def advance(self, logits: Floats, guess: int | None) -> None:
-        """Append the next token and any that need no logits of their own. Overwrites `logits`."""
+    def advance(self, draw: Draw | None, outcome: Outcome, guess: int | None) -> None:
+        """Append the next token and any that need no logits of their own. A later row gives what this one cannot."""
 
-        def choose(mask: Bits | None) -> Token:
-            token = sampler.sample(logits, mask, self.request, self.tokens)
-            return Token(token, Origin.DRAFTED if token == guess else Origin.SAMPLED)
+        def choose(state: State | None) -> Token:
+            if draw is None or draw.state is not state:
+                raise _NotDrawnError
+            if outcome.token < 0:
+                raise SamplingError("no token can follow: the logits are not finite, or no token spells the grammar")
+            return Token(outcome.token, Origin.DRAFTED if outcome.token == guess else Origin.SAMPLED)
 
-        logprobs = sampler.log_softmax(logits) if self.is_scored else None
         if not self.reply.due:
-            self.reply.extend(choose)
-        if logprobs is None:
+            with suppress(_NotDrawnError):
+                self.reply.extend(choose)
+        if not self.is_scored:
             self._take_all()
-        elif self.reply.due:
-            self._take(sampler.scored(self.reply.due.popleft(), logprobs, self.request.sampling.top_logprobs or 0))
+        elif self.reply.due and (logprob := outcome.logprobs.get(self.reply.due[0].id)) is not None:
+            self._take(self.reply.due.popleft()._replace(logprob=logprob, alternatives=outcome.alternatives))
 
     def report(self) -> Progress:
         news, self.news = self.news, []

@@ -1,7 +1,6 @@
 """The input of one forward pass: rows from many requests, packed end to end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,18 +14,16 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     slots: Ints
     wanted: Sequence[int]  # Which of the rows need logits.
-    narrow: Mapping[int, Ints] = {}  # Of those rows, some need the logits of only these tokens.
 
 
-@dataclass(frozen=True)
-class Batch:
-    tokens: Ints
+class Batch(NamedTuple):
+    tokens: Ints  # `~n` stands for the token that the pass before draws for its wanted row `n`.
     positions: Ints
     slots: Ints  # Where each row's key and value go.
-    context: Ints  # The slots of every span, end to end.
     starts: Ints  # Where each row's span begins in `context`.
+    context: Ints  # The slots of every span, end to end.
     wanted: Ints  # The rows that need logits.
-    narrow: dict[int, Ints]  # By index into `wanted`. The other logits of such a row may be anything.
+    narrow: Mapping[int, Ints] = {}  # By index into `wanted`: the only tokens whose logits matter.
 
     @classmethod
     def pack(cls, spans: Sequence[Span]) -> Self:
@@ -34,12 +31,8 @@ class Batch:
         positions: list[int] = []
         starts: list[int] = []
         wanted: list[int] = []
-        narrow: dict[int, Ints] = {}
         start = 0
         for span in spans:
-            narrow |= {
-                index: span.narrow[row] for index, row in enumerate(span.wanted, len(wanted)) if row in span.narrow
-            }
             wanted += (len(tokens) + row for row in span.wanted)
             tokens += span.tokens
             positions += range(len(span.slots) - len(span.tokens), len(span.slots))
@@ -47,7 +40,14 @@ class Batch:
             start += len(span.slots)
         context = np.concatenate([span.slots for span in spans])
         slots = context[np.add(starts, positions)]
-        return cls(_ints(tokens), _ints(positions), slots, context, _ints(starts), _ints(wanted), narrow)
+        return cls(_ints(tokens), _ints(positions), slots, _ints(starts), context, _ints(wanted))
+
+    def padded(self, rows: int) -> "Batch":
+        """With more rows, which have no slot and no context."""
+        zeros = np.zeros(rows - len(self.tokens), np.int32)
+        tokens, positions = (np.concatenate([own, zeros]) for own in (self.tokens, self.positions))
+        slots, starts = (np.concatenate([own, ~zeros]) for own in (self.slots, self.starts))
+        return self._replace(tokens=tokens, positions=positions, slots=slots, starts=starts)
 
 
 def _ints(values: list[int]) -> Ints:

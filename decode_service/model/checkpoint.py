@@ -7,6 +7,7 @@ from typing import Any, Self
 from huggingface_hub import snapshot_download
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from decode_service.model.weights import Weights
 from shared.serving import StartupError
 from shared.vocabulary import Vocabulary
 
@@ -45,6 +46,9 @@ class Checkpoint:
         config = self.config
         is_family = config.model_type in _FAMILIES
         return is_family and config.hidden_act == "silu" and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+
+    def weights(self) -> Weights:
+        return Weights(self.folder)
 
     def tokenizer(self) -> tuple[Any, Vocabulary]:
         """The tokenizer, and a vocabulary that stops at every end token which any of the files names."""

@@ -1,121 +1,154 @@
-"""One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, in float32."""
+"""One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, on any set of kernels."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from decode_service.kernels import linear, pointwise, rotary
-from decode_service.model.batch import Batch
+from decode_service.kernels.interface import Kernels
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.pool import LayerPool, Pool, Reads
+from decode_service.model.interface import Inputs
+from decode_service.model.pool import Pool
+from decode_service.model.ranks import Ranks
 from decode_service.model.sizes import Sizes
 from decode_service.model.weights import Weights
-from shared.jit import Floats, Ints
+from shared.jit import Ints
 
 
 class _Projection:
-    """Matrices with one input, stacked into one product."""
-
-    def __init__(self, kind: type[linear.Linear], weights: Weights, inputs: int, outputs: dict[str, int]) -> None:
-        self._product = kind(torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()]))
-        biases = [weights.get(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in weights]
-        self._bias = torch.cat(biases).float() if biases else None
+    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
+        self._product = kernels.product(weight)
+        self._bias = None if bias is None else bias.to(kernels.device, kernels.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x) if self._bias is None else self._product(x).add_(self._bias)
 
 
+class _Loader(NamedTuple):
+    """Reads one rank's share of the weights. `sizes` are those of the whole model."""
+
+    weights: Weights
+    sizes: Sizes
+    kernels: Kernels
+    ranks: Ranks
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.weights.get(f"{name}.weight", size).to(self.kernels.device, self.kernels.dtype)
+
+    def outward(self, unit: int, parts: dict[str, tuple[int, range]]) -> _Projection:
+        """Matrices that read the hidden state, stacked. Each has so many units of outputs, of which these are ours."""
+        matrices, biases = [], []
+        for name, (count, own) in parts.items():
+            rows = slice(own.start * unit, own.stop * unit)
+            matrices.append(self.weights.get(f"{name}.weight", count * unit, self.sizes.hidden)[rows])
+            if f"{name}.bias" in self.weights:
+                biases.append(self.weights.get(f"{name}.bias", count * unit)[rows])
+        return _Projection(self.kernels, torch.cat(matrices), torch.cat(biases) if biases else None)
+
+    def inward(self, unit: int, name: str, count: int, own: range) -> _Projection:
+        """A matrix that writes the hidden state. The ranks' results are summed, so only one may add the bias."""
+        matrix = self.weights.get(f"{name}.weight", self.sizes.hidden, count * unit)
+        has_bias = f"{name}.bias" in self.weights and not self.ranks.rank
+        bias = self.weights.get(f"{name}.bias", self.sizes.hidden) if has_bias else None
+        return _Projection(self.kernels, matrix[:, own.start * unit : own.stop * unit].contiguous(), bias)
+
+
 class _Layer:
-    def __init__(self, kind: type[linear.Linear], weights: Weights, name: str, sizes: Sizes, pool: LayerPool) -> None:
-        self._sizes, self._pool = sizes, pool
-        hidden, inner, queries, keys = sizes.hidden, sizes.inner, sizes.heads * sizes.head, sizes.kv_heads * sizes.head
+    def __init__(self, load: _Loader, pool: Pool, index: int) -> None:
+        self._pool, self._index, self._ranks = pool, index, load.ranks
+        sizes, share, name = load.sizes, load.ranks.share(load.sizes), f"model.layers.{index}"
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        self._qkv = _Projection(kind, weights, hidden, qkv)
-        self._out = _Projection(kind, weights, queries, {f"{attn}.o_proj": hidden})
-        self._gate_up = _Projection(kind, weights, hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
-        self._down = _Projection(kind, weights, inner, {f"{mlp}.down_proj": hidden})
-        self._attention_norm = weights.get(f"{name}.input_layernorm.weight", hidden).float().numpy()
-        self._mlp_norm = weights.get(f"{name}.post_attention_layernorm.weight", hidden).float().numpy()
+        heads, kv_heads, inner = (
+            (sizes.heads, share.heads),
+            (sizes.kv_heads, share.kv_heads),
+            (sizes.inner, share.inner),
+        )
+        self._gate_up = load.outward(1, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
+        self._down = load.inward(1, f"{mlp}.down_proj", *inner)
+        qkv = {f"{attn}.q_proj": heads, f"{attn}.k_proj": kv_heads, f"{attn}.v_proj": kv_heads}
+        self._qkv = load.outward(sizes.head, qkv)
+        self._out = load.inward(sizes.head, f"{attn}.o_proj", *heads)
+        self._attention_norm = load.vector(f"{name}.input_layernorm", sizes.hidden)
+        self._mlp_norm = load.vector(f"{name}.post_attention_layernorm", sizes.hidden)
         self._head_norms = None
-        if f"{attn}.q_norm.weight" in weights:
-            q_norm, k_norm = (weights.get(f"{attn}.{part}_norm.weight", sizes.head).float() for part in "qk")
-            self._head_norms = torch.stack([q_norm] * sizes.heads + [k_norm] * sizes.kv_heads)
+        if f"{attn}.q_norm.weight" in load.weights:
+            q_norm, k_norm = (load.vector(f"{attn}.{part}_norm", sizes.head) for part in "qk")
+            self._head_norms = torch.stack([q_norm] * len(share.heads) + [k_norm] * len(share.kv_heads))
 
-    def attend(self, x: Tensor, residual: Floats, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
+    def attend(self, x: Tensor, residual: Tensor, inputs: Inputs, rotation: tuple[Tensor, Tensor]) -> Tensor:
         """`x` is what the layer before adds to `residual`."""
-        pointwise.add_and_normalize(x.numpy(), residual, self._attention_norm, self._sizes.epsilon)
-        return self._attend(self._qkv(x), reads, rotation)
-
-    def feed_forward(self, attended: Tensor, residual: Floats) -> Tensor:
-        """Returns what this layer has yet to add to `residual`."""
-        x = self._out(attended)
-        pointwise.add_and_normalize(x.numpy(), residual, self._mlp_norm, self._sizes.epsilon)
-        activations = torch.empty(x.shape[0], self._sizes.inner)
-        pointwise.gated_silu(self._gate_up(x).numpy(), activations.numpy())
-        return self._down(activations)
-
-    def _attend(self, qkv: Tensor, reads: Reads, rotation: tuple[Floats, Floats]) -> Tensor:
-        sizes, pool = self._sizes, self._pool
-        qkv = qkv.view(len(qkv), -1, sizes.head)
+        pool, sizes, index = self._pool, self._pool.sizes, self._index
+        pool.kernels.add_and_normalize(x, residual, self._attention_norm, sizes.epsilon)
+        qkv = self._qkv(x).view(x.shape[0], -1, sizes.head)
         if self._head_norms is not None:
             normed = qkv[:, : len(self._head_norms)]
-            normed.copy_(torch.rms_norm(normed, [sizes.head], eps=sizes.epsilon) * self._head_norms)
-        queries = torch.empty(len(qkv), sizes.heads, sizes.width).numpy()
-        rotary.rotate_and_store(qkv.numpy(), *rotation, reads.batch.slots, pool.keys, pool.values, queries)
-        return pool.attend(queries, reads, sizes.head**-0.5).flatten(1).contiguous()
+            torch.mul(torch.rms_norm(normed, [sizes.head], eps=sizes.epsilon), self._head_norms, out=normed)
+        queries = pool.kernels.rotate_and_store(qkv, *rotation, inputs.slots, pool.keys[index], pool.values[index])
+        return pool.attend(index, queries, inputs.reads, sizes.head**-0.5).flatten(1)
+
+    def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
+        """Returns what this layer has yet to add to `residual`."""
+        start_sum = self._ranks.start_sum
+        if not self._ranks.overlaps:
+            return start_sum(self._mlp(start_sum(self._out(attended))(), residual))()
+        sums = [start_sum(self._out(half)) for half in attended.chunk(2)]
+        sums = [start_sum(self._mlp(finish(), half)) for finish, half in zip(sums, residual.chunk(2), strict=True)]
+        return torch.cat([finish() for finish in sums])
+
+    def _mlp(self, x: Tensor, residual: Tensor) -> Tensor:
+        kernels = self._pool.kernels
+        kernels.add_and_normalize(x, residual, self._mlp_norm, self._pool.sizes.epsilon)
+        return self._down(kernels.gated_silu(self._gate_up(x)))
 
 
 class Decoder:
-    """It has logits for the first `vocabulary_size` tokens only."""
+    """It has logits for the first `vocabulary_size` tokens only, and only on rank 0."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, vocabulary_size: int, pool: Pool, kind: type[linear.Linear] | None = None
-    ) -> None:
-        config, weights = checkpoint.config, Weights(checkpoint.folder)
-        self._sizes = sizes = Sizes.of(config)
-        self._pool = pool
-        self.kind = kind or linear.fastest(weights.get("model.layers.0.mlp.up_proj.weight", sizes.inner, sizes.hidden))
-        self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden)
-        self._layers = [
-            _Layer(self.kind, weights, f"model.layers.{index}", sizes, pool.layers[index])
-            for index in tqdm(range(sizes.layers), "Loading weights", unit="layer")
-        ]
-        self._norm = weights.get("model.norm.weight", sizes.hidden).float().numpy()
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, pool: Pool, ranks: Ranks) -> None:
+        self.pool = pool
+        config, weights, kernels = checkpoint.config, checkpoint.weights(), pool.kernels
+        load = _Loader(weights, sizes := Sizes.of(config), kernels, ranks)
+        indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(ranks.rank))
+        self._layers = [_Layer(load, pool, index) for index in indexes]
+        self._norm = load.vector("model.norm", sizes.hidden)
+        self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden).to(kernels.device)
         self._is_tied = tied = config.tie_word_embeddings and "lm_head.weight" not in weights
-        head = self._embedding if tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
-        self._head = self.kind(head[:vocabulary_size])
-        self._vocabulary_size = min(vocabulary_size, len(head))
-        self._frequencies, self._rope_scale = _rope(config, sizes.head)
+        if not ranks.rank:
+            head = self._embedding if tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
+            self._head = kernels.product(head[:vocabulary_size])
+        self._vocabulary_size = min(vocabulary_size, config.vocab_size)
+        frequencies, self._rope_scale = _rope(config, sizes.head)
+        self._frequencies = frequencies.to(kernels.device)
 
-    def __call__(self, batch: Batch) -> Floats:
-        """The logits of the wanted rows."""
-        x = self._embedding[batch.tokens].float()
-        residual = torch.zeros_like(x).numpy()
-        angles = torch.from_numpy(batch.positions)[:, None] * self._frequencies
-        rotation = (angles.cos() * self._rope_scale).numpy(), (angles.sin() * self._rope_scale).numpy()
-        reads = self._pool.reads(batch)
+    def body(self, inputs: Inputs, wanted: Tensor | None) -> Tensor:
+        kernels, angles = self.pool.kernels, inputs.positions[:, None] * self._frequencies
+        rotation = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+        x = self._embedding.index_select(0, inputs.tokens).to(kernels.dtype)
+        residual = torch.zeros_like(x)
         *layers, last = self._layers
         for layer in layers:
-            x = layer.feed_forward(layer.attend(x, residual, reads, rotation), residual)
-        # Of the rows that need no logits, the last layer has only to store the keys and values.
-        x, residual = last.attend(x, residual, reads, rotation)[batch.wanted], residual[batch.wanted]
+            x = layer.feed_forward(layer.attend(x, residual, inputs, rotation), residual)
+        x = last.attend(x, residual, inputs, rotation)
+        if wanted is not None:  # Of the other rows, the last layer had only to store the keys and values.
+            x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+        if not len(x):
+            return residual
         x = last.feed_forward(x, residual)
-        pointwise.add_and_normalize(x.numpy(), residual, self._norm, self._sizes.epsilon)
-        return self._logits(x, batch.narrow) if batch.narrow and self._is_tied else self._head(x).numpy()
+        kernels.add_and_normalize(x, residual, self._norm, self.pool.sizes.epsilon)
+        return x
 
-    def _logits(self, x: Tensor, narrow: dict[int, Ints]) -> Floats:
-        """The head's layout cannot give single tokens, but a tied embedding can."""
-        wide = [row for row in range(len(x)) if row not in narrow]
-        logits = np.zeros((len(x), self._vocabulary_size), np.float32)
-        if wide:
-            logits[wide] = self._head(x[wide]).numpy()
+    def head(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Tensor:
+        if not (narrow and self._is_tied):
+            return self._head(hidden).float()
+        # A product's layout cannot give single tokens, but a tied embedding can.
+        logits = hidden.new_zeros(len(hidden), self._vocabulary_size)
+        if wide := [row for row in range(len(hidden)) if row not in narrow]:
+            logits[wide] = self._head(hidden[wide])
         for row, tokens in narrow.items():
-            logits[row, tokens] = (self._embedding[tokens].float() @ x[row]).numpy()
+            logits[row, tokens] = self._embedding[tokens].float() @ hidden[row]
         return logits
 
 

@@ -4,51 +4,53 @@ Each layer stores the keys and values of all rows before any row attends. A row 
 request fills in the same pass, which is how requests that arrive together share a cold prefix.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from decode_service.kernels import attention, shared_prefix
+from decode_service.kernels.interface import NO_SINK, Contexts, Kernels, Scoring
 from decode_service.model.batch import Batch
 from decode_service.model.sizes import Sizes
-from shared.jit import Floats, Ints
-
-
-class Reads(NamedTuple):
-    """What the rows of one pass read, in any layer."""
-
-    batch: Batch
-    tiles: Ints
-
-
-class LayerPool:
-    def __init__(self, sizes: Sizes, slots: int, window: int | None) -> None:
-        # Left unwritten, the pool takes memory only as it fills.
-        self.keys, self.values = torch.empty(2, sizes.kv_heads, slots, sizes.width).numpy()
-        self._head, self._window = sizes.head, window or slots
-        self._no_sinks = np.full(sizes.heads, attention.NO_SINK, np.float32)
-
-    def attend(
-        self, queries: Floats, reads: Reads, scale: float, cap: float = 0, sinks: Floats | None = None
-    ) -> Tensor:
-        """From `[row, head, width]` to `[row, head, size]`."""
-        out, batch = torch.empty(queries.shape), reads.batch
-        where = batch.context, batch.starts, batch.positions, reads.tiles
-        how = self._no_sinks if sinks is None else sinks, float(scale), float(cap), self._window
-        attention.attend(queries, self.keys, self.values, *where, *how, torch.get_num_threads(), out.numpy())
-        return out[:, :, : self._head]
+from shared.jit import Ints
 
 
 class Pool:
-    def __init__(self, sizes: Sizes, slots: int, *, shares_attention: bool = True) -> None:
-        self.sizes = sizes
-        self.layers = [LayerPool(sizes, slots, window) for window in sizes.windows]
-        self._shares_attention = shares_attention
+    """It has no slots until they are allocated."""
 
-    def reads(self, batch: Batch) -> Reads:
-        group = self.sizes.heads // self.sizes.kv_heads
-        return Reads(
-            batch, shared_prefix.tiles(batch.context, batch.starts, batch.positions, group, self._shares_attention)
-        )
+    def __init__(self, sizes: Sizes, kernels: Kernels, *, shares_attention: bool = True) -> None:
+        self.sizes, self.kernels, self.width = sizes, kernels, kernels.width(sizes.head)
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
+        self._shares_attention = shares_attention
+        self._no_sinks = torch.full([sizes.heads], NO_SINK, device=kernels.device)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return 2 * self.sizes.layers * self.sizes.kv_heads * self.width * self.kernels.dtype.itemsize
+
+    def allocate(self, slots: int) -> None:
+        """Left unwritten, a pool on the host takes memory only as it fills."""
+        shape, kernels = (self.sizes.kv_heads, slots, self.width), self.kernels
+        for layers in (self.keys, self.values):
+            layers.clear()
+            layers += (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in self.sizes.windows)
+
+    def plan(self, batch: Batch) -> list[Ints]:
+        contexts = Contexts(batch.context, batch.starts, batch.positions)
+        return self.kernels.plan(contexts, self.sizes.heads, self.sizes.kv_heads, self._shares_attention)
+
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        reads: Sequence[Tensor],
+        scale: float,
+        cap: float = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """From `[row, head, width]` to `[row, head, size]`."""
+        keys, values = self.keys[layer], self.values[layer]
+        window, sinks = self.sizes.windows[layer] or keys.shape[1], self._no_sinks if sinks is None else sinks
+        out = self.kernels.attend(queries, keys, values, reads, Scoring(float(scale), float(cap), window, sinks))
+        return out if self.width == self.sizes.head else out[:, :, : self.sizes.head].contiguous()

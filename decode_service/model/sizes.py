@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from decode_service.kernels.attention import STRIP
-
 
 class Sizes(NamedTuple):
     layers: int
@@ -27,12 +25,3 @@ class Sizes(NamedTuple):
         windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
         inner, epsilon = getattr(config, "intermediate_size", 0), getattr(config, "rms_norm_eps", 0)
         return cls(layers, hidden, inner, heads, kv_heads, head, epsilon, windows)
-
-    @property
-    def width(self) -> int:
-        """A head's size in the KV pool."""
-        return self.head + -self.head % STRIP
-
-    @property
-    def bytes_per_slot(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.width * 4

@@ -1,6 +1,5 @@
 """Logits against those of transformers in float32, by every route that the engine can take to them."""
 
-import copy
 import json
 import shutil
 from random import Random
@@ -11,15 +10,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from compiler_service import compile_grammar
-from decode_service.engine import sampler
 from decode_service.engine.messages import Capacity, Plan, Request, Sampling
-from decode_service.kernels import linear
+from decode_service.kernels.cpu import linear
+from decode_service.kernels.cpu.backend import NumbaKernels
+from decode_service.kernels.reference import TorchKernels
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.loading import load_model
-from shared import walk
 from shared.serving import StartupError
 from tests.support.engines import engine_of
-from tests.support.models import SMALL_MODEL, save_tiny_model
+from tests.support.models import SMALL_MODEL, forward_of, save_tiny_model
 
 TOLERANCE = 1e-3  # Absolute, on logits that reach about 30.
 LLAMA3_ROPE = {
@@ -33,16 +31,19 @@ LLAMA3_ROPE = {
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 
 
-def assert_logits_match(name, monkeypatch, kind=None):
+def assert_logits_match(name, kernels=None):
     checkpoint, random = Checkpoint.find(str(name)), Random(0)
     _, vocabulary = checkpoint.tokenizer()
-    engine = engine_of(load_model(checkpoint, len(vocabulary), 200, kind=kind), vocabulary, Capacity(100, 200, rows=32))
-    seen, sample = [], sampler.sample
-    monkeypatch.setattr(
-        sampler,
-        "sample",
-        lambda row, *rest: seen.append((rest[-1][:], row.copy(), copy.copy(rest[0]))) or sample(row, *rest),
-    )
+    forward, stored, seen = forward_of(checkpoint, len(vocabulary), 200, kernels), np.zeros(200, int), []
+
+    def model(batch):
+        stored[batch.slots], logits = batch.tokens, forward(batch)
+        for index, row in enumerate(batch.wanted):
+            context = stored[batch.context[batch.starts[row] :][: batch.positions[row] + 1]]
+            seen.append((context.tolist(), logits[index].clone(), batch.narrow.get(index, slice(None))))
+        return logits
+
+    engine = engine_of(model, vocabulary, Capacity(100, 200, rows=32))
 
     def tokens(count):
         return [random.randrange(20, 250) for _ in range(count)]
@@ -67,19 +68,18 @@ def assert_logits_match(name, monkeypatch, kind=None):
         checkpoint.folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
-        for context, logits, mask in seen:
+        for context, logits, kept in seen:
             expected = reference(torch.tensor([context]), logits_to_keep=1).logits[0, -1, : len(vocabulary)]
-            kept = slice(None) if mask is None else walk.members(mask)
             np.testing.assert_allclose(logits[kept], expected.numpy()[kept], rtol=0, atol=TOLERANCE)
 
 
-def test_the_real_model(monkeypatch):
-    assert_logits_match(SMALL_MODEL, monkeypatch)
+def test_the_real_model():
+    assert_logits_match(SMALL_MODEL)
 
 
 @pytest.mark.parametrize("kind", linear.candidates(torch.bfloat16))
-def test_each_matrix_product(kind, tiny_model, monkeypatch):
-    assert_logits_match(tiny_model, monkeypatch, kind)
+def test_each_matrix_product(kind, tiny_model):
+    assert_logits_match(tiny_model, NumbaKernels(kind))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,10 @@ def test_each_matrix_product(kind, tiny_model, monkeypatch):
         ("smollm3", {"pad_token_id": None, "no_rope_layer_interval": 2}),
     ],
 )
-def test_each_family(family, options, tmp_path, monkeypatch):
-    assert_logits_match(save_tiny_model(tmp_path, family, **options), monkeypatch)
+def test_each_family(family, options, tmp_path):
+    folder = save_tiny_model(tmp_path, family, **options)
+    for kernels in (NumbaKernels(linear.Transposed), TorchKernels(torch.device("cpu"), torch.float32)):
+        assert_logits_match(folder, kernels)
 
 
 @pytest.mark.parametrize("kind", linear.candidates(torch.bfloat16))
@@ -133,11 +135,11 @@ def test_a_model_that_would_be_served_wrongly_is_refused(change, cause, tiny_mod
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=cause):
-        load_model(Checkpoint.find(str(config.parent)), 10, 10)
+        forward_of(Checkpoint.find(str(config.parent)), 10, 10)
 
 
 def test_a_model_whose_tokens_meet_outside_attention_is_refused(tmp_path, monkeypatch):
     checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, "olmo2")))
     monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.forward", lambda _, x: x.cumsum(1))
     with pytest.raises(StartupError, match=r"olmo2 .* its logits are not"):
-        load_model(checkpoint, 200, 10)
+        forward_of(checkpoint, 200, 10)

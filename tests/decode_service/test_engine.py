@@ -5,21 +5,34 @@ import pytest
 
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Capacity, Failure, Origin, Plan, Request, Sampling
+from decode_service.engine.overlap import Overlap
 from decode_service.engine.scheduler import PATIENCE
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.loading import load_model
 from shared import Vocabulary
 from tests.support.engines import Checksum, Flat, as_bytes, constrained, engine_of, finish, plan, reply, tokens_of
 from tests.support.matching import BYTES
+from tests.support.models import forward_of
+from tests.support.seeds import seeds
 
 STOP = frozenset({256})
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_and_wrong_drafts(seed):
+class Fickle(Overlap):
+    def __init__(self, random):
+        super().__init__()
+        self._random = random
+
+    @property
+    def pays(self):
+        return self._random.random() < 0.85
+
+
+@pytest.mark.parametrize("seed", seeds(18))
+def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_wrong_drafts_and_overlap(seed):
     random = Random(seed)
     capacity = Capacity(64, 64, sequences=8, rows=random.choice([12, 16, 64]))
-    engine = engine_of(Checksum(), capacity=capacity, encode=as_bytes, free_rows=500)
+    overlap = Fickle(random) if seed % 3 else None
+    engine = engine_of(Checksum(), capacity=capacity, encode=as_bytes, free_rows=500, overlap=overlap)
     scheduler, cache = engine.scheduler, engine.scheduler.cache
     stems, grammars = [random.choices(b"abc", k=20) for _ in range(3)], [None, plan("(a|bca|cbbb[ab])*cc")]
     requests, aborted, events, guesses = [], set(), defaultdict(list), 0
@@ -27,9 +40,11 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_an
         if len(requests) < 60 and random.random() < 0.4:
             prompt = random.choice(stems)[: random.randint(1, 20)] + random.choices(b"abc", k=random.randrange(4))
             options = {"temperature": random.choice([0, 0.3, 1]), "top_logprobs": random.choice([None, None, 1])}
+            options["frequency_penalty"] = random.choice([0, 0, 0.1])
             sampling = Sampling(random.randint(2, 64 - len(prompt)), seed=seed, stop_tokens=STOP, **options)
-            grammar, salt, closes = random.choice(grammars), random.choice(["", "salt"]), random.random() < 0.7
-            requests.append(Request(len(requests), prompt, sampling, grammar, cache_salt=salt, closes=closes))
+            grammar, salt = random.choice(grammars), random.choice(["", "salt"])
+            endings = {"closes": random.random() < 0.7, "has_prose": random.random() < 0.2}
+            requests.append(Request(len(requests), prompt, sampling, grammar, cache_salt=salt, **endings))
             engine.add(requests[-1])
         if (live := [*scheduler.running, *scheduler.waiting]) and random.random() < 0.03:
             aborted.add(victim := random.choice(live).request.id)
@@ -58,7 +73,7 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_an
 def test_a_hundred_simultaneous_requests_compute_their_cold_prefix_once(rows, tiny_model):
     checkpoint, passes = Checkpoint.find(str(tiny_model)), []
     _, vocabulary = checkpoint.tokenizer()
-    decoder = load_model(checkpoint, len(vocabulary), 2000)
+    decoder = forward_of(checkpoint, len(vocabulary), 2000)
     engine = engine_of(
         lambda batch: passes.append(len(batch.tokens)) or decoder(batch), vocabulary, Capacity(512, 2000, 100, rows)
     )

@@ -9,10 +9,9 @@ from benchmarks import tickets
 from decode_service.engine.grammar import plain_encoder
 from decode_service.engine.messages import Capacity, Origin, Request, Sampling
 from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.loading import load_model
 from shared import Vocabulary
 from tests.support.engines import Flat, as_bytes, constrained, engine_of, finish, plan, reply, tokens_of
-from tests.support.models import SMALL_MODEL
+from tests.support.models import SMALL_MODEL, forward_of
 
 
 def run(tokenizer, source, kind="regex", **sampling):
@@ -81,7 +80,7 @@ def test_guessing_stops_where_it_does_not_pay_and_resumes_where_it_does():
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_the_real_model_drafts_save_passes_and_change_nothing(temperature, tokenizer, vocabulary):
-    model = load_model(Checkpoint.find(SMALL_MODEL), len(vocabulary), 1000)
+    model = forward_of(Checkpoint.find(SMALL_MODEL), len(vocabulary), 1000)
     grammar = plan(tickets.schema(), "json_schema", vocabulary)
     requests = [
         Request(

@@ -6,21 +6,28 @@ import torch
 import transformers
 
 from compiler_service import compile_grammar
-from decode_service.engine.messages import Request, Sampling
-from decode_service.engine.sampler import SamplingError, sample
+from decode_service.engine.draws import Draw
+from decode_service.engine.mask_pool import MaskPool
+from decode_service.engine.messages import Failure, Request, Sampling
+from decode_service.execution.host import HostExecutor
+from decode_service.model.batch import Batch, Span
 from shared import Matcher
+from shared.masks import Mask
 from tests.support.engines import as_bytes, constrained, engine_of, finish, plan, tokens_of
 from tests.support.matching import BYTES
 
 LOGITS = np.random.default_rng(0).normal(scale=3, size=257).astype(np.float32)
 BEST, SECOND = np.argsort(-LOGITS)[:2].tolist()
+MASKS, BATCH = MaskPool(257), Batch.pack([Span([0], np.zeros(1, np.int32), [0])])
 
 
-def pick(prompt=(0,), generated=(), regex=None, logits=LOGITS, choice=0, **options):
-    mask = regex and Matcher(compile_grammar(regex, "regex"), BYTES).mask()
-    return sample(
-        logits.copy(), mask, Request(0, list(prompt), Sampling(9, **options), choice=choice), [*prompt, *generated]
+def pick(prompt=(0,), generated=(), regex=None, choice=0, **options):
+    mask = regex and Mask(Matcher(compile_grammar(regex, "regex"), BYTES).mask().copy(), b"")
+    launched = HostExecutor(lambda _: LOGITS[None].copy(), MASKS).launch(BATCH)
+    launched.draw(
+        [Draw.of(Request(0, list(prompt), Sampling(9, **options), choice=choice), prompt, generated, None, mask)]
     )
+    return launched.outcome(0).token
 
 
 @pytest.mark.parametrize(
@@ -72,5 +79,5 @@ def test_log_probabilities_are_taken_before_the_mask_and_cover_forced_tokens():
 
 
 def test_logits_that_are_not_numbers_are_an_error():
-    with pytest.raises(SamplingError):
-        pick(logits=LOGITS * np.nan)
+    (event,) = finish(engine_of(lambda _: LOGITS[None] * np.nan), Request(0, [1], Sampling(9)))[0]
+    assert isinstance(event, Failure) and "not finite" in event.message

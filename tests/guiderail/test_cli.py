@@ -3,7 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.error
 
 import openai
 import psutil
@@ -78,17 +77,24 @@ def test_the_services_outlive_a_killed_compiler_and_all_end_on_ctrl_c(tiny_model
     assert "Traceback" not in served.log.read_text()
 
 
-def test_a_dead_engine_fails_its_requests_and_the_health_check(tiny_model, tmp_path):
+def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path) as served:
-        engine = descendant(served, "decode_service.engine.process")
+        engine = descendant(served, "decode_service.execution.process")
+        processes = psutil.Process(served.process.pid).children(True)
         engine.suspend()
         stream = served.client.completions.create(model=str(tiny_model), prompt="a", stream=True)
         engine.kill()
         with pytest.raises(openai.APIError, match="engine has ended"):
             list(stream)
-        with pytest.raises(urllib.error.HTTPError, match="503"):
-            get(f"{served.url}/health")
+        assert served.process.wait(20) == 1
+    assert served.log.read_text().endswith("guiderail: the engine has ended\n")
+    assert all(map(has_ended, processes))
+
+
+def test_the_services_end_with_a_supervisor_that_is_killed(tiny_model, tmp_path):
+    with serve(tiny_model, tmp_path, "--tp", "2") as served:
+        assert served.client.completions.create(model=str(tiny_model), prompt="a", max_tokens=2).usage.total_tokens
         processes = psutil.Process(served.process.pid).children(True)
         served.process.kill()
-        psutil.wait_procs(processes, timeout=5)
+        psutil.wait_procs(processes, timeout=10)
         assert all(map(has_ended, processes))

@@ -7,7 +7,10 @@ import numpy as np
 from compiler_service.worker import work
 from compiler_service.workers import Job
 from decode_service.engine.engine import Engine
+from decode_service.engine.mask_pool import MaskPool
 from decode_service.engine.messages import Capacity, Plan, Request, Sampling
+from decode_service.engine.overlap import Overlap
+from decode_service.execution.host import HostExecutor
 from shared.plan import Options, Source
 from tests.support.matching import BYTES
 
@@ -46,13 +49,18 @@ class Flat:
         return np.zeros((len(batch.wanted), self.size), np.float32)
 
 
+class Always(Overlap):
+    pays = True
+
+
 def as_bytes(text):
     return list(text.encode())
 
 
 def engine_of(model, vocabulary=BYTES, capacity=None, **options):
     """Its clock stands still, so that a busy machine cannot change what is scheduled."""
-    return Engine(model, vocabulary, capacity or Capacity(4096, 8192), **{"clock": lambda: 0, **options})
+    executor = HostExecutor(model, MaskPool(len(vocabulary)))
+    return Engine(executor, vocabulary, capacity or Capacity(4096, 8192), **{"clock": lambda: 0, **options})
 
 
 def plan(source, kind="regex", vocabulary=BYTES, **options):

@@ -4,12 +4,23 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from decode_service.execution.forward import Forward
+from decode_service.kernels.cpu.backend import NumbaKernels
+from decode_service.model.loading import load_model
+from decode_service.model.ranks import Ranks
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END, TURN, TOKENS = 256, 257, 258
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
+
+
+def forward_of(checkpoint, vocabulary_size, slots, kernels=None):
+    model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), Ranks())
+    model.pool.allocate(slots)
+    return Forward(model, Ranks())
 
 
 def byte_tokenizer():

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from decode_service.kernels import widening
+from decode_service.kernels.cpu import widening
 
 _RACE_ROWS = (1, 8, 32, 128)
 _RACE_BYTES = 48 << 20  # Enough weights to overflow a cache, as a whole model does.

@@ -17,8 +17,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from decode_service.kernels.simd import FLOATS, LANES, TILE_ROWS, WORDS, emit_address, emit_call, emit_fma, emit_splat
-from decode_service.kernels.tasks import claim, deal
+from decode_service.kernels.cpu.simd import (
+    FLOATS,
+    LANES,
+    TILE_ROWS,
+    WORDS,
+    emit_address,
+    emit_call,
+    emit_fma,
+    emit_splat,
+)
+from decode_service.kernels.cpu.tasks import claim, deal
 from shared.jit import Floats, kernel
 
 PANEL = 2 * LANES

@@ -7,14 +7,13 @@ What a tile of rows has in common goes to `shared_prefix`. Each query then reads
 import numpy as np
 from numba import prange
 
-from decode_service.kernels import shared_prefix
-from decode_service.kernels.shared_prefix import QUERIES, STEP
-from decode_service.kernels.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
-from decode_service.kernels.tasks import claim, deal
+from decode_service.kernels.cpu import shared_prefix
+from decode_service.kernels.cpu.shared_prefix import QUERIES, STEP
+from decode_service.kernels.cpu.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
+from decode_service.kernels.cpu.tasks import claim, deal
 from shared.jit import Floats, Ints, kernel
 
 STRIP = 4 * LANES  # As much of a head as is held in registers at once.
-NO_SINK = -1e30
 
 
 @kernel(parallel=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from decode_service.kernels.simd import LANES, exp, load, splat, store
+from decode_service.kernels.cpu.simd import LANES, exp, load, splat, store
 from shared.jit import Floats, kernel
 
 

@@ -1,0 +1,142 @@
+"""Runs the engine against a stand-in device of fixed latency, to show how much of the host's work is hidden behind it.
+
+The host does all that it would do for a card, except launch kernels. The stand-in's replies are the tickets' known
+answers, so jump-forward and drafts behave as with a model that is always right.
+"""
+
+import copy
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoTokenizer
+
+from benchmarks import tickets
+from benchmarks.plans import plan_of
+from decode_service.engine.draws import Draw, Outcome
+from decode_service.engine.engine import Engine
+from decode_service.engine.grammar import plain_encoder
+from decode_service.engine.mask_pool import MaskPool
+from decode_service.engine.messages import Capacity, Progress, Request, Sampling
+from decode_service.engine.overlap import Overlap
+from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.model.batch import Batch
+from decode_service.model.pool import Pool
+from decode_service.model.sizes import Sizes
+from decode_service.model.staging import stage, upload
+from shared import Vocabulary
+from shared.jit import Ints
+
+_SLOTS, _CONTEXT, _ROWS = 200_000, 600, 2048
+_FREE_ROWS = 200  # About what a large card computes in the time that it takes to read the weights.
+
+
+class StandIn:
+    """It knows a row's request by the token at the position `tag`, and answers from that request's script."""
+
+    def __init__(self, latency: float, scripts: Ints, tag: int, masks: MaskPool) -> None:
+        self.masks, self.busy = masks, 0.0
+        self._latency, self._scripts, self._tag = latency, scripts, tag
+        self._pool = Pool(Sizes(1, 0, 0, 32, 8, 128, 0, (None,)), TritonKernels(torch.device("cpu"), torch.bfloat16))
+        self._buffer, self._stored = torch.zeros(1 << 20, dtype=torch.int32), np.zeros(_SLOTS, np.int32)
+        self._free_at = 0.0
+
+    def launch(self, batch: Batch) -> "_Pass":
+        stage(batch, self._pool, self._buffer)
+        self._free_at, self.busy = max(self._free_at, time.perf_counter()) + self._latency, self.busy + self._latency
+        self._stored[batch.slots] = batch.tokens
+        requests = self._stored[batch.context[batch.starts[batch.wanted] + self._tag]]
+        return _Pass(self, self._scripts[requests, batch.positions[batch.wanted] + 1].tolist(), self._free_at)
+
+    def sample(self, draws: list[Draw]) -> None:
+        rows = np.array([self.masks.index(draw.mask) if draw.mask else -1 for draw in draws], np.int32)
+        upload([rows, np.array([draw.settings for draw in draws], np.float32)], self._buffer.device, self._buffer)
+        self._free_at = max(self._free_at, time.perf_counter())
+
+
+class _Pass:
+    def __init__(self, device: StandIn, tokens: list[int], done_at: float) -> None:
+        self._device, self._tokens, self._done_at = device, tokens, done_at
+
+    def draw(self, draws: Sequence[Draw | None]) -> None:
+        self._device.sample([draw for draw in draws if draw])
+
+    def wait(self) -> None:
+        while time.perf_counter() < self._done_at:  # As CUDA does. A sleep would overshoot.
+            pass
+
+    def outcome(self, row: int) -> Outcome:
+        return Outcome(self._tokens[row])
+
+
+def _traffic(tokenizer: Any, count: int) -> tuple[list[list[int]], list[list[int]], int]:
+    """Prompts, their replies, and the position after the shared prefix, where each prompt has its own number."""
+    cases = [tickets.case(number) for number in range(count)]
+    tag = len(tokenizer.apply_chat_template(cases[0].messages[:-1]).input_ids)
+    prompts = [tokenizer.apply_chat_template(case.messages, add_generation_prompt=True).input_ids for case in cases]
+    replies = [tokenizer.encode(json.dumps(case.fields)) for case in cases]
+    return [[*prompt[:tag], number, *prompt[tag:]] for number, prompt in enumerate(prompts)], replies, tag
+
+
+def _run(engine: Engine, requests: list[Request], concurrency: int) -> tuple[dict[int, list[int]], int, int]:
+    """The replies, the steps, and how many of those were overlapped."""
+    replies: dict[int, list[int]] = {request.id: [] for request in requests}
+    waiting, steps, overlapped = requests[::-1], 0, 0
+    for _ in range(concurrency):
+        engine.add(waiting.pop())
+    while not engine.is_idle:
+        report = engine.step()
+        steps, overlapped = steps + report.counts.get("steps", 0), overlapped + report.counts.get("overlapped_steps", 0)
+        for event in report.events:
+            assert isinstance(event, Progress), event
+            replies[event.id] += (token.id for token in event.tokens)
+            if event.finish and waiting:
+                engine.add(waiting.pop())
+    return replies, steps, overlapped
+
+
+def main(
+    latency: Annotated[float, typer.Option(help="Of a step on the stand-in, in milliseconds.")] = 6,
+    concurrency: Annotated[int, typer.Option(min=1, max=256)] = 32,
+    rounds: Annotated[int, typer.Option(min=1, help="The best counts.")] = 3,
+) -> None:
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    vocabulary, encode = Vocabulary.from_tokenizer(tokenizer), plain_encoder(copy.deepcopy(tokenizer.backend_tokenizer))
+    prompts, answers, tag = _traffic(tokenizer, 12 * concurrency)
+    scripts = np.full((len(prompts), _CONTEXT), tokenizer.eos_token_id, np.int32)
+    for script, prompt, answer in zip(scripts, prompts, answers, strict=True):
+        script[: len(prompt) + len(answer)] = prompt + answer
+    sampling = Sampling(128, temperature=0, stop_tokens=vocabulary.stop_tokens)
+    schema, capacity = plan_of(tickets.schema(), vocabulary), Capacity(_CONTEXT, _SLOTS, 256, _ROWS)
+    table = Table("traffic", "overlap", "steps overlapped", "ms a step", "device busy", "tok/s", box=None)
+    for name, plan, skips in (
+        ("plain", None, False),
+        ("schema, masks only", schema, False),
+        ("schema, with jumps and drafts", schema, True),
+    ):
+        requests = [Request(n, prompt, sampling, plan, closes=bool(plan)) for n, prompt in enumerate(prompts)]
+        best: dict[bool, tuple[float, int, int, float]] = {}
+        for overlaps in (False, True) * rounds:
+            device = StandIn(latency / 1e3, scripts, tag, MaskPool(len(vocabulary), _ROWS))
+            options: dict[str, Any] = {"encode": encode, "free_rows": _FREE_ROWS} if skips else {}
+            engine = Engine(device, vocabulary, capacity, overlap=Overlap() if overlaps else None, **options)
+            start = time.perf_counter()
+            replies, steps, overlapped = _run(engine, requests, concurrency)
+            run = time.perf_counter() - start, steps, overlapped, device.busy
+            assert all(replies[number][: len(answer)] == answer for number, answer in enumerate(answers))
+            best[overlaps] = min(best.get(overlaps, run), run)
+        for overlaps, (seconds, steps, overlapped, busy) in best.items():
+            rate = sum(map(len, answers)) / seconds
+            cells = f"{overlapped / steps:.0%}", f"{1e3 * seconds / steps:.2f}", f"{busy / seconds:.0%}", f"{rate:,.0f}"
+            table.add_row(name, "on" if overlaps else "off", *cells)
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,96 @@
+"""What it takes to pick a token from a row of logits, stated before the logits exist, and what comes of it.
+
+The order is: log-probabilities, penalties and bias, the grammar's mask, then temperature and the cut-offs. Randomness
+is a function of seed, choice and position alone, so batching, preemption and drafts cannot change a reply.
+"""
+
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+
+from decode_service.engine.messages import Request, Sampling
+from shared.jit import Floats, Ints
+from shared.masks import Mask
+from shared.states import State
+
+_LAST_RESORT = -1e30  # Below any real logit, yet above a masked one: the grammar overrules `min_tokens`.
+_NOISE_BYTES = 3  # As many as a float32 holds exactly.
+
+
+class Settings(NamedTuple):
+    temperature: float
+    top_k: int  # 0 for all.
+    top_p: float
+    min_p: float
+    noise: float
+
+
+GREEDY = Settings(0, 0, 1, 0, 0)
+
+
+class Adjustments(NamedTuple):
+    """For distinct tokens. A logit is divided by its penalty, or multiplied if negative. Then its offset is added."""
+
+    tokens: Ints
+    penalties: Floats
+    offsets: Floats
+
+
+class Draw(NamedTuple):
+    state: State | None  # Whose mask it is.
+    mask: Mask | None
+    settings: Settings
+    adjustments: Adjustments | None = None
+    alternatives: int | None = None  # How many of the likeliest tokens to report. None asks for no log-probabilities.
+    expected: int = 0  # Besides the sample, the one token whose log-probability may be needed.
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        tokens: Sequence[int],
+        guessed: Sequence[int],
+        state: State | None = None,
+        mask: Mask | None = None,
+        expected: int = 0,
+    ) -> "Draw":
+        """For the token after `tokens`, which start with the prompt, and then `guessed`."""
+        sampling, generated = request.sampling, len(tokens) + len(guessed) - len(request.prompt)
+        settings = GREEDY
+        if sampling.temperature:
+            digest = blake2b(b"%d %d %d" % (sampling.seed, request.choice, generated), digest_size=_NOISE_BYTES)
+            noise, top_k = int.from_bytes(digest.digest()) / 256**_NOISE_BYTES, min(max(sampling.top_k, 0), 1 << 24)
+            settings = Settings(sampling.temperature, top_k, sampling.top_p, sampling.min_p, noise)
+        # Before prose, a stop token of the request's own may be part of the structure.
+        goes_on = generated < sampling.min_tokens and (mask is None or not request.has_prose)
+        adjustments = _adjustments(sampling, tokens, guessed, generated, goes_on)
+        return cls(state, mask, settings, adjustments, sampling.top_logprobs, expected)
+
+
+class Outcome(NamedTuple):
+    token: int  # Negative if none can follow.
+    logprobs: Mapping[int, float] = {}  # Of that token and the expected one.
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+def _adjustments(
+    sampling: Sampling, tokens: Sequence[int], guessed: Sequence[int], generated: int, goes_on: bool
+) -> Adjustments | None:
+    is_penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    if not (is_penalized or sampling.logit_bias or goes_on):
+        return None
+    history = np.array([*tokens, *guessed] if is_penalized else [], np.int32)
+    own, counts = np.unique(history[len(history) - generated :], return_counts=True)
+    seen = np.unique(history) if sampling.repetition_penalty != 1 else own
+    biased, stops = (
+        np.array([*one], np.int32) for one in (sampling.logit_bias, sampling.stop_tokens if goes_on else ())
+    )
+    adjusted = np.unique(np.concatenate([seen, biased, stops]))
+    penalties, offsets = np.ones(len(adjusted), np.float32), np.zeros(len(adjusted), np.float32)
+    penalties[adjusted.searchsorted(seen)] = sampling.repetition_penalty
+    offsets[adjusted.searchsorted(own)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    offsets[adjusted.searchsorted(biased)] += [*sampling.logit_bias.values()]
+    offsets[adjusted.searchsorted(stops)] = _LAST_RESORT
+    return Adjustments(adjusted, penalties, offsets) if len(adjusted) else None

@@ -1,0 +1,119 @@
+"""The API process's handle on the engine, which runs in processes of its own so that HTTP never holds up a step."""
+
+import asyncio
+import itertools
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from decode_service.engine.messages import Abort, Capacity, Failure, Progress, Ready, Report, Request
+from decode_service.execution.setup import Setup
+from shared.child import Child
+from shared.serving import StartupError
+from shared.tasks import Background
+
+Events = asyncio.Queue[Progress | Failure]
+
+_ENVIRONMENT = {
+    # By default an idle OpenMP thread spins for milliseconds. If another program takes a core, two of the engine's
+    # threads share another, and each of a step's hundreds of barriers then lasts that long.
+    "GOMP_SPINCOUNT": "3000",
+    # The ranks are on one machine, and must not listen beyond it.
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_log = logging.getLogger(__name__)
+
+
+class EngineClient:
+    """When any rank ends, all requests fail and `failure` says why."""
+
+    def __init__(self, ranks: Sequence[Child], folder: str, on_report: Callable[[Report], None]) -> None:
+        self.ids = itertools.count()
+        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._ranks, self._child, self._folder = ranks, ranks[0], folder
+        self._on_report = on_report
+        self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+        self._listeners: dict[int, Events] = {}
+        self._background = Background()
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls, ranks: int, on_report: Callable[[Report], None]) -> AsyncIterator[Self]:
+        async with AsyncExitStack() as stack:
+            folder, children = stack.enter_context(TemporaryDirectory(prefix="guiderail-")), list[Child]()
+            for _ in range(ranks):
+                children.append(await Child.start("decode_service.execution.process", _ENVIRONMENT))
+                stack.push_async_callback(children[-1].kill)
+            client = cls(children, folder, on_report)
+            stack.push_async_callback(client._background.stop)
+            yield client
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.failure.done()
+
+    async def load(self, setup: Setup) -> Capacity:
+        for rank, child in enumerate(self._ranks):
+            child.send(setup._replace(rank=rank, rendezvous=f"{self._folder}/ranks"))
+            self._background.start(self._listen(rank))
+        outcomes: list[asyncio.Future[Any]] = [self._ready, self.failure]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if not self.is_alive:
+            raise StartupError(self.failure.result())
+        capacity, description = self._ready.result()
+        _log.info("%s; KV pool: %d tokens", description, capacity.slots)
+        return capacity
+
+    @contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[Events]:
+        """Submit requests. Those that are unfinished when the block is left, for any reason, are aborted."""
+        events = Events()
+        self._listeners |= {request.id: events for request in requests}
+        if self.is_alive:
+            self._child.send(requests)
+        else:
+            self._fail_all()
+        try:
+            yield events
+        finally:
+            for request in requests:
+                self.abort(request.id)
+
+    def abort(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None):
+            self._child.send(Abort(request_id))
+
+    async def _listen(self, rank: int) -> None:
+        name = f"rank {rank} of the engine" if len(self._ranks) > 1 else "the engine"
+        reason = None
+        try:
+            while not isinstance(message := await self._ranks[rank].receive(), StartupError):
+                if isinstance(message, Ready):
+                    self._ready.set_result(message)
+                else:
+                    self._hand_out(message)
+            reason = str(message)
+        except EOFError:
+            pass
+        finally:
+            if self.is_alive:
+                when = "" if self._ready.done() else " while it was loading the model; it may be out of memory"
+                self.failure.set_result(reason or f"{name} has ended{when}")
+            self._fail_all()
+
+    def _hand_out(self, report: Report) -> None:
+        self._on_report(report)
+        for event in report.events:
+            if listener := self._listeners.get(event.id):
+                listener.put_nowait(event)
+                if isinstance(event, Failure) or event.finish:
+                    del self._listeners[event.id]
+
+    def _fail_all(self) -> None:
+        while self._listeners:
+            request_id, listener = self._listeners.popitem()
+            listener.put_nowait(Failure(request_id, "the engine has ended"))

@@ -1,0 +1,111 @@
+"""Queues passes on a device, and waits for it once in each. Only tokens and their scores come back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decode_service.engine.draws import GREEDY, Adjustments, Draw, Outcome
+from decode_service.engine.mask_pool import MaskPool
+from decode_service.execution.forward import Forward
+from decode_service.kernels.interface import DeviceKernels
+from decode_service.model.batch import Batch
+from decode_service.model.staging import download, upload
+from shared.jit import Ints
+
+_UNWANTED = Draw(None, None, GREEDY)
+
+
+class DeviceExecutor:
+    """It mirrors the mask pool on the device, where a row is written only when its mask is new."""
+
+    def __init__(self, forward: Forward, kernels: DeviceKernels, masks: MaskPool) -> None:
+        self.masks = masks
+        self.uploaded_masks = 0
+        self._forward, self._kernels = forward, kernels
+        self._words = torch.zeros(masks.words.shape, dtype=torch.int32, device=kernels.device)
+        self._serials = np.zeros_like(masks.serials)
+        self._tokens: Tensor | None = None  # Of the last pass.
+
+    def launch(self, batch: Batch) -> "_Pass":
+        with _as_memory_error():
+            return _Pass(self, self._forward(batch, self._tokens))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Overwrites `logits`."""
+        rows = np.array([self.masks.index(draw.mask) if draw.mask else -1 for draw in draws], np.int32)
+        self._mirror(rows[rows >= 0])
+        if adjusted := {row: draw.adjustments for row, draw in enumerate(draws) if draw.adjustments}:
+            _adjust(logits, adjusted)
+        mask_rows, settings = upload([rows, np.array([draw.settings for draw in draws], np.float32)], logits.device)
+        self._tokens = self._kernels.sample(logits, self._words, mask_rows, settings)
+        return self._tokens
+
+    def _mirror(self, rows: Ints) -> None:
+        if len(new := np.unique(rows[self._serials[rows] != self.masks.serials[rows]])):
+            indexes, words = upload([new, self.masks.words[new]], self._words.device)
+            self._words[indexes] = words
+            self._serials[new] = self.masks.serials[new]
+            self.uploaded_masks += len(new)
+
+
+class _Pass:
+    def __init__(self, executor: DeviceExecutor, logits: Tensor) -> None:
+        self._executor, self._logits = executor, logits
+        self._done = torch.cuda.Event() if logits.is_cuda else None
+        self._results: list[Tensor] = []
+        self._scored: dict[int, Draw] = {}
+        self._outcomes: list[Outcome] = []
+
+    def draw(self, draws: Sequence[Draw | None]) -> None:
+        if draws:
+            with _as_memory_error():
+                self._results = [download(one) for one in self._sample([draw or _UNWANTED for draw in draws])]
+        del self._logits
+        if self._done:
+            self._done.record()
+
+    def wait(self) -> None:
+        if self._done:
+            self._done.synchronize()
+        tokens, *scores = [result.tolist() for result in self._results] or [[]]
+        self._outcomes = list(map(Outcome, tokens))
+        for (row, draw), (known, top, ids) in zip(self._scored.items(), zip(*scores, strict=True), strict=True):
+            logprobs = dict(zip((tokens[row], draw.expected), known, strict=True))
+            self._outcomes[row] = Outcome(tokens[row], logprobs, tuple(zip(ids, top, strict=True))[: draw.alternatives])
+
+    def outcome(self, row: int) -> Outcome:
+        return self._outcomes[row]
+
+    def _sample(self, draws: list[Draw]) -> list[Tensor]:
+        """The tokens; and for the scored rows, two tokens' log-probabilities, the best ones, and whose those are."""
+        self._scored = {row: draw for row, draw in enumerate(draws) if draw.alternatives is not None}
+        if not self._scored:
+            return [self._executor.sample(self._logits, draws)]
+        arrays = [
+            np.array(values, np.int32) for values in ([*self._scored], [d.expected for d in self._scored.values()])
+        ]
+        rows, expected = upload(arrays, self._logits.device)
+        logprobs = self._logits[rows].log_softmax(1)
+        tokens = self._executor.sample(self._logits, draws)
+        known = logprobs.gather(1, torch.stack([tokens[rows].clamp(min=0), expected], 1).long())
+        most = max(draw.alternatives or 0 for draw in self._scored.values())
+        return [tokens, known, *logprobs.topk(min(most, logprobs.shape[1]))]
+
+
+def _adjust(logits: Tensor, adjusted: dict[int, Adjustments]) -> None:
+    owners = np.repeat(np.array([*adjusted], np.int32), [len(one.tokens) for one in adjusted.values()])
+    joined = map(np.concatenate, zip(*adjusted.values(), strict=True))
+    rows, tokens, penalties, offsets = upload([owners, *joined], logits.device)
+    values = logits[rows, tokens]
+    logits[rows, tokens] = values * torch.where(values > 0, 1 / penalties, penalties) + offsets
+
+
+@contextmanager
+def _as_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from None

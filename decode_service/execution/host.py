@@ -1,0 +1,83 @@
+"""Runs passes in this thread. Nothing is gained by starting early here, so each piece of work waits until it is needed.
+
+A pass thus knows its masks before it computes logits, and a row behind a wrong guess is never sampled.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from decode_service.engine.draws import Draw, Outcome
+from decode_service.engine.mask_pool import MaskPool
+from decode_service.kernels.cpu import sampling
+from decode_service.model.batch import Batch
+from shared import walk
+from shared.jit import Floats, Ints
+
+_FEW = 100  # One token in so many is cheaper to score alone than all are together.
+_NO_TOKENS: Ints = np.zeros(0, np.int32)
+
+
+class HostExecutor:
+    def __init__(self, model: Callable[[Batch], ArrayLike], masks: MaskPool) -> None:
+        self.masks = masks
+        self._model = model
+        self._last: _Pass | None = None
+
+    def launch(self, batch: Batch) -> "_Pass":
+        for row in np.flatnonzero(batch.tokens < 0):
+            assert self._last
+            batch.tokens[row] = max(self._last.outcome(~int(batch.tokens[row])).token, 0)
+        self._last = _Pass(self._model, batch, self.masks)
+        return self._last
+
+
+class _Pass:
+    def __init__(self, model: Callable[[Batch], ArrayLike], batch: Batch, masks: MaskPool) -> None:
+        self._model, self._batch, self._masks = model, batch, masks
+        self._outcomes: dict[int, Outcome] = {}
+
+    def draw(self, draws: Sequence[Draw | None]) -> None:
+        narrow = {row: few for row, draw in enumerate(draws) if (few := self._few(draw)) is not None}
+        self._draws, self._logits = draws, np.asarray(self._model(self._batch._replace(narrow=narrow)))
+
+    def wait(self) -> None:
+        pass
+
+    def outcome(self, row: int) -> Outcome:
+        if row not in self._outcomes:
+            draw = self._draws[row]
+            self._outcomes[row] = self._outcome(draw, self._logits[row]) if draw else Outcome(0)
+        return self._outcomes[row]
+
+    def _few(self, draw: Draw | None) -> Ints | None:
+        if draw is None:
+            return _NO_TOKENS
+        if draw.mask is None or draw.alternatives is not None:
+            return None
+        index = self._masks.index(draw.mask)
+        return (
+            walk.members(self._masks.words[index]) if self._masks.sizes[index] <= self._masks.tokens // _FEW else None
+        )
+
+    def _outcome(self, draw: Draw, logits: Floats) -> Outcome:
+        logprobs = None if draw.alternatives is None else _log_softmax(logits)
+        if draw.adjustments:
+            tokens, penalties, offsets = draw.adjustments
+            logits[tokens] = logits[tokens] * np.where(logits[tokens] > 0, 1 / penalties, penalties) + offsets
+        mask = None if draw.mask is None else self._masks.words[self._masks.index(draw.mask)]
+        token = sampling.sample(logits, mask, *draw.settings)
+        if logprobs is None:
+            return Outcome(token)
+        count = draw.alternatives or 0
+        top = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
+        top = top[np.argsort(-logprobs[top], kind="stable")]
+        known = {one: float(logprobs[one]) for one in (token, draw.expected)}
+        return Outcome(token, known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted

@@ -1,0 +1,20 @@
+"""What a rank is told when it starts."""
+
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from decode_service.engine.messages import Hardware, Limits, Mechanisms
+from decode_service.model.checkpoint import Checkpoint
+from shared.vocabulary import Vocabulary
+
+
+class Setup(NamedTuple):
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    tokenizer: Tokenizer
+    limits: Limits
+    hardware: Hardware
+    mechanisms: Mechanisms
+    rank: int = 0
+    rendezvous: str = ""  # A file that the ranks meet through.

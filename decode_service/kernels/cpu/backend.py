@@ -1,0 +1,57 @@
+"""The Numba kernels, over tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from decode_service.kernels.cpu import attention, linear, pointwise, rotary, shared_prefix
+from decode_service.kernels.interface import Contexts, Product, Scoring
+from shared.jit import Ints
+
+
+class NumbaKernels:
+    """Without a `kind` of matrix product, the first weight that it is given decides the race for one."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, kind: type[linear.Linear] | None = None) -> None:
+        self._kind = kind
+
+    @property
+    def name(self) -> str:
+        return f"Numba kernels with {self._kind.__name__} products" if self._kind else "Numba kernels"
+
+    def width(self, head: int) -> int:
+        return head + -head % attention.STRIP
+
+    def product(self, weight: Tensor) -> Product:
+        self._kind = self._kind or linear.fastest(weight)
+        return self._kind(weight)
+
+    def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+        pointwise.add_and_normalize(update.numpy(), residual.numpy(), weight.numpy(), epsilon)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        out = torch.empty(gate_up.shape[0], gate_up.shape[1] // 2)
+        pointwise.gated_silu(gate_up.numpy(), out.numpy())
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        queries = torch.empty(qkv.shape[0], qkv.shape[1] - 2 * keys.shape[0], keys.shape[2])
+        rotary.rotate_and_store(*(tensor.numpy() for tensor in (qkv, cos, sin, slots, keys, values, queries)))
+        return queries
+
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+        return [*contexts, shared_prefix.tiles(*contexts, heads // kv_heads, shares_prefixes)]
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+    ) -> Tensor:
+        out = torch.empty(queries.shape)
+        context, starts, positions, tiles = (tensor.numpy() for tensor in reads)
+        arrays = queries.numpy(), keys.numpy(), values.numpy(), context, starts, positions, tiles, scoring.sinks.numpy()
+        attention.attend(*arrays, scoring.scale, scoring.cap, scoring.window, torch.get_num_threads(), out.numpy())
+        return out

@@ -1,0 +1,43 @@
+"""Picks one token from one row of logits. A cut-off keeps every token that ties with the last one that it needs."""
+
+import numpy as np
+
+from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN
+from shared.jit import Bits, Floats, kernel
+
+
+def sample(
+    logits: Floats, mask: Bits | None, temperature: float, top_k: int, top_p: float, min_p: float, noise: float
+) -> int:
+    """Overwrites `logits`. `noise`, in [0, 1), is a point along the kept tokens' weights in the order of their ids."""
+    if mask is not None:
+        _apply_mask(logits, mask)
+    token = int(logits.argmax())
+    if not np.isfinite(logits[token]):
+        return NO_TOKEN
+    if temperature < GREEDY_BELOW:
+        return token
+    weights = np.exp((logits - logits[token]).clip(-1e6) / temperature)
+    kept = np.flatnonzero(weights >= min_p if min_p else weights)
+    if 0 < top_k < len(kept):
+        kept = kept[weights[kept] >= np.partition(weights[kept], -top_k)[-top_k]]
+    if top_p < 1:
+        kept = kept[weights[kept] >= _lightest_of_nucleus(weights[kept], top_p)]
+    sums = weights[kept].cumsum(dtype=np.float64)
+    return int(kept[np.searchsorted(sums, noise * sums[-1], side="right")])
+
+
+def _lightest_of_nucleus(weights: Floats, top_p: float) -> float:
+    mass = float(weights.sum(dtype=np.float64))
+    # Tokens this light sum to less than the tail, so they need not be sorted.
+    falling = np.sort(weights[weights >= min((1 - top_p) * mass / len(weights), 1)])[::-1]
+    return float(falling[np.searchsorted(falling[:-1].cumsum(dtype=np.float64), top_p * mass)])
+
+
+@kernel()
+def _apply_mask(logits: Floats, bits: Bits) -> None:
+    """There is a bit for every logit: the model's head is cut to the vocabulary."""
+    for word in range((len(logits) + 31) // 32):
+        part, allowed = logits[32 * word : 32 * word + 32], bits[word]
+        for index in range(len(part)):
+            part[index] = part[index] if allowed >> index & 1 else -np.inf

@@ -1,0 +1,154 @@
+"""Causal attention over a token-granular pool, one task at a time, as `tasks` lays them out.
+
+A query head of a row is a *lane*, and all lanes of a task meet each key once. The grids and the size of every array but
+the last depend only on the number of rows, so that a CUDA graph can be replayed for any contexts.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from decode_service.kernels.gpu import tasks
+from decode_service.kernels.interface import NO_SINK, Contexts, Scoring
+from shared.jit import Ints
+
+_FIELDS, _LOWEST = tl.constexpr(tasks.FIELDS), tl.constexpr(NO_SINK)
+_FEWEST = 16  # What `tl.dot` needs in each dimension.
+_WIDE_LANES = 64
+_BLOCK_BYTES = 16 << 10  # Of keys, in one turn of the inner loop.
+_PARTS = 8  # Merged at a time.
+
+
+class _Shape(NamedTuple):
+    group: int
+    lanes: tuple[int, int]  # Of narrow tasks, such as one decoding row, and of wide ones.
+    splits: int
+
+    @property
+    def most_rows(self) -> int:
+        return self.lanes[1] // self.group
+
+
+@cache
+def _shape(heads: int, kv_heads: int, device: torch.device) -> _Shape:
+    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+    narrow = max(triton.next_power_of_2(heads // kv_heads), _FEWEST)
+    return _Shape(heads // kv_heads, (narrow, max(narrow, _WIDE_LANES)), triton.cdiv(4 * processors, kv_heads))
+
+
+def plan(contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool, device: torch.device) -> list[Ints]:
+    """A table of tasks has their count in its first row."""
+    shape = _shape(heads, kv_heads, device)
+    found, parts = tasks.plan(*contexts, shape.most_rows, shape.splits, shares_prefixes)
+    is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
+    tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
+    for table, own in zip(tables, (found[is_narrow], found[~is_narrow]), strict=True):
+        table[0, 0], table[1 : 1 + len(own)] = len(own), own
+    return [*tables, parts, contexts.positions, contexts.slots]
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring) -> Tensor:
+    (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
+    *tables, parts, positions, context = reads
+    shape, padded = _shape(heads, kv_heads, queries.device), max(triton.next_power_of_2(size), _FEWEST)
+    count = tasks.most_parts(rows, shape.splits, shape.most_rows)
+    sums, tallies = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))
+    block = min(max(_BLOCK_BYTES // (padded * keys.element_size()), _FEWEST), 64)
+    tensors = queries, keys, values, context, positions, parts, sums, tallies
+    for table, lanes in zip(tables, shape.lanes, strict=True):
+        if lanes == shape.lanes[0] or rows * shape.group > shape.lanes[0]:
+            grid = min(len(table) - 1, 2 * shape.splits), kv_heads
+            sizes = heads, shape.group, size, padded, lanes, block
+            _attend[grid](table, *tensors, capacity, scoring.window, scoring.scale, scoring.cap, *sizes, num_stages=2)
+    out = torch.empty_like(queries)
+    _merge[rows, heads](parts, sums, tallies, scoring.sinks, out, heads, size, padded, _PARTS, num_warps=2)
+    return out
+
+
+@triton.jit(do_not_specialize=["capacity", "window"])
+def _attend(
+    table: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    context: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,
+    sums: tl.tensor,
+    tallies: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    CAP: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A part is a sum of weighted values, and a tally of the peak score and the total weight below that peak."""
+    kv_head, lanes, dims = tl.program_id(1), tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    head, pool = kv_head * GROUP + lanes % GROUP, kv_head.to(tl.int64) * capacity
+    for number in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
+        task = table + (number + 1) * _FIELDS
+        row, is_live = tl.load(task) + lanes // GROUP, lanes < tl.load(task + 1) * GROUP
+        slots, high = context + tl.load(task + 2), tl.load(task + 4)
+        position = tl.load(positions + row, is_live, high)
+        low = tl.maximum(tl.load(task + 3), tl.min(position) + 1 - window)
+        is_own = is_live[:, None] & (dims < SIZE)
+        query = tl.load(queries + (row * HEADS + head)[:, None] * SIZE + dims, is_own, 0)
+        peak, mass = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
+        total = tl.zeros([LANES, PADDED], tl.float32)
+        for start in range(low, high, BLOCK):
+            index = start + tl.arange(0, BLOCK)
+            at = (pool + tl.load(slots + index, index < high, 0))[:, None] * SIZE + dims
+            inside = (index < high)[:, None] & (dims < SIZE)
+            scores = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0)), input_precision="ieee") * scale
+            if CAP > 0:
+                scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
+            age = position[:, None] - index[None, :]
+            scores = tl.where((age >= 0) & (age < window) & (index < high)[None, :], scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            value = tl.load(values + at, inside, 0)
+            total = tl.dot(weights.to(value.dtype), value, total * shrink[:, None], input_precision="ieee")
+            peak, mass = higher, mass * shrink + tl.sum(weights, 1)
+        part = (tl.load(parts + row, is_live, 0) + tl.load(task + 5)).to(tl.int64) * HEADS + head
+        tl.store(sums + part[:, None] * SIZE + dims, total, is_own)
+        tl.store(tallies + 2 * part, peak, is_live)
+        tl.store(tallies + 2 * part + 1, mass, is_live)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    sums: tl.tensor,
+    tallies: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """It starts from the sink, so a row of padding, which has no parts, comes out as zeros."""
+    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
+    peak, mass, total = tl.load(sinks + head), tl.full([], 1, tl.float32), tl.zeros([PADDED], tl.float32)
+    end = tl.load(parts + row + 1)
+    for start in range(tl.load(parts + row), end, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        part, inside = index.to(tl.int64) * HEADS + head, index < end
+        peaks = tl.load(tallies + 2 * part, inside, -float("inf"))
+        higher = tl.maximum(peak, tl.max(peaks))
+        weights, shrink = tl.exp(peaks - higher), tl.exp(peak - higher)
+        own = tl.load(sums + part[:, None] * SIZE + dims[None, :], inside[:, None] & (dims < SIZE)[None, :], 0)
+        total = total * shrink + tl.sum(own * weights[:, None], 0)
+        peak, mass = higher, mass * shrink + tl.sum(weights * tl.load(tallies + 2 * part + 1, inside, 0))
+    tl.store(out + (row.to(tl.int64) * HEADS + head) * SIZE + dims, total / mass, dims < SIZE)

@@ -1,0 +1,36 @@
+"""The Triton kernels as one set. Matrix products stay with torch."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from decode_service.kernels.gpu import attention, pointwise, rotary, sampling
+from decode_service.kernels.interface import Contexts, Scoring
+from decode_service.kernels.reference import TorchKernels
+from shared.jit import Ints
+
+
+class TritonKernels(TorchKernels):
+    name = "Triton kernels"
+
+    def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+        pointwise.add_and_normalize(update, residual, weight, epsilon)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return pointwise.gated_silu(gate_up)
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        return rotary.rotate_and_store(qkv, cos, sin, slots, keys, values)
+
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+        return attention.plan(contexts, heads, kv_heads, shares_prefixes, self.device)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+    ) -> Tensor:
+        return attention.attend(queries, keys, values, reads, scoring)
+
+    def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
+        return sampling.sample(logits, masks, mask_rows, settings)

@@ -1,0 +1,71 @@
+"""What a model asks of its kernels. Tensors are contiguous, and kernels trust their shapes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shared.jit import Ints
+
+NO_SINK = -1e30
+NO_TOKEN = -1  # What sampling gives if the logits are not finite, or the mask is empty.
+GREEDY_BELOW = 1e-5
+
+Product = Callable[[Tensor], Tensor]
+
+
+class Contexts(NamedTuple):
+    """A row reads the slots `slots[start : start + position + 1]`. Rows of padding come last, and start at -1."""
+
+    slots: Ints
+    starts: Ints
+    positions: Ints
+
+
+class Scoring(NamedTuple):
+    scale: float
+    cap: float  # Scores are squashed into this range, unless it is 0.
+    window: int  # A row sees only so many of its latest slots.
+    sinks: Tensor  # For each head, a score that has no value, in float32.
+
+
+class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str: ...
+
+    def width(self, head: int) -> int:
+        """A head's size in the KV pool and in queries, where it is padded with zeros."""
+
+    def product(self, weight: Tensor) -> Product:
+        """`x @ weight.T`."""
+
+    def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+        """Add `update` to `residual`, and leave the RMS norm of the sum in `update`."""
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """`silu(gate) * up`, where each row holds its gate and then its up."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        """Split `[row, head, size]`: rotated queries are returned, and rotated keys and values go to their slots."""
+
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+        """What `attend` needs as `reads`, in every layer of one pass."""
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+    ) -> Tensor:
+        """Queries and the result are `[row, head, width]`. Keys and values are `[kv head, slot, width]`."""
+
+
+class DeviceKernels(Kernels, Protocol):
+    def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
+        """A token for each row of float32 logits, which are overwritten.
+
+        `mask_rows` index `masks`, or are -1. `settings` hold each row's temperature, top_k, top_p, min_p and noise.
+        """

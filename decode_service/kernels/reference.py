@@ -1,0 +1,89 @@
+"""The kernels in plain torch, for any device: what the Triton kernels are checked against, and fall back to."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN, Contexts, Product, Scoring
+from shared.jit import Ints
+
+_MOST_SCORES = 1 << 20  # For each head, in one product.
+
+
+class TorchKernels:
+    name = "torch kernels"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def width(self, head: int) -> int:
+        return head
+
+    def product(self, weight: Tensor) -> Product:
+        return partial(functional.linear, weight=weight.to(self.device, self.dtype))
+
+    def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+        total = update.float() + residual
+        residual.copy_(total)
+        update.copy_(functional.rms_norm(total, [len(weight)], weight.float(), epsilon))
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, 1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        kv_heads, cos, sin = len(keys), cos[:, None], sin[:, None]
+        low, high = qkv[:, :-kv_heads].chunk(2, 2)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(qkv.dtype)
+        keys[:, slots], values[:, slots] = rotated[:, -kv_heads:].transpose(0, 1), qkv[:, -kv_heads:].transpose(0, 1)
+        return rotated[:, :-kv_heads].contiguous()
+
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+        """Runs of one request's rows: the first row, the end, and where their slots start and end."""
+        firsts, runs = np.flatnonzero(np.diff(contexts.starts, prepend=-1)), []
+        for first, end in zip(firsts, [*firsts[1:], len(contexts.starts)], strict=True):
+            start, most = contexts.starts[first], max(_MOST_SCORES // (int(contexts.positions[end - 1]) + 1), 1)
+            for row in range(first, end, most):
+                last = min(row + most, end) - 1
+                runs.append((row, last + 1, start, start + contexts.positions[last] + 1))
+        return [np.array(runs, np.int32), contexts.slots]
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+    ) -> Tensor:
+        (runs, context), out = reads, torch.empty_like(queries)
+        grouped, sinks = queries.unflatten(1, (len(keys), -1)), scoring.sinks.view(len(keys), -1, 1)
+        for first, end, start, stop in runs.tolist():
+            slots, indexes = context[start:stop], torch.arange(stop - start, device=self.device)
+            scores = torch.einsum("rkgd,ktd->rkgt", grouped[first:end].float(), keys[:, slots].float()) * scoring.scale
+            if scoring.cap:
+                scores = torch.tanh(scores / scoring.cap) * scoring.cap
+            ages = (indexes[first - end :, None] - indexes)[:, None, None]
+            scores = scores.masked_fill((ages < 0) | (ages >= scoring.window), -torch.inf)
+            weights = torch.cat([scores, sinks.expand(end - first, -1, -1, -1)], 3).softmax(3)[..., :-1]
+            out[first:end] = torch.einsum("rkgt,ktd->rkgd", weights, values[:, slots].float()).flatten(1, 2)
+        return out
+
+    def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
+        temperature, top_k, top_p, min_p, noise = settings.T[..., None]
+        ids = torch.arange(logits.shape[1], dtype=torch.int32, device=self.device)
+        is_banned = (masks[mask_rows][:, ids >> 5] >> (ids & 31) & 1 == 0) & (mask_rows[:, None] >= 0)
+        peak, best = logits.masked_fill_(is_banned, -torch.inf).max(1, keepdim=True)
+        weights = ((logits - peak) / temperature.clamp(min=GREEDY_BELOW)).exp().nan_to_num(0)
+        falling = weights.sort(1, descending=True).values
+        ranks = torch.where(top_k > 0, top_k, len(ids)).clamp(max=len(ids)).long() - 1
+        floor = torch.maximum(falling.gather(1, ranks), min_p)
+        sums = (falling * (falling >= floor)).cumsum(1)
+        nucleus = falling.gather(1, (sums[:, :-1] < top_p * sums[:, -1:]).sum(1, keepdim=True))
+        weights *= weights >= torch.where(top_p < 1, torch.maximum(floor, nucleus), floor)
+        sums = weights.cumsum(1)
+        is_reached = (weights > 0) & (functional.pad(sums[:, :-1], (1, 0)) <= noise * sums[:, -1:])
+        first = (weights > 0).int().argmax(1, keepdim=True)
+        drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
+        return torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)[:, 0].int()

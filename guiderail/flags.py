@@ -1,0 +1,80 @@
+"""The services' flags. Each has a variable: `--max-model-len` is `GUIDERAIL_MAX_MODEL_LEN`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+HOST, LINK = "127.0.0.1", "tcp://127.0.0.1:5570"
+DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "guiderail"
+
+
+def _flag(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
+    variable = f"GUIDERAIL_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", *aliases, envvar=variable, help=meaning, **options)
+
+
+def _size(name: str, meaning: str, default: str | bool = True, *, least: float = 1, **options: Any) -> Any:
+    return _flag(name, meaning, min=least, show_default=default, rich_help_panel="Capacity", **options)
+
+
+def _hardware(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
+    return _flag(name, meaning, *aliases, rich_help_panel="Hardware", **options)
+
+
+def _switch(name: str, meaning: str) -> Any:
+    flags, variable = f"--enable-{name}/--no-enable-{name}", f"GUIDERAIL_ENABLE_{name.upper().replace('-', '_')}"
+    return typer.Option(flags, envvar=variable, help=meaning, rich_help_panel="Mechanisms")
+
+
+Host = Annotated[str, _flag("host", "The address to listen on.")]
+Port = Annotated[int, _flag("port", "The inference API's port.", min=0, max=65535)]
+RegistryPort = Annotated[int, _flag("registry-port", "The registry's port.", min=0, max=65535)]
+DataDir = Annotated[Path, _flag("data-dir", "Where the registry and snapshots are kept.")]
+Link = Annotated[str, _flag("link", "The ZeroMQ endpoint that the compiler binds and decoders connect to.")]
+DatabaseUrl = Annotated[
+    str | None, _flag("database-url", "An SQLAlchemy URL.", show_default="SQLite in the data folder")
+]
+CompileWorkers = Annotated[int, _flag("compile-workers", "The most processes that compile at once.", min=1)]
+Model = Annotated[str, _flag("model", "A name on the Hugging Face Hub, or a folder.")]
+ServedModelName = Annotated[
+    str | None, _flag("served-model-name", "The model's name in the API.", show_default="--model")
+]
+
+MaxModelLen = Annotated[
+    int | None, _size("max-model-len", "The most tokens of prompt and reply.", "all that fit", least=2)
+]
+MaxNumSeqs = Annotated[int | None, _size("max-num-seqs", "The most requests in one step.", "64; 256 on a GPU")]
+MaxNumBatchedTokens = Annotated[
+    int | None, _size("max-num-batched-tokens", "The most tokens in one step.", "512; 2048 on a GPU")
+]
+KvCacheMemoryBytes = Annotated[
+    int | None, _size("kv-cache-memory-bytes", "The size of each rank's KV pool.", "2 GiB; what is left of a GPU")
+]
+GpuMemoryUtilization = Annotated[
+    float, _size("gpu-memory-utilization", "The share of each GPU's memory to use.", least=0.01, max=1)
+]
+GrammarCacheBytes = Annotated[int, _size("grammar-cache-bytes", "The limit on plans, states and masks.", least=1 << 20)]
+
+Kernels = Annotated[
+    Literal["auto", "numba", "triton", "torch"],
+    _hardware("kernels", "auto is triton on a GPU. numba keeps to the CPU."),
+]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    _hardware("dtype", "The precision to compute in. auto is float32, or bfloat16 on a GPU."),
+]
+TensorParallelSize = Annotated[
+    int, _hardware("tp", "How many GPUs, or processes on a CPU, share each layer.", "--tensor-parallel-size", min=1)
+]
+
+PrefixCaching = Annotated[bool, _switch("prefix-caching", "Compute a shared prefix once.")]
+SharedAttention = Annotated[bool, _switch("shared-attention", "Read a shared prefix once for many rows.")]
+JumpForward = Annotated[bool, _switch("jump-forward", "Append the text that a grammar forces.")]
+Drafts = Annotated[bool, _switch("drafts", "Guess ahead, and check the guesses in the same pass.")]
+CudaGraphs = Annotated[bool, _switch("cuda-graphs", "On a GPU, launch a step's kernels as one graph.")]
+Overlap = Annotated[bool, _switch("overlap", "On a GPU, launch a step before the last one has been settled.")]
+OverlappedAllReduce = Annotated[
+    bool, _switch("overlapped-all-reduce", "With --tp, sum half of the rows while the other half are computed.")
+]

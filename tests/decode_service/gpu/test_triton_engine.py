@@ -1,0 +1,99 @@
+"""The whole engine through the Triton kernels, token for token with the torch path."""
+
+import logging
+from collections import Counter
+
+import pytest
+import torch
+
+from decode_service.engine.messages import Hardware, Limits, Mechanisms, Origin, Request, Sampling
+from decode_service.execution import graphs, startup
+from decode_service.execution.setup import Setup
+from decode_service.kernels.gpu import pointwise
+from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.kernels.reference import TorchKernels
+from decode_service.model.checkpoint import Checkpoint
+from tests.support.devices import DEVICE, capture_again, device_engine
+from tests.support.engines import Always, engine_of, finish, plan, tokens_of
+from tests.support.models import forward_of, save_tiny_model
+
+TRITON, TORCH = TritonKernels(DEVICE, torch.float32), TorchKernels(DEVICE, torch.float32)
+
+
+def traffic(vocabulary):
+    grammar, prefix = (
+        plan("[ab]{2}: (yes|no) [0-9]{40}|[ab]{2}: (yes|no) [0-9]{3}", vocabulary=vocabulary),
+        [*range(40)],
+    )
+    samplings = [
+        (Sampling(6, temperature=0), None),
+        (Sampling(13, temperature=0, top_logprobs=2), grammar),
+        (Sampling(12, temperature=0.9, top_k=5, top_p=0.9, seed=1), grammar),
+        (Sampling(7, min_p=0.1, repetition_penalty=1.3, presence_penalty=0.5, logit_bias={7: 9}), None),
+    ]
+    return [Request(n, [*prefix, *[n] * n], *own, closes=bool(own[1])) for n, own in enumerate(samplings)]
+
+
+def assert_same(events, expected):
+    for number, own in expected.items():
+        ours, theirs = tokens_of(events[number]), tokens_of(own)
+        assert [token.id for token in ours] == [token.id for token in theirs]
+        for token, other in zip(ours, theirs, strict=True):
+            assert token.logprob == pytest.approx(other.logprob, abs=1e-3)
+            assert dict(token.alternatives) == pytest.approx(dict(other.alternatives), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+        ("gemma2", {"sliding_window": 30, "attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_triton_and_torch_give_the_tokens_of_the_cpu(family, options, tmp_path):
+    checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, family, **options)))
+    _, vocabulary = checkpoint.tokenizer()
+    on_torch = finish(device_engine(checkpoint, TORCH)[0], *traffic(vocabulary))
+    assert_same(finish(device_engine(checkpoint, TRITON)[0], *traffic(vocabulary)), on_torch)
+    on_host = engine_of(forward_of(checkpoint, len(vocabulary), 8192), vocabulary)
+    plain = [request for request in traffic(vocabulary) if not request.plan]
+    assert_same(on_torch, finish(on_host, *plain))
+
+
+def test_triton_graphs_drafts_and_overlap_change_no_token_and_upload_each_mask_once(tiny_model, monkeypatch):
+    monkeypatch.setattr(graphs, "BUCKETS", (2, 8, 16))
+    checkpoint, replays, stage = Checkpoint.find(str(tiny_model)), Counter(), graphs.Graph.stage
+    _, vocabulary = checkpoint.tokenizer()
+    engine, executor = device_engine(checkpoint, TRITON, graphs=True, overlap=Always(), free_rows=500)
+    monkeypatch.setattr(graphs.Graph, "stage", lambda graph, batch: replays.update([graph.rows]) or stage(graph, batch))
+    events = finish(engine, *traffic(vocabulary))
+    assert_same(events, finish(device_engine(checkpoint, TORCH)[0], *traffic(vocabulary)))
+    assert {token.origin for own in events.values() for token in tokens_of(own)} == set(Origin)
+    assert len(replays) > 1
+    assert 0 < executor.uploaded_masks <= executor.masks.serials.sum()
+
+
+def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monkeypatch):
+    monkeypatch.setattr(graphs, "BUCKETS", (4,))
+    engine, executor = device_engine(Checkpoint.find(str(tiny_model)), TRITON)
+    model, capacity = executor._forward.model, engine.scheduler._capacity
+    graphs.Graphs(model, capacity, capture_again).check()
+    with pytest.raises(ArithmeticError, match="graph of 4 rows"):
+        graphs.Graphs(model, capacity, lambda run: run().clone).check()
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_triton_is_served_only_if_it_passes_its_check_at_start_up(is_broken, tiny_model, monkeypatch, caplog):
+    if is_broken:
+        monkeypatch.setattr(pointwise, "gated_silu", lambda gate_up: gate_up.chunk(2, 1)[1])
+    checkpoint = Checkpoint.find(str(tiny_model))
+    tokenizer, vocabulary = checkpoint.tokenizer()
+    options = Limits(rows=16, pool_bytes=1 << 20), Hardware("triton"), Mechanisms(drafts=False)
+    setup = Setup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options)
+    with caplog.at_level(logging.WARNING):
+        engine = startup.start_engine(setup, loaded := startup.load(setup))
+    description = startup.describe(loaded, 1)
+    assert ("torch kernels" if is_broken else "Triton kernels") in description
+    assert ("CUDA graphs" in description) == (DEVICE.type == "cuda" and not is_broken)
+    assert ["the activation is off" in record.message for record in caplog.records] == [True] * is_broken
+    assert len(tokens_of(finish(engine, Request(0, [1, 2], Sampling(3)))[0])) == 3

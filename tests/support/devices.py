@@ -1,0 +1,35 @@
+"""Engines on the device path: on a card if there is one, and otherwise on the CPU with Triton's interpreter."""
+
+import torch
+
+from decode_service.engine.engine import Engine
+from decode_service.engine.mask_pool import MaskPool
+from decode_service.engine.messages import Capacity
+from decode_service.execution.device import DeviceExecutor
+from decode_service.execution.graphs import Graphs, cuda_capture
+from tests.support.engines import as_bytes
+from tests.support.models import forward_of
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+# The interpreter computes with NumPy, which has no bfloat16.
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+
+
+def capture_again(run):
+    """Like a CUDA graph, it sees only the tensors that it was captured with, and always fills the same one."""
+    out = run()
+    return lambda: out.copy_(run())
+
+
+def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
+    (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, rows=32)
+    forward = forward_of(checkpoint, len(vocabulary), capacity.slots, kernels)
+    if graphs:
+        forward.graphs = Graphs(forward.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
+    executor = DeviceExecutor(forward, kernels, MaskPool(len(vocabulary)))
+    ids = {text: token for token, text in enumerate(vocabulary.tokens)}
+
+    def encode(text):
+        return [ids[bytes([byte])] for byte in as_bytes(text)]
+
+    return Engine(executor, vocabulary, capacity, encode=encode, clock=lambda: 0, **options), executor
