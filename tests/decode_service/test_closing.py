@@ -146,7 +146,8 @@ def test_a_search_that_goes_on_too_long_gives_way_to_the_closing_in_hand(monkeyp
     monkeypatch.setattr("decode_service.engine.reply.MOST_POSTPONEMENTS", 9)
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "minItems": 100}
     events = finish(engine_of(model := Flat()), constrained(0, plan(schema, "json_schema"), 3000))[0]
-    assert (events[-1].is_closed, len(model.passes) < 20) == (True, True)
+    sampled = sum(token.origin == "sampled" for token in tokens_of(events))
+    assert (events[-1].is_closed, len(model.passes) - sampled) == (True, 10)
     assert is_valid(schema, reply(events).decode())
 
 
