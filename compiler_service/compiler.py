@@ -12,12 +12,13 @@ from compiler_service.cfg.gbnf import lower_gbnf
 from compiler_service.cfg.lark import lower_lark
 from compiler_service.errors import GrammarError
 from compiler_service.json_schema.lower import lower_schema
+from compiler_service.json_schema.showing import show
 from compiler_service.regex.lower import regex_dfa
 from compiler_service.report import Compiled, advise_if_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START
 from shared.grammar import Lexeme
-from shared.plan import ExtraKeys, KeyOrder, Options, Whitespace
+from shared.plan import ExtraKeys, KeyOrder, Options, Whitespace, escape_surrogates
 from shared.snapshot import Snapshot
 from shared.validation import describe
 from shared.vocabulary import Vocabulary
@@ -52,12 +53,20 @@ def compile_source(
     try:
         with limits.budget(limits.AUTOMATA_WORK):
             snapshot = _lower(builder, source, kind, options, references)
+        shown = _shown(source, kind, references) if options.is_shown else ""
     except RecursionError:
         raise GrammarError("the grammar is past the limit on nesting") from None
     if vocabulary is not None:
         snapshot = warming.warm(snapshot, vocabulary, masks)
     seconds = time.perf_counter() - start
-    return Compiled(snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, seconds, checks=snapshot.checks)
+    fields = snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, seconds
+    return Compiled(*fields, checks=snapshot.checks, shown=shown)
+
+
+def _shown(source: Any, kind: str, references: Mapping[str, Any]) -> str:
+    if kind == "json_schema":
+        return escape_surrogates(show(source, references))
+    return source if isinstance(source, str) else "\n".join(source)
 
 
 def _lower(builder: Builder, source: Any, kind: str, options: Options, references: Mapping[str, Any]) -> Snapshot:

@@ -44,6 +44,7 @@ EXPANSIONS = Limit(50_000, "alternatives and symbols in a Lark grammar, with its
 GRAMMAR_DEPTH = Limit(100, "levels of nesting in a rule")
 EMPTY_REPEATS = Limit(1_000, "repetitions of something that can be empty")
 LOWER_BOUND = Limit(1_000_000, "as a least length or count")
+SHOWN = Limit(1 << 20, "characters in a schema that is shown to the model, with its references written out")
 SLACK_CELLS = Limit(4_000_000, "cells in the table that matches a pattern with a length")
 
 # Where combinators multiply to more alternatives than this, the first are kept and the compile warns.

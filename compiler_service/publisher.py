@@ -137,7 +137,9 @@ class Publisher:
         if isinstance(grammar, Version):
             snapshot = await self._catalog.registered_snapshot(grammar, options, vocabulary)
         else:
-            snapshot = await self._catalog.inline_snapshot(grammar, question.references, options, vocabulary)
+            snapshot = await self._catalog.inline_snapshot(
+                grammar, question.references, options, vocabulary, question.parts
+            )
         return wire.Compiled(id=question.id, snapshot=snapshot)
 
     async def _send(self, decoder: _Decoder, message: wire.Message) -> bool:

@@ -9,8 +9,10 @@ from functools import lru_cache
 from compiler_service import limits, warming
 from compiler_service.compiler import compile_source
 from compiler_service.errors import GrammarError
+from compiler_service.linking import link
 from compiler_service.workers import Job, Product
 from shared.child import Parent
+from shared.frame import Frame
 from shared.plan import Options, Source
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
@@ -21,6 +23,9 @@ _vocabulary = lru_cache(maxsize=4)(Vocabulary.from_bytes)
 def work(job: Job) -> Product:
     if job.compiled is not None:
         snapshot, report = Snapshot.from_bytes(job.compiled), None
+    elif job.source.kind == "frame":
+        parts = {key: Snapshot.from_bytes(data) for key, data in job.parts.items()}
+        snapshot, report = link(Frame.model_validate_json(job.source.text), parts), None
     else:
         references = {uri: json.loads(text) for uri, text in job.references.items()}
         snapshot = compiled = compile_source(job.source.parsed(), job.source.kind, job.options, references, None, 0)

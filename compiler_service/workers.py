@@ -24,6 +24,7 @@ class Job:
     vocabulary: bytes | None = None
     warm_masks: int = 0
     with_report: bool = False
+    parts: dict[str, bytes] = field(default_factory=dict)  # The snapshots that a frame joins, by plan key.
 
 
 class Product(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from decode_service.api.generation import Backend
+from decode_service.api.preparation import Backend
 from decode_service.api.prompts import Prompts
 from decode_service.api.routes import InferenceApi
 from decode_service.engine.messages import Hardware, Limits, Mechanisms
@@ -29,6 +29,7 @@ class Settings:
     mechanisms: Mechanisms
     data_dir: Path
     link: str
+    most_queued: int
 
 
 def decode_service(settings: Settings) -> AbstractAsyncContextManager[web.Application]:
@@ -56,6 +57,8 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         options = settings.limits, settings.hardware, settings.mechanisms
         capacity = await engine.load(Setup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
         prompts = Prompts(tokenizer, vocabulary, capacity.context)
-        app = InferenceApi(Backend(name, vocabulary, prompts, plans, engine, metrics)).application()
+        app = InferenceApi(
+            Backend(name, vocabulary, prompts, plans, engine, metrics), settings.most_queued
+        ).application()
         app[FAILURE] = engine.failure
         yield app

@@ -59,6 +59,7 @@ def decode(
     served_model_name: flags.ServedModelName = None,
     max_model_len: flags.MaxModelLen = None,
     max_num_seqs: flags.MaxNumSeqs = None,
+    max_num_queued: flags.MaxNumQueued = 2048,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
     kv_cache_memory_bytes: flags.KvCacheMemoryBytes = None,
     gpu_memory_utilization: flags.GpuMemoryUtilization = 0.9,
@@ -86,7 +87,9 @@ def decode(
         limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, *memory)
         on_any = enable_prefix_caching, enable_shared_attention, enable_jump_forward, enable_drafts
         mechanisms = Mechanisms(*on_any, enable_cuda_graphs, enable_overlap, enable_overlapped_all_reduce)
-        settings = Settings(model, served_model_name, limits, Hardware(kernels, dtype, tp), mechanisms, data_dir, link)
+        settings = Settings(
+            model, served_model_name, limits, Hardware(kernels, dtype, tp), mechanisms, data_dir, link, max_num_queued
+        )
         serving.run("the inference API", decode_service(settings), claimed)
 
 

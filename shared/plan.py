@@ -14,10 +14,10 @@ from shared.snapshot import FORMAT_VERSION
 
 COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
 REGISTRY_SCHEME = "registry:"
-_DATA = ("const", "enum", "default", "examples")  # In these, a `$ref` is only a key.
-_NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
+DATA_KEYWORDS = ("const", "enum", "default", "examples")  # In these, a `$ref` is only a key.
+NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
 
-Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf"]
+Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf", "frame"]
 Whitespace = Literal["flexible", "spaced", "compact"]
 KeyOrder = Literal["declared", "any"]
 ExtraKeys = Literal["allow", "declared", "auto"]
@@ -41,6 +41,7 @@ class Options(Value):
     key_order: KeyOrder = "declared"
     extra_keys: ExtraKeys = "auto"
     tail: Tail | None = None
+    is_shown: bool = False  # Whether the snapshot also holds its source, for a prompt.
 
 
 class Source(Value):
@@ -99,9 +100,9 @@ def _references(schema: Any) -> Iterator[str]:
             if isinstance(target, str) and target.startswith(REGISTRY_SCHEME):
                 yield escape_surrogates(target).removeprefix(REGISTRY_SCHEME).partition("#")[0]
             for keyword, inner in value.items():
-                if keyword in _NAMED_SCHEMAS and isinstance(inner, dict):
+                if keyword in NAMED_SCHEMAS and isinstance(inner, dict):
                     pending += inner.values()
-                elif keyword not in _DATA:
+                elif keyword not in DATA_KEYWORDS:
                     pending.append(inner)
         elif isinstance(value, list):
             pending += value

@@ -6,16 +6,25 @@ import logging
 import signal
 import socket
 from contextlib import AbstractAsyncContextManager, suppress
+from importlib import metadata
 
 from aiohttp import web
 
 MAX_BODY = 32 << 20
+CALLER = web.RequestKey("caller", str)  # Stands for a request's API key. Different callers share no cached prefix.
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
 _log = logging.getLogger(__name__)
 
 
 class StartupError(Exception):
     """A service cannot start, or cannot go on. The message is the one line that its operator sees."""
+
+
+def release() -> str:
+    try:
+        return metadata.version("guiderail")
+    except metadata.PackageNotFoundError:  # It runs from a checkout.
+        return "unknown"
 
 
 def start_logging() -> None:

@@ -54,6 +54,7 @@ class Preface(NamedTuple):
     warnings: tuple[str, ...] = ()
     shortest: tuple[int, ...] | None = None  # The tokens of a cheap reply, if a decoder's vocabulary gave one.
     checks: tuple[Check, ...] = ()
+    shown: str = ""  # The source as a model may be shown it, if that was asked for.
 
     @classmethod
     def read(cls, data: bytes) -> "Preface":
@@ -75,6 +76,7 @@ class Snapshot:
     _: KW_ONLY
     shortest: tuple[int, ...] | None = None
     checks: tuple[Check, ...] = ()
+    shown: str = ""
     costs: tuple[int, ...] = ()  # Of each rule, as `estimates` needs them. Only a snapshot that is served has them.
 
     @cached_property
@@ -96,7 +98,7 @@ class Snapshot:
         automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
         payload = msgpack.packb(
             {
-                "preface": Preface(self.warnings, self.shortest, self.checks),
+                "preface": Preface(self.warnings, self.shortest, self.checks, self.shown),
                 "costs": self.costs,
                 "automata": [automaton.data for automaton in automata],
                 "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
@@ -118,12 +120,12 @@ class Snapshot:
             symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
             rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
             warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
-            warnings, shortest, checks = _unpack_preface(*fields["preface"])
+            warnings, shortest, checks, shown = _unpack_preface(*fields["preface"])
             costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
-        return cls(rules, warnings, warm, shortest=shortest, checks=checks, costs=costs)
+        return cls(rules, warnings, warm, shortest=shortest, checks=checks, shown=shown, costs=costs)
 
 
 def check_seal(data: bytes) -> None:
@@ -146,9 +148,10 @@ def _below(index: Any, end: int) -> int:
     return index
 
 
-def _unpack_preface(warnings: Any, shortest: Any, checks: Any) -> Preface:
+def _unpack_preface(warnings: Any, shortest: Any, checks: Any, shown: Any) -> Preface:
     tokens = None if shortest is None else tuple(map(int, shortest))
-    return Preface(tuple("" + warning for warning in warnings), tokens, tuple(Check(*check) for check in checks))
+    texts = tuple("" + warning for warning in warnings)
+    return Preface(texts, tokens, tuple(Check(*check) for check in checks), "" + shown)
 
 
 def _pack_bounds(bounds: Bounds | None) -> Any:

@@ -22,6 +22,7 @@ class Vocabulary:
     ) -> None:
         self.stop_tokens = frozenset(stop_tokens)
         self.named = dict(sorted((named or {}).items()))
+        self.names = {token: name for name, token in self.named.items()}
         if not self.stop_tokens:
             raise ValueError("the vocabulary has no end-of-text token")
         if not all(0 <= token < len(tokens) for token in (*self.stop_tokens, *self.named.values())):

@@ -63,6 +63,7 @@ class Compile(Value):
     grammar: Version | Source
     references: dict[str, Version] = Field(default_factory=dict)
     options: Options
+    parts: dict[str, bytes] = Field(default_factory=dict)  # The snapshots that a frame joins, by plan key.
 
 
 class Compiled(Value):

@@ -73,11 +73,16 @@ class Catalog:
         return await self._flights.run(key, produce)
 
     async def inline_snapshot(
-        self, source: Source, references: Mapping[str, Version], options: Options, vocabulary: Vocabulary
+        self,
+        source: Source,
+        references: Mapping[str, Version],
+        options: Options,
+        vocabulary: Vocabulary,
+        parts: dict[str, bytes],
     ) -> bytes:
         async def produce() -> bytes:
             job = await self._job(source, references, options)
-            job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT)
+            job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT, parts=parts)
             return (await self._workers.run(job)).snapshot
 
         return await self._flights.run(plan_key(source.digest(references), options, vocabulary.fingerprint), produce)

@@ -1,48 +1,20 @@
-"""Request bodies. A null is an absent field. An unknown field is ignored, since routers add their own."""
+"""The bodies of the chat and completion routes. The other dialects translate to these."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, StrictInt
 
 from decode_service.api.errors import ApiError
+from decode_service.api.parsing import FEW_KEYS, Fields, Items
+from decode_service.api.tools.bodies import PastCall, Tool, ToolChoice
 from shared.plan import ExtraKeys, KeyOrder, Whitespace
-from shared.validation import describe, parse_json
 
 MAX_CHOICES = 128
-_MAX_KEYS = 4_096
-
-
-def _few_keys(data: Any) -> Any:
-    if isinstance(data, dict) and len(data) > _MAX_KEYS:
-        raise ValueError(f"an object may have at most {_MAX_KEYS} keys")
-    return data
-
-
-# An error for each of a million bad entries would take seconds to build, and hold up every other request.
-_Entry = TypeVar("_Entry")
-Items = Annotated[list[_Entry], Field(fail_fast=True)]
-_FEW_KEYS = BeforeValidator(_few_keys)
+_MAX_TOOLS = 512
 
 Schema = dict[str, Any] | bool | str
 StopText = Annotated[str, Field(max_length=1_000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-
-class Fields(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in _few_keys(data).items() if value is not None}
 
 
 class StructuredOutputs(Fields):
@@ -59,6 +31,8 @@ class StructuredOutputs(Fields):
     whitespace: Whitespace | None = None
     key_order: KeyOrder | None = None
     extra_keys: ExtraKeys | None = None
+    disable_any_whitespace: bool = False  # vLLM's way to ask for the default.
+    disable_additional_properties: bool = False
 
 
 class NamedSchema(Fields):
@@ -73,10 +47,11 @@ class ResponseFormat(Fields):
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    include_fields: bool = False
 
 
 class Body(Fields):
-    """What both routes take."""
+    """What every route that generates takes."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -94,7 +69,7 @@ class Body(Fields):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FEW_KEYS] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FEW_KEYS] = {}
     stop: StopText | Annotated[Items[StopText], Field(max_length=32)] = []
     stop_token_ids: Items[int] = []
     ignore_eos: bool = False
@@ -105,20 +80,7 @@ class Body(Fields):
     relaxed_fields: Items[str] = []
     tail: Literal["text"] | None = None
     on_budget: Literal["close", "close_as_stop", "cut"] = "close"
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            fields = parse_json(data)
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise ApiError("the body must be a JSON object")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            param, message = describe(error)
-            raise ApiError(message, param) from None
+    schema_in_prompt: bool = False
 
     @property
     def others(self) -> dict[str, Any]:
@@ -132,14 +94,22 @@ class TextPart(Fields):
 
 
 class Message(Fields):
-    model_config = ConfigDict(extra="allow")  # Templates read such fields as `name` and `tool_calls`.
+    model_config = ConfigDict(extra="allow")  # Templates read such fields as `name`.
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
     content: str | Items[TextPart] = ""
+    tool_calls: Items[PastCall] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
     def for_template(self) -> dict[str, Any]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {**(self.model_extra or {}), "role": self.role.replace("developer", "system"), "content": text}
+        thoughts = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        role = self.role.replace("developer", "system")
+        return {**thoughts, **(self.model_extra or {}), "role": role, "content": self.text}
 
 
 class ChatBody(Body):
@@ -149,14 +119,25 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, bool | int | str], _FEW_KEYS] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], FEW_KEYS] = {}
+    tools: Items[Tool] = Field([], max_length=_MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    thinking_token_budget: int | None = Field(None, ge=0)
 
 
 class CompletionBody(Body):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
+    max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
-    def prompts(self) -> list[str | list[int]]:
-        prompts: Any = self.prompt
-        return [prompts] if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int) else list(prompts)
+
+def as_batch(prompts: Any) -> list[str | list[int]]:
+    """Of a text, token ids, or a list of either."""
+    if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+        return [prompts]
+    if len(prompts) > MAX_CHOICES:
+        raise ApiError(f"a request may hold at most {MAX_CHOICES} prompts", "prompt")
+    return list(prompts)

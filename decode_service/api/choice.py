@@ -1,81 +1,164 @@
-"""One choice, from the engine's tokens to text and to the `guiderail` object that describes it."""
+"""One choice, from the engine's tokens to its thoughts, text and calls, and its `guiderail` object."""
 
 import asyncio
+import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from decode_service.api import fields
 from decode_service.api.bodies import Body
+from decode_service.api.guide import Guide
+from decode_service.api.parsing import Json
 from decode_service.api.text import TextStream
+from decode_service.api.tools.format import token_as_read
+from decode_service.api.tools.reader import Call, CallReader
 from decode_service.engine.messages import Finish, Origin, Part, Progress, Request, Token
-from decode_service.grammars.plans import Enforced
+from shared.vocabulary import Vocabulary
 
 
 @dataclass
 class Delta:
-    """A piece of one choice, or all of it. `tokens` are those that have text. The last piece has `details`."""
+    """A piece of one choice, or all of it. The last piece has `details`."""
 
     index: int
     text: str = ""
-    tokens: list[Token] = field(default_factory=list)
-    finish: Finish | None = None
-    details: dict[str, Any] | None = None
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)  # All but the one that ends it.
+    scored: list[Token] = field(default_factory=list)  # Of the prompt.
+    fields: list[Json] = field(default_factory=list)  # The values that it finishes, if they were asked for.
+    finish: Finish | Literal["tool_calls"] | None = None
+    stopped_by: str | int | None = None
+    details: Json = field(default_factory=dict)
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tokens += later.tokens
+        self.scored += later.scored
+        self.add_calls(later.calls)
+        self.finish, self.stopped_by, self.details = later.finish, later.stopped_by, later.details
+
+    def add_calls(self, pieces: list[Call]) -> None:
+        for piece in pieces:
+            if self.calls and self.calls[-1].index == piece.index:
+                self.calls[-1].arguments += piece.arguments
+            else:
+                self.calls.append(replace(piece))
 
 
 class Choice:
+    """One that `is_mute` asked for no tokens. Its prompt is computed, and what the engine draws is dropped."""
+
     def __init__(
-        self, index: int, request: Request, body: Body, grammar: Enforced | None, texts: Sequence[bytes]
+        self, index: int, request: Request, body: Body, guide: Guide, vocabulary: Vocabulary, *, is_mute: bool = False
     ) -> None:
         self.request = request
-        self.origins = Counter[Origin]()
-        self.cached_tokens = 0
-        self._index, self._body, self._grammar, self._texts = index, body, grammar, texts
-        self._stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
-        self._parts = {part: bytearray() for part in Part}
+        self.cached_tokens = self.reasoning_tokens = 0
+        self._index, self._body, self._guide, self._vocabulary, self._is_mute = index, body, guide, vocabulary, is_mute
+        self._origins = Counter[Origin]()
+        self._stream, self._thoughts = (
+            TextStream([body.stop] if isinstance(body.stop, str) else body.stop),
+            TextStream(()),
+        )
+        self._structure, self._own = bytearray(), 0  # The answer, and how much of it came before any closing.
+        is_watched = body.stream and body.stream_options.include_fields and guide.answer and guide.answer.is_json
+        self._scanner = fields.Scanner() if is_watched else None
+        self._reader = None
+        if toolbox := guide.toolbox:
+            follows_text = bool(toolbox.form.marker) and not guide.answer
+            keeps_closed = body.on_budget != "close"
+            self._reader = CallReader(
+                toolbox.form, vocabulary, toolbox.custom, follows_text=follows_text, keeps_closed=keeps_closed
+            )
 
     @property
     def generated(self) -> int:
-        return self.origins.total()
+        return self._origins.total()
 
     async def advance(self, progress: Progress) -> Delta:
         self.cached_tokens = progress.cached_tokens
         delta = Delta(self._index, finish=progress.finish)
         for token in progress.tokens:
-            self.origins[token.origin] += 1
-            if token.part != Part.STOP:
-                may_stop = token.part == Part.PROSE and self.generated > self._body.min_tokens
-                delta.tokens.append(token)
-                delta.text += self._stream.push(self._texts[token.id], may_stop=may_stop)
-                self._parts[token.part] += self._texts[token.id]
-            if self._stream.stopped:
-                delta.finish = Finish.STOP
+            if token.part == Part.PROMPT:
+                delta.scored.append(token)
+            elif not self._is_mute:
+                self._take(token, delta)
+            if self._stream.stopped_by:
+                delta.finish, delta.stopped_by = Finish.STOP, self._stream.stopped_by
                 break
         if delta.finish:
-            delta.text += self._stream.flush()
-            delta.details = await self._details(progress.is_closed)
-            if progress.is_closed and self._body.on_budget == "close_as_stop":
-                delta.finish = Finish.STOP
+            await self._finish(delta, progress.is_closed and not self._stream.stopped_by)
         return delta
 
-    async def _details(self, is_closed: bool) -> dict[str, Any]:
-        grammar, own = self._grammar, self._parts[Part.STRUCTURE]
-        structure = bytes(own + self._parts[Part.CLOSING])
-        checks = grammar.preface.checks if grammar else ()
+    def _take(self, token: Token, delta: Delta) -> None:
+        self._origins[token.origin] += 1
+        if token.part == Part.STOP:
+            delta.stopped_by = token.id
+            return
+        delta.tokens.append(token)
+        data = self._vocabulary.tokens[token.id]
+        if token.part in (Part.REASONING, Part.MARK):
+            self.reasoning_tokens += 1
+            delta.reasoning += self._thoughts.push(data) if token.part == Part.REASONING else ""
+            return
+        if self._reader:
+            read = token_as_read(token.id, self._vocabulary)
+            data, calls = self._reader.push(read, is_closing=token.part == Part.CLOSING)
+            delta.add_calls(calls)
+        self._say(data, token.part, delta)
+
+    def _say(self, data: bytes, part: Part, delta: Delta) -> None:
+        is_answer = part != Part.PROSE and self._guide.answer is not None
+        delta.text += self._stream.push(data, may_stop=not is_answer and self.generated > self._body.min_tokens)
+        if is_answer:
+            self._structure += data
+            self._own = self._own if part == Part.CLOSING else len(self._structure)
+        if is_answer and self._scanner:
+            spans = (span for span in self._scanner.feed(data) if span.pointer)
+            delta.fields += (
+                {"pointer": at, "value": json.loads(self._structure[start:end])} for at, start, end in spans
+            )
+
+    async def _finish(self, delta: Delta, is_closed: bool) -> None:
+        reader, toolbox = self._reader, self._guide.toolbox
+        if reader and not self._stream.stopped_by:
+            data, calls = reader.push(b"", is_closing=is_closed, is_last=True)
+            delta.add_calls(calls)
+            self._say(data, Part.CLOSING if is_closed else Part.STRUCTURE, delta)
+        delta.text += self._stream.flush()
+        is_closed &= bool(self._guide.answer or (reader and reader.has_calls))  # Free text is merely cut.
+        delta.details = await self._details(is_closed)
+        if self._is_mute:
+            delta.finish = Finish.LENGTH
+        elif is_closed and self._body.on_budget == "close_as_stop":
+            delta.finish = Finish.STOP
+        if delta.finish == Finish.STOP and reader and reader.count and toolbox and not toolbox.demand.is_named:
+            delta.finish = "tool_calls"
+
+    async def _details(self, is_closed: bool) -> Json:
+        structure, reader = bytes(self._structure), self._reader
+        answer = None if reader and reader.has_calls else self._guide.answer
+        checks, closed = answer.preface.checks if answer else (), reader.closed_fields if reader else []
+        if is_closed and answer and answer.is_json:
+            closed = fields.closed_fields(structure, self._own)
         details = {
-            "grammar": grammar and _describe(grammar),
+            "grammar": self._grammar(is_answer=bool(answer)),
             "closed_early": is_closed,
-            "closed_fields": fields.closed_fields(structure, len(own))
-            if is_closed and grammar and grammar.is_json
-            else [],
+            "closed_fields": closed,
             "relaxed_violations": await asyncio.to_thread(fields.violations, structure, checks) if checks else [],
-            **{f"{origin}_tokens": self.origins[origin] for origin in Origin},
+            **{f"{origin}_tokens": self._origins[origin] for origin in Origin},
         }
         return details | {"structure_end": len(structure.decode(errors="ignore"))} if self._body.tail else details
 
-
-def _describe(grammar: Enforced) -> dict[str, Any]:
-    version, warnings = grammar.version, grammar.preface.warnings
-    registered = {"subject": version.subject, "version": version.version} if version else {}
-    return {"hash": grammar.digest, **registered, **({"warnings": warnings} if warnings else {})}
+    def _grammar(self, is_answer: bool) -> Json | None:
+        guide = self._guide
+        if not (grammar := guide.answer if is_answer else guide.whole):
+            return None
+        version, warnings = (
+            grammar.version,
+            grammar.preface.warnings + (guide.toolbox.warnings if guide.toolbox else ()),
+        )
+        registered = {"subject": version.subject, "version": version.version} if version else {}
+        return {"hash": grammar.digest, **registered, **({"warnings": warnings} if warnings else {})}

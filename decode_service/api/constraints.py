@@ -12,6 +12,8 @@ from shared.validation import parse_json
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _STRICT_TASKS = ("extract", "route", "tool_args")
+_TASKS = (*_STRICT_TASKS, "mixed")
+_STYLE = {"whitespace", "key_order", "extra_keys"}
 # Top-level fields of vLLM, SGLang and llama.cpp, each with the key of `structured_outputs` that it stands for.
 _SYNONYMS = {
     "guided_json": "json",
@@ -29,7 +31,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_whitespace_pattern": (),
-    "schema_in_prompt": (False,),
     "structural_tag": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
@@ -37,26 +38,36 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def constraint_of(body: Body) -> Constraint | None:
+def constraint_of(body: Body, *, has_tools: bool = False) -> Constraint | None:
     for name, harmless in _UNSUPPORTED.items():
-        is_disabled = name == "tools" and body.others.get("tool_choice") == "none"
-        if name in body.others and body.others[name] not in harmless and not is_disabled:
+        if name in body.others and body.others[name] not in harmless:
             raise unsupported(name)
     asked = list(_asked(body))
     if len(asked) > 1:
         raise ApiError(f"a request takes one constraint, but this has {asked[0][0]} and {asked[1][0]}", asked[1][0])
-    if body.task_kind is not None and (body.task_kind in (*_STRICT_TASKS, "mixed")) != bool(asked):
+    is_answered_by_tools = has_tools and body.task_kind in _STRICT_TASKS
+    if body.task_kind is not None and (body.task_kind in _TASKS) != bool(asked) and not is_answered_by_tools:
         raise ApiError(f"task_kind '{body.task_kind}' {'takes no' if asked else 'needs a'} constraint", "task_kind")
     for name in ("relaxed_fields", "tail"):
         if getattr(body, name) and (not asked or body.task_kind in _STRICT_TASKS):
             raise ApiError(f"{name} needs a constraint, and task_kind 'mixed' or none", name)
+    if body.tail and has_tools:
+        raise ApiError("tail cannot be combined with tools", "tail")
     if not asked:
+        if body.schema_in_prompt:
+            raise ApiError("schema_in_prompt needs a constraint", "schema_in_prompt")
         return None
-    options = body.structured_outputs.model_dump(include=set(Options.model_fields), exclude_none=True)
+    options: dict[str, Any] = {"is_shown": body.schema_in_prompt}
     if body.task_kind == "mixed" or body.relaxed_fields:
         fields = sorted(set(map(escape_surrogates, body.relaxed_fields)))
         options["tail"] = Tail(fields=tuple(fields), is_needed=body.tail is None)
-    return Constraint(_grammar(*asked[0]), Options(**options))
+    return Constraint(_grammar(*asked[0]), style_of(body).model_copy(update=options))
+
+
+def style_of(body: Body) -> Options:
+    given = body.structured_outputs
+    closed: dict[str, Any] = {"extra_keys": "declared"} if given.disable_additional_properties else {}
+    return Options(**closed | given.model_dump(include=_STYLE, exclude_none=True))
 
 
 def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
@@ -71,7 +82,8 @@ def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
         if form.type == "json_object" and not schemas:
             yield "response_format", "json_object", True
     for name, value in body.structured_outputs:
-        if value is not None and name not in Options.model_fields and (value or name != "json_object"):
+        is_option = name in _STYLE or name.startswith("disable_")
+        if value is not None and not is_option and (value or name != "json_object"):
             key = name.removesuffix("_schema")
             yield f"structured_outputs.{key}", key, value
     for name, key in _SYNONYMS.items():
@@ -81,7 +93,7 @@ def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
 
 def _grammar(param: str, form: str, value: Any) -> Source | str:
     if form in ("json", "json_object"):
-        return _schema(param, value if form == "json" else {"type": "object"})
+        return schema_source(param, value if form == "json" else {"type": "object"})
     if form == "choice":
         return Source.of_schema(value, "choice")
     if not isinstance(value, str):
@@ -94,7 +106,7 @@ def _grammar(param: str, form: str, value: Any) -> Source | str:
     return Source(kind=cast(Kind, form), text=text)
 
 
-def _schema(param: str, schema: Any) -> Source | str:
+def schema_source(param: str, schema: Any) -> Source | str:
     try:
         schema = parse_json(schema) if isinstance(schema, str) else schema
         source = Source.of_schema(schema)

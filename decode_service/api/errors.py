@@ -1,15 +1,27 @@
 """Every failure, in OpenAI's error shape."""
 
 import logging
-from typing import Any
+from typing import Any, Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic import BaseModel
 
 from decode_service.grammars.link import RefusedError
 
 _REFUSALS = {"invalid_grammar": 400, "grammar_not_found": 404, "compiler_unavailable": 503}
 _log = logging.getLogger(__name__)
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Problem
 
 
 class ApiError(Exception):
@@ -19,14 +31,18 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
+    @classmethod
+    def of_refusal(cls, error: RefusedError, context: str = "", param: str | None = None) -> Self:
+        return cls(f"{context}{error}", param, status=_REFUSALS[error.reason], code=error.reason)
+
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def unsupported(param: str) -> ApiError:
+def unsupported(param: str, advice: str = "") -> ApiError:
     """For a field that would change the reply, and so must not be ignored."""
-    return ApiError(f"{param} is not supported", param, code="unsupported_parameter")
+    return ApiError(f"{param} is not supported{advice and ': '}{advice}", param, code="unsupported_parameter")
 
 
 @web.middleware
@@ -36,10 +52,11 @@ async def as_openai_errors(request: web.Request, handler: Handler) -> web.Stream
     except ApiError as error:
         failure = error
     except RefusedError as error:
-        failure = ApiError(str(error), status=_REFUSALS[error.reason], code=error.reason)
+        failure = ApiError.of_refusal(error)
     except web.HTTPError as error:
         failure = ApiError(error.text or error.reason, status=error.status)
     except Exception:
         _log.exception("%s %s failed", request.method, request.path)
         failure = ApiError("the server failed; its log has the cause", status=500)
-    return web.json_response(failure.body(), status=failure.status)
+    headers = {"Retry-After": "1"} if failure.status == 429 else None
+    return web.json_response(failure.body(), status=failure.status, headers=headers)

@@ -1,4 +1,4 @@
-"""Says which values of a JSON reply closing touched, and which relaxed constraints it broke."""
+"""Finds a JSON reply's values as they end, those that closing touched, and those that broke a relaxed constraint."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from shared.parser import Parser
 from shared.reading import read_text
 from shared.snapshot import Check, Snapshot
 
-_LEXEME = re.compile(rb'"(?:[^"\\]|\\.?)*+"?|[][{}]|[^][{}\s,:"]+', re.DOTALL)
+_LEXEME = re.compile(rb'"(?:[^"\\]|\\.?)*+(?P<quote>")?|[][{}]|[\w.+-]+', re.DOTALL)
 
 
 class Span(NamedTuple):
@@ -19,18 +19,59 @@ class Span(NamedTuple):
     end: int
 
 
+class Scanner:
+    """Reads one well-formed value as it arrives. What follows the value is left alone."""
+
+    def __init__(self) -> None:
+        self.text = bytearray()
+        self._at, self._is_in_string = 0, False
+        self._around: list[tuple[str, int, Iterator[int] | None]] = []  # Pointer, start, and an array's next indexes.
+        self._key: bytes | None = None
+
+    def feed(self, data: bytes, *, is_last: bool = False) -> list[Span]:
+        """The values that end with these bytes. The root is the last of all."""
+        self.text += data
+        if self._is_in_string and b'"' not in data:
+            return []
+        spans: list[Span] = []
+        while (not spans or spans[-1].pointer) and (lexeme := _LEXEME.search(self.text, self._at)):
+            first = lexeme[0][:1]
+            self._is_in_string = first == b'"' and not lexeme["quote"]
+            if self._is_in_string or (first not in b'"[]{}' and lexeme.end() == len(self.text) and not is_last):
+                break
+            self._at = lexeme.end()
+            spans += self._read(bytes(lexeme[0]), lexeme.start())
+        return spans
+
+    def _read(self, lexeme: bytes, start: int) -> Iterator[Span]:
+        if lexeme in (b"]", b"}"):
+            yield Span(*self._around.pop()[:2], self._at)
+            return
+        outer, _, indexes = self._around[-1] if self._around else ("", 0, None)
+        if self._around and not indexes and self._key is None:
+            self._key = lexeme
+            return
+        key, self._key = self._key, None
+        pointer = outer + (f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else "")
+        if lexeme in (b"[", b"{"):
+            self._around.append((pointer, start, itertools.count() if lexeme == b"[" else None))
+        else:
+            yield Span(pointer, start, self._at)
+
+
 def closed_fields(text: bytes, closed_at: int) -> list[str]:
     """The values that were open when closing began, or came after. A number is open until something follows it.
 
     A root object always is, and so is left out.
     """
-    spans = (span for span in _spans(text) if span.end + text[span.end - 1 : span.end].isdigit() > closed_at)
+    spans = Scanner().feed(text, is_last=True)
+    spans = [span for span in spans if span.end + text[span.end - 1 : span.end].isdigit() > closed_at]
     return [span.pointer for span in sorted(spans, key=lambda span: span.start) if span.pointer or text[:1] != b"{"]
 
 
 def violations(text: bytes, checks: Sequence[Check]) -> list[dict[str, str]]:
     """Blocks. In a text that was cut, only the fields that it finished are checked."""
-    values = {span.pointer: text[span.start : span.end] for span in _spans(text) if span.end < len(text)}
+    values = {span.pointer: text[span.start : span.end] for span in Scanner().feed(text)}
     return [
         {"field": pointer, "keyword": check.keyword, "schema": f"#{check.place}"}
         for check in checks
@@ -43,25 +84,6 @@ def _keeps(check: Check, value: bytes) -> bool:
         value = json.dumps(json.loads(value), ensure_ascii=False).encode(errors="backslashreplace")
     parser = Parser(Snapshot.from_bytes(check.snapshot).rules)
     return read_text(parser, parser.start().threads, value)[1].complete
-
-
-def _spans(text: bytes) -> Iterator[Span]:
-    """Every value of a well-formed text, as it ends."""
-    around: list[tuple[str, int, Iterator[int] | None]] = []  # Pointer, start, and for an array its next indexes.
-    key = None
-    for lexeme in _LEXEME.finditer(text):
-        if lexeme[0] in (b"]", b"}"):
-            yield Span(*around.pop()[:2], lexeme.end())
-            continue
-        outer, _, indexes = around[-1] if around else ("", 0, None)
-        if around and not indexes and key is None:
-            key = lexeme[0]
-            continue
-        pointer, key = outer + (f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else ""), None
-        if lexeme[0] in (b"[", b"{"):
-            around.append((pointer, lexeme.start(), itertools.count() if lexeme[0] == b"[" else None))
-        else:
-            yield Span(pointer, *lexeme.span())
 
 
 def _step(key: str) -> str:

@@ -3,24 +3,38 @@
 import asyncio
 import json
 import time
-import uuid
-from contextlib import aclosing, suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from decode_service.api.choice import Delta
-from decode_service.api.dialects import Chat, Completion, Dialect, Json
-from decode_service.api.errors import ApiError, as_openai_errors
-from decode_service.api.generation import Backend, Generation
-from shared.serving import MAX_BODY
+from decode_service.api import tokenizing
+from decode_service.api.bodies import MAX_CHOICES, ChatBody, CompletionBody
+from decode_service.api.dialects.chat import Chat
+from decode_service.api.dialects.completion import Completion
+from decode_service.api.dialects.interface import Dialect
+from decode_service.api.dialects.responses import Responses
+from decode_service.api.dialects.responses_body import ResponsesBody
+from decode_service.api.dialects.sglang import Generate, GenerateBody
+from decode_service.api.errors import ApiError, ErrorBody, as_openai_errors
+from decode_service.api.generation import Generation
+from decode_service.api.parsing import Json, read_object
+from decode_service.api.preparation import Backend, prepare
+from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
+from shared.openapi import Route, add_routes
+from shared.serving import CALLER, MAX_BODY, release
 
 
 class InferenceApi:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    """It holds at most `most_queued` choices at once, whether they run or wait."""
+
+    def __init__(self, backend: Backend, most_queued: int) -> None:
+        self._backend, self._room = backend, most_queued
+        self._most_queued, self._release = most_queued, release()
+        self._flushes = Counter[str]()  # By caller. It salts the cache, so a flush leaves old entries to be evicted.
         self._card = {
             "id": backend.name,
             "object": "model",
@@ -31,17 +45,27 @@ class InferenceApi:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[as_openai_errors], client_max_size=MAX_BODY)
-        app.add_routes(
-            [
-                web.post("/v1/chat/completions", partial(self._generate, Chat)),
-                web.post("/v1/completions", partial(self._generate, Completion)),
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{name:.+}", self._model),
-                web.get("/health", self._health),
-                web.get("/metrics", self._metrics),
-            ]
-        )
+        add_routes(app, "Guiderail inference", list(self._routes()), ErrorBody)
         return app
+
+    def _routes(self) -> Iterator[Route]:
+        backend, generate = self._backend, self._generate
+        yield Route("POST", "/v1/chat/completions", partial(generate, Chat), "Chat, as OpenAI does", ChatBody)
+        yield Route("POST", "/v1/completions", partial(generate, Completion), "Continue a text", CompletionBody)
+        yield Route("POST", "/v1/responses", partial(generate, Responses), "Respond, storing nothing", ResponsesBody)
+        yield Route("GET", "/v1/models", self._models, "List the served model")
+        yield Route("GET", "/v1/models/{name:.+}", self._model, "Describe the served model")
+        yield Route("POST", "/tokenize", partial(tokenizing.tokenize, backend), "Tokenize a prompt", TokenizeBody)
+        yield Route("POST", "/detokenize", partial(tokenizing.detokenize, backend), "Spell tokens", DetokenizeBody)
+        for method in ("POST", "PUT"):
+            yield Route(method, "/generate", partial(generate, Generate), "Generate, as SGLang does", GenerateBody)
+        for method in ("GET", "POST"):
+            yield Route(method, "/flush_cache", self._flush, "Forget the caller's cached prefixes")
+        for path in ("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/version"):
+            yield Route("GET", path, self._info, "Describe the model and the server")
+        yield Route("POST", "/concate_and_append_request", self._health, "Accept SGLang's hint, which is not needed")
+        yield Route("GET", "/health", self._health, "Say whether the engine runs")
+        yield Route("GET", "/metrics", self._metrics, "Report metrics, for Prometheus")
 
     async def _health(self, _request: web.Request) -> web.Response:
         self._check_engine()
@@ -58,22 +82,39 @@ class InferenceApi:
         self._check_model(request.match_info["name"])
         return web.json_response(self._card)
 
-    async def _generate(self, route: type[Dialect], request: web.Request) -> web.StreamResponse:
-        arrived, backend = time.monotonic(), self._backend
-        dialect = await asyncio.to_thread(route, backend, await request.read())
-        body = dialect.body
+    async def _info(self, _request: web.Request) -> web.Response:
+        names = dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), self._backend.name)
+        context = self._backend.prompts.context
+        return web.json_response({**names, "is_generation": True, "context_length": context, "version": self._release})
+
+    async def _flush(self, request: web.Request) -> web.Response:
+        self._flushes[request.get(CALLER, "")] += 1
+        return web.Response(text="Cache flushed.\n")
+
+    async def _generate(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
+        arrived, backend, data, caller = time.monotonic(), self._backend, await request.read(), request.get(CALLER, "")
+        dialect = await asyncio.to_thread(lambda: kind(backend, read_object(data)))
+        body = dialect.asks[0].body
         self._check_model(body.model)
         self._check_engine()
-        generation = await Generation.prepare(backend, body, await asyncio.to_thread(dialect.ask), arrived)
-        envelope = {
-            "id": f"{dialect.id_prefix}-{uuid.uuid4().hex}",
-            "object": dialect.chunk_object if body.stream else dialect.whole_object,
-            "created": int(time.time()),
-            "model": backend.name,
-        }
-        if body.stream:
-            return await _stream(request, dialect, generation, envelope)
-        return await _whole(dialect, generation, envelope)
+        with self._queued(sum(ask.body.n for ask in dialect.asks)):
+            choices = await prepare(backend, dialect.asks, f"{caller} {self._flushes[caller]}")
+            generation = Generation(backend, choices, arrived)
+            if body.stream:
+                return await _stream(request, dialect, generation)
+            return web.json_response(dialect.whole(generation, await generation.wholes()))
+
+    @contextmanager
+    def _queued(self, choices: int) -> Iterator[None]:
+        if choices > (most := min(MAX_CHOICES, self._most_queued)):
+            raise ApiError(f"a request may ask for at most {most} choices in all", "n")
+        if choices > self._room:
+            raise ApiError(f"the queue of {self._most_queued} choices is full", status=429, code="queue_full")
+        self._room -= choices
+        try:
+            yield
+        finally:
+            self._room += choices
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._backend.name):
@@ -85,41 +126,20 @@ class InferenceApi:
             raise ApiError("the engine has ended", status=503)
 
 
-async def _whole(dialect: Dialect, generation: Generation, envelope: Json) -> web.Response:
-    wholes = [Delta(index) for index in range(len(generation))]
-    async with aclosing(generation.deltas()) as deltas:
-        async for delta in deltas:
-            whole = wholes[delta.index]
-            whole.text += delta.text
-            whole.tokens += delta.tokens
-            whole.finish, whole.details = delta.finish, delta.details
-    choices = [_choice(dialect, whole) for whole in wholes]
-    return web.json_response({**envelope, "choices": choices, "usage": generation.usage()})
-
-
-async def _stream(request: web.Request, dialect: Dialect, generation: Generation, envelope: Json) -> web.StreamResponse:
+async def _stream(request: web.Request, dialect: Dialect, generation: Generation) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
-    async def send(data: Any) -> None:
-        await response.write(f"data: {json.dumps(data)}\n\n".encode())
+    async def send(event: Json) -> None:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
 
     with suppress(ConnectionError):
         await response.prepare(request)
-        for index in range(len(generation)):  # Clients need the indexes to appear in order.
-            if fields := dialect.opening(index):
-                await send({**envelope, "choices": [{"index": index, **fields, "finish_reason": None}]})
         try:
-            async with aclosing(generation.deltas()) as deltas:
-                async for delta in deltas:
-                    await send({**envelope, "choices": [_choice(dialect, delta)]})
-            if dialect.body.stream_options.include_usage:
-                await send({**envelope, "choices": [], "usage": generation.usage()})
+            async with aclosing(dialect.events(generation)) as events:
+                async for event in events:
+                    await send(event)
         except ApiError as error:
-            await send(error.body())
-        await response.write_eof(b"data: [DONE]\n\n")
+            await send(dialect.failure(error))
+        await response.write_eof(b"" if isinstance(dialect, Responses) else b"data: [DONE]\n\n")
     return response
-
-
-def _choice(dialect: Dialect, delta: Delta) -> Json:
-    details = {"guiderail": delta.details} if delta.details else {}
-    return {"index": delta.index, **dialect.choice(delta), "finish_reason": delta.finish, **details}

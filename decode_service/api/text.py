@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped_by = ""
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -16,9 +16,9 @@ class TextStream:
         if not may_stop:
             self._held = ""
             return text
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (start, self.stopped_by), self._held = min(found), ""
+            return text[:start]
         safe = next(
             (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
         )

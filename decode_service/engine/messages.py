@@ -21,8 +21,11 @@ class Origin(StrEnum):
 
 
 class Part(StrEnum):
-    """Of a reply. They come in this order."""
+    """Of a reply. They come in this order, except that marks stand on both sides of the reasoning."""
 
+    PROMPT = auto()  # Reported only for its log-probability.
+    MARK = auto()
+    REASONING = auto()
     STRUCTURE = auto()
     CLOSING = auto()
     PROSE = auto()
@@ -51,6 +54,12 @@ class Plan(NamedTuple):
     snapshot: bytes
 
 
+class Reasoning(NamedTuple):
+    start: int | None  # The token with which the model may begin to think. None if its prompt has done so.
+    ending: tuple[int, ...]  # The token with which it stops, and any that always follow.
+    budget: int
+
+
 @dataclass(frozen=True)
 class Request:
     """One choice. Its prompt and `max_tokens` together fit in the context, and so in the pool."""
@@ -65,6 +74,8 @@ class Request:
     mode: Mode = "plain"
     closes: bool = False  # Whether it must end validly. The snapshot's shortest reply then fits in `max_tokens`.
     has_prose: bool = False  # Whether free text may follow the structure.
+    reasoning: Reasoning | None = None
+    scored_from: int | None = None  # The first token of the prompt whose log-probability is reported.
 
 
 @dataclass(frozen=True)

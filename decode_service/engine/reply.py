@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Finish, Origin, Part, Request, Token
+from decode_service.engine.thinking import Thinking
 from shared.closing import PostponedError
 from shared.parser import AmbiguityError
 from shared.states import State
@@ -28,6 +29,9 @@ class Reply:
         self.state = grammar.start() if grammar else None  # None in plain text.
         self._stop_tokens = request.sampling.stop_tokens
         self._has_prose = request.has_prose
+        self._reasoning = request.reasoning
+        self._thinking: Thinking | None = None
+        self._answer: tuple[list[Token], State | None, Finish | None] = [], None, None  # As far as it was forced.
         self._postponements = 0
         self._closing: Sequence[int] | None = None
         if grammar and request.closes:
@@ -39,13 +43,35 @@ class Reply:
         return state is not None and not (self._has_prose and state.row.complete)
 
     def open(self) -> None:
-        """Take what the grammar forces before the model has chosen anything."""
+        """Take what the grammar forces before the model has chosen anything. If it may think first, that waits."""
+        reasoning = self._reasoning
+        reserved = len(reasoning.ending) if reasoning and reasoning.start is None else 0
+        self.room -= reserved
         if self.state is not None:
             self._steer(lambda: self._follow([]))
+        self.room += reserved
+        if reasoning:
+            self._thinking = Thinking(reasoning, self.room - len(self._closing or ()), self._stop_tokens)
+            self._answer = [*self.due], self.state, self.finish
+            self.due, self.state, self.finish = deque(), None, None
+            self._think(self._thinking.open())
 
     def extend(self, choose: Callable[[State | None], Token]) -> None:
         """`choose` gives the sample under a state's mask, or under none. If it raises, nothing is decided."""
+        if self._thinking:
+            self._think(tokens := self._thinking.take(choose(None)))
+            if tokens or self.grammar:  # A sample that was drawn under no mask cannot start a structure.
+                return
         self._steer(lambda: self._take(choose))
+
+    def _think(self, tokens: list[Token]) -> None:
+        self._add(tokens)
+        if self._thinking and self._thinking.is_over:
+            opening, self.state, finish = self._answer
+            self.due += opening
+            self._thinking, self.finish = None, finish
+            if not finish:
+                self._steer(lambda: True)
 
     def _steer(self, attempt: Callable[[], bool]) -> None:
         try:
@@ -61,7 +87,7 @@ class Reply:
             fits = False
         if not fits and self._closing is not None:
             self._add([Token(token, Origin.FORCED, Part.CLOSING) for token in self._closing])
-            self.finish, self.is_closed = Finish.LENGTH, True
+            self.finish, self.is_closed, self._closing = Finish.LENGTH, True, ()
         elif self.state is not None and self.state.is_finished and not self._has_prose:
             self.finish = Finish.STOP  # A pass to sample the stop token would be wasted.
         elif not self.room and not self.finish:

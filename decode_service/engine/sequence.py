@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from decode_service.engine.draws import Draw, Outcome
-from decode_service.engine.messages import Origin, Progress, Request, Token
+from decode_service.engine.messages import Origin, Part, Progress, Request, Token
 from decode_service.engine.radix import Lease
 from decode_service.engine.reply import Reply
 from shared.states import State
@@ -34,7 +34,7 @@ class Sequence:
     overtaken: int = 0  # By later arrivals, while it waited.
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
+        self.tokens = self.request.prompt[: self.request.scored_from]
 
     @property
     def computed(self) -> int:
@@ -55,6 +55,8 @@ class Sequence:
 
     def open(self) -> None:
         self.reply.open()
+        to_score = self.request.prompt[len(self.tokens) :]  # They go the way of forced tokens.
+        self.reply.due.extendleft(Token(token, Origin.FORCED, Part.PROMPT) for token in reversed(to_score))
         if not self.is_scored:
             self._take_all()
 

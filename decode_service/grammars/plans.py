@@ -26,6 +26,7 @@ _RESOLVE_SECONDS = 2  # How long a slow compiler may delay a request that could 
 class Constraint(NamedTuple):
     grammar: Source | str  # Inline, or a reference such as `ticket/3`.
     options: Options
+    parts: tuple[Plan, ...] = ()  # What a frame joins.
 
 
 class Enforced(NamedTuple):
@@ -65,7 +66,8 @@ class Plans:
         else:
             version, source = None, constraint.grammar
             references = {name: await self._resolve(name) for name in source.references()}
-            question = wire.Compile(grammar=source, references=references, options=constraint.options)
+            parts = dict(constraint.parts)
+            question = wire.Compile(grammar=source, references=references, options=constraint.options, parts=parts)
             digest = source.digest(references)
         key = plan_key(digest, constraint.options, self._fingerprint)
         snapshot = self._memory.get(key)

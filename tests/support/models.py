@@ -12,7 +12,7 @@ from decode_service.model.ranks import Ranks
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END, TURN, TOKENS = 256, 257, 258
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{% for m in messages %}{% if m.name %}{{ raise_exception('no names here') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
 

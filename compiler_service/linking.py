@@ -1,0 +1,96 @@
+"""Joins finished snapshots in a frame. Their automata, and so the masks that are cached for them, are reused."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from compiler_service.automata import dfa
+from compiler_service.automata.spelling import as_utf8
+from compiler_service.errors import GrammarError
+from compiler_service.regex.lower import regex_dfa
+from compiler_service.rules.builder import Builder
+from compiler_service.rules.draft import START
+from shared.automaton import Arc, Automaton
+from shared.frame import Frame, Reads
+from shared.grammar import Lexeme, Special, Symbol
+from shared.parser import Parser
+from shared.reading import read_text
+from shared.snapshot import Snapshot
+
+_ESCAPES = {byte: json.dumps(chr(byte))[1:-1].encode() for byte in (*range(0x20), *b'"\\')}
+_PLAIN = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xFF))
+
+
+def link(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
+    for key, text in frame.apart:
+        parser = Parser(parts[key].rules)
+        threads, row = read_text(parser, parser.start().threads, text.encode())
+        if threads or row.complete or any(name == text for name, _ in parser.start().specials):
+            raise GrammarError(f"the constraint allows a reply that starts with {text}, which would be a tool call")
+    builder = Builder()
+    rule = builder.rule()
+    nodes = defaultdict(rule.node, {0: START})
+
+    @cache
+    def symbol(reads: Reads, value: str) -> Symbol:
+        match reads:
+            case Reads.TEXT:
+                return builder.literal(value.encode())
+            case Reads.TOKEN:
+                return Special(value)
+            case Reads.PART | Reads.QUOTED:
+                return builder.include(parts[value] if reads is Reads.PART else _quoted(parts[value]))
+        return builder.lexeme(as_utf8(_free_text(reads, value)))
+
+    for source, reads, value, target in frame.steps:
+        rule.edge(nodes[source], symbol(reads, value), nodes[target])
+    rule.finals = {nodes[final] for final in frame.finals}
+    return builder.build()
+
+
+def _free_text(reads: Reads, mark: str) -> dfa.Dfa:
+    before, after = "" if reads is Reads.UNLIKE else ".*", "" if reads is Reads.UNTIL else ".*"
+    marked = regex_dfa(f"(?s){before}{re.escape(mark)}{after}") if mark else dfa.NO_TEXT
+    return dfa.shortest_matches(marked) if reads is Reads.UNTIL else dfa.difference(dfa.ANY_TEXT, marked)
+
+
+def _quoted(snapshot: Snapshot) -> Snapshot:
+    """For a regex or a context-free grammar, whose lexemes count nothing."""
+    if snapshot.special_names:
+        raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
+    new: dict[Symbol, Symbol] = {
+        one: Lexeme(_escaped(one.automaton)) for one in snapshot.symbols if isinstance(one, Lexeme)
+    }
+    rules = []
+    for rule in snapshot.rules:
+        rows = (tuple(edge._replace(symbol=new.get(edge.symbol, edge.symbol)) for edge in row) for row in rule.edges)
+        rules.append(replace(rule, edges=tuple(rows)))
+    return Snapshot(tuple(rules))
+
+
+def _escaped(automaton: Automaton) -> Automaton:
+    arcs: list[list[Arc]] = [[] for _ in range(len(automaton))]
+
+    @cache
+    def state_for(endings: tuple[tuple[bytes, int], ...]) -> int:
+        if not endings[0][0]:
+            return endings[0][1]
+        arcs.append(arcs_for(endings))
+        return len(arcs) - 1
+
+    def arcs_for(endings: tuple[tuple[bytes, int], ...]) -> list[Arc]:
+        """Each ending is some bytes, and the state that they lead to."""
+        return [
+            (byte, byte, state_for(tuple((text[1:], to) for text, to in endings if text[0] == byte)))
+            for byte in sorted({text[0] for text, _ in endings})
+        ]
+
+    for state in range(len(automaton)):
+        own = list(automaton.arcs(state))
+        clipped = ((max(low, first), min(high, last), to) for low, high, to in own for first, last in _PLAIN)
+        escapes = tuple((text, to) for low, high, to in own for byte, text in _ESCAPES.items() if low <= byte <= high)
+        arcs[state] = sorted([arc for arc in clipped if arc[0] <= arc[1]] + arcs_for(escapes))
+    return Automaton.from_arcs(arcs, [*automaton.flags, *[0] * (len(arcs) - len(automaton))])

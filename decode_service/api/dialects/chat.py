@@ -1,0 +1,59 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from collections.abc import Iterable
+
+from decode_service.api.bodies import ChatBody
+from decode_service.api.choice import Delta
+from decode_service.api.dialects.choices import Choices
+from decode_service.api.errors import ApiError
+from decode_service.api.generation import Generation
+from decode_service.api.parsing import Json
+from decode_service.api.preparation import Ask, Backend
+from decode_service.api.tools.reader import Call
+from decode_service.engine.messages import Part, Token
+
+
+class Chat(Choices):
+    def __init__(self, backend: Backend, fields: Json) -> None:
+        self._body = body = ChatBody.of(fields)
+        super().__init__(backend, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+        self.asks = [ask_of(body)]
+
+    def _opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def _fields(self, generation: Generation, delta: Delta) -> Json:
+        body = self._body
+        message: Json = {"content": delta.text or (None if delta.calls else "")}
+        if delta.reasoning:  # vLLM's name, and that of SGLang and DeepSeek.
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        if delta.calls:
+            message["tool_calls"] = [_call(call, body.stream) for call in delta.calls]
+        logprobs = {"content": logprobs_of(self._backend, delta.tokens)} if body.logprobs else None
+        held = {"delta": message} if body.stream else {"message": {"role": "assistant", **message}}
+        return {**held, "logprobs": logprobs}
+
+
+def ask_of(body: ChatBody) -> Ask:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    top_logprobs = body.top_logprobs if body.logprobs else None
+    return Ask(body, body, body.max_completion_tokens or body.max_tokens, top_logprobs=top_logprobs)
+
+
+def logprobs_of(backend: Backend, tokens: Iterable[Token]) -> list[Json]:
+    def entry(token: int, logprob: float | None) -> Json:
+        return {"token": backend.shown(token), "logprob": logprob, "bytes": list(backend.vocabulary.tokens[token])}
+
+    return [
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*top) for top in token.alternatives]}
+        for token in tokens
+        if token.part not in (Part.REASONING, Part.MARK)
+    ]
+
+
+def _call(call: Call, is_streamed: bool) -> Json:
+    """The SDK joins a call's pieces, so only the first may have its id and name."""
+    kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
+    index, name = {"index": call.index} if is_streamed else {}, {"name": call.name} if call.id else {}
+    return {**index, **({"id": call.id, "type": kind} if call.id else {}), kind: {**name, key: call.arguments}}

@@ -1,0 +1,46 @@
+"""OpenAI's `/v1/completions`."""
+
+from collections import Counter
+
+from decode_service.api.bodies import CompletionBody, as_batch
+from decode_service.api.choice import Delta
+from decode_service.api.dialects.choices import Choices
+from decode_service.api.generation import Generation
+from decode_service.api.parsing import Json
+from decode_service.api.preparation import Ask, Backend
+from decode_service.engine.messages import Token
+
+_PLAIN_TOKENS = 16  # OpenAI's default for this route.
+
+
+class Completion(Choices):
+    def __init__(self, backend: Backend, fields: Json) -> None:
+        self._body = body = CompletionBody.of(fields)
+        super().__init__(backend, body, "cmpl", "text_completion")
+        scored_after = 0 if body.echo and body.logprobs is not None else None
+        options = body.max_tokens, _PLAIN_TOKENS, body.logprobs, scored_after
+        self.asks = [Ask(body, prompt, *options) for prompt in as_batch(body.prompt)]
+        self._offsets = Counter[int]()
+        self._begun: set[int] = set()
+
+    def _fields(self, generation: Generation, delta: Delta) -> Json:
+        text, tokens = delta.text, delta.scored + delta.tokens
+        if self._body.echo and delta.index not in self._begun:
+            self._begun.add(delta.index)
+            prompt, ids = self.asks[delta.index // self._body.n].prompt, generation.choices[delta.index].request.prompt
+            echo = (
+                prompt if isinstance(prompt, str) else self._backend.prompts.decode(ids, "", skip_special_tokens=True)
+            )
+            text, tokens = echo + text, [Token(ids[0]), *tokens]
+        return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(delta.index, tokens)}
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        """A prompt's first token has none."""
+        shown = self._backend.shown
+        texts, offsets = [shown(token.id) for token in tokens], []
+        for text in texts:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(text)
+        logprobs = [token.logprob for token in tokens]
+        tops = [None if one.logprob is None else {shown(top): p for top, p in one.alternatives} for one in tokens]
+        return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}

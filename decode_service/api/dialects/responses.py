@@ -1,0 +1,145 @@
+"""OpenAI's `/v1/responses`, with nothing stored. A whole reply is built by the same steps as a stream."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from itertools import count
+
+from decode_service.api.choice import Delta
+from decode_service.api.dialects.chat import ask_of, logprobs_of
+from decode_service.api.dialects.responses_body import ResponsesBody
+from decode_service.api.errors import ApiError
+from decode_service.api.generation import Generation
+from decode_service.api.parsing import Json
+from decode_service.api.preparation import Ask, Backend
+from decode_service.engine.messages import Finish
+
+# For each type of item: the prefix of its ids, the stem of its events, and the key of the text that they build.
+_ITEMS = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "message": ("msg", "output_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class Responses:
+    """An event refers to the reply as it is at that moment, so it must be sent before the next is made."""
+
+    def __init__(self, backend: Backend, fields: Json) -> None:
+        body = ResponsesBody.of(fields)
+        chat = body.as_chat(fields)
+        self.asks: Sequence[Ask] = [ask_of(chat)]
+        self._backend, self._is_scored, self._numbers = backend, chat.logprobs, count()
+        self._items: list[Json] = []
+        self._response: Json = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": backend.name,
+            "status": "in_progress",
+            "output": self._items,
+            "store": False,
+            "parallel_tool_calls": chat.parallel_tool_calls,
+            "tools": fields.get("tools") or [],
+            "tool_choice": fields.get("tool_choice") or "auto",
+            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "temperature", "top_p"}),
+        }
+
+    def whole(self, generation: Generation, choices: list[Delta]) -> Json:
+        *_, last = self._advance(generation, choices[0])
+        response: Json = last["response"]
+        return response
+
+    async def events(self, generation: Generation) -> AsyncGenerator[Json]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+        async with aclosing(generation.deltas()) as deltas:
+            async for delta in deltas:
+                for event in self._advance(generation, delta):
+                    yield event
+
+    def failure(self, error: ApiError) -> Json:
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return self._event("failed", response=self._response)
+
+    def _advance(self, generation: Generation, delta: Delta) -> Iterator[Json]:
+        if delta.reasoning:
+            yield from self._open("reasoning", summary=[], content=[{"type": "reasoning_text", "text": ""}])
+            yield self._append(delta.reasoning)
+        logprobs = logprobs_of(self._backend, delta.tokens) if self._is_scored else []
+        is_bare = delta.finish and not delta.calls and all(item["type"] == "reasoning" for item in self._items)
+        if delta.text or is_bare or (logprobs and not delta.calls and self._is_open("message")):
+            yield from self._open("message", role="assistant", content=[])
+            self._holder()["logprobs"] += logprobs
+            own = {"guiderail": {"fields": delta.fields}} if delta.fields else {}
+            yield self._append(delta.text) | {"logprobs": logprobs} | own
+        for call in delta.calls:
+            if call.id:
+                yield from self._close("completed")
+                kind = "custom_tool_call" if call.is_custom else "function_call"
+                yield from self._open(kind, call_id=call.id, name=call.name, **{_ITEMS[kind][2]: ""})
+            yield self._append(call.arguments)
+        if delta.finish:
+            status = "incomplete" if delta.finish == Finish.LENGTH else "completed"
+            yield from self._close(status)
+            details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+            self._response |= {"status": status, "incomplete_details": details, "usage": _usage(generation)}
+            yield self._event(status, response=self._response | {"guiderail": delta.details})
+
+    def _is_open(self, kind: str | None = None) -> bool:
+        return any(item["status"] == "in_progress" and kind in (None, item["type"]) for item in self._items[-1:])
+
+    def _open(self, kind: str, **fields: object) -> Iterator[Json]:
+        if self._is_open(kind):
+            return
+        yield from self._close("completed")
+        item: Json = {"type": kind, "id": f"{_ITEMS[kind][0]}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
+        self._items.append(item)
+        yield self._event("output_item.added", output_index=len(self._items) - 1, item=item)
+        if kind == "message":
+            item["content"].append({"type": "output_text", "text": "", "annotations": [], "logprobs": []})
+            yield self._item_event("content_part.added", part=self._holder())
+
+    def _append(self, text: str) -> Json:
+        _, stem, key = _ITEMS[self._items[-1]["type"]]
+        self._holder()[key] += text
+        return self._item_event(f"{stem}.delta", delta=text)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if not self._is_open():
+            return
+        item, holder = self._items[-1], self._holder()
+        _, stem, key = _ITEMS[item["type"]]
+        yield self._item_event(
+            f"{stem}.done", **{name: holder[name] for name in (key, "logprobs", "name") if name in holder}
+        )
+        if item["type"] == "message":
+            yield self._item_event("content_part.done", part=holder)
+        item["status"] = status
+        yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
+
+    def _holder(self) -> Json:
+        """The object in which the last item's text stands."""
+        holder: Json = self._items[-1].get("content", self._items)[-1]
+        return holder
+
+    def _item_event(self, name: str, **fields: object) -> Json:
+        item = self._items[-1]
+        place = {"item_id": item["id"], "output_index": len(self._items) - 1}
+        return self._event(name, **place, **({"content_index": 0} if "content" in item else {}), **fields)
+
+    def _event(self, name: str, **fields: object) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+
+def _usage(generation: Generation) -> Json:
+    usage = generation.usage()
+    return {
+        "input_tokens": usage.prompt,
+        "output_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }

@@ -1,0 +1,130 @@
+"""SGLang's `/generate`. No template is applied, and each prompt of a batch may have its own settings."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, TypeVar
+
+from pydantic import ConfigDict, Field, StrictInt
+
+from decode_service.api.bodies import CompletionBody, as_batch
+from decode_service.api.choice import Delta
+from decode_service.api.errors import ApiError, unsupported
+from decode_service.api.generation import Generation
+from decode_service.api.parsing import Fields, Items, Json
+from decode_service.api.preparation import Ask, Backend
+from decode_service.engine.messages import Finish, Token
+
+T = TypeVar("T")
+
+_PLAIN_TOKENS = 128
+_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
+_UNSUPPORTED = (
+    "stop_regex",
+    "no_stop_trim",
+    "token_ids_logprob",
+    "image_data",
+    "input_embeds",
+    "custom_logit_processor",
+)
+_BLANKS = r"[ \n]*"  # With this, the front end's regexes for numbers invite a stop string to end them.
+
+Start = Annotated[int, Field(ge=-1)]
+Top = Annotated[int, Field(ge=0, le=20)]
+
+
+class GenerateBody(Fields):
+    """Guiderail's own fields may stand here, or in `sampling_params`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    text: str | Items[str] | None = None
+    input_ids: Items[StrictInt] | Items[Items[StrictInt]] | None = None
+    sampling_params: Json | Items[Json] = {}
+    stream: bool = False
+    return_logprob: bool | Items[bool] = False
+    logprob_start_len: Start | Items[Start] | None = None
+    top_logprobs_num: Top | Items[Top] = 0
+    return_text_in_logprobs: bool = False
+
+
+class Generate:
+    def __init__(self, backend: Backend, fields: Json) -> None:
+        self._backend, self._id, self._arrived = backend, uuid.uuid4().hex, time.monotonic()
+        self._body = body = GenerateBody.of(fields)
+        if (body.text is None) == (body.input_ids is None):
+            raise ApiError("a request takes either text or input_ids", "text")
+        given = body.input_ids if body.text is None else body.text
+        prompts = as_batch(given)
+        names = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"
+        columns = (_each(getattr(body, name), len(prompts), name) for name in names)
+        self.asks: Sequence[Ask] = [self._ask(*row) for row in zip(prompts, *columns, strict=True)]
+        self._owners = [ask for ask in self.asks for _ in range(ask.body.n)]
+        self._is_list = prompts == given or len(self._owners) > 1
+
+    def whole(self, generation: Generation, choices: list[Delta]) -> Json | list[Json]:
+        replies = [self._reply(generation, choice) for choice in choices]
+        return replies if self._is_list else replies[0]
+
+    async def events(self, generation: Generation) -> AsyncGenerator[Json]:
+        """Each repeats all that came before it."""
+        wholes = [Delta(index) for index in range(len(generation.choices))]
+        async with aclosing(generation.deltas()) as deltas:
+            async for delta in deltas:
+                wholes[delta.index].extend(delta)
+                yield self._reply(generation, wholes[delta.index]) | ({"index": delta.index} if self._is_list else {})
+
+    def failure(self, error: ApiError) -> Json:
+        return error.body()
+
+    def _ask(self, prompt: str | list[int], params: Json, is_scored: bool, start: int | None, top: int) -> Ask:
+        fields = (self._body.model_extra or {}) | {_RENAMED.get(name, name): one for name, one in params.items()}
+        for name in _UNSUPPORTED:
+            if fields.get(name):
+                raise unsupported(name)
+        regex, stop = fields.get("regex"), fields.get("stop")
+        if isinstance(regex, str) and regex.endswith(_BLANKS) and isinstance(stop, list) and " " in stop:
+            fields["regex"] = regex.removesuffix("*") + "?"
+        body = CompletionBody.of(fields | {"prompt": prompt, "stream": self._body.stream})
+        if start is None:  # A request for no new tokens can only be after the prompt's scores.
+            start = 0 if body.max_tokens == 0 else -1
+        scored_after = start if is_scored and start >= 0 else None
+        return Ask(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
+
+    def _reply(self, generation: Generation, whole: Delta) -> Json:
+        ask, choice = self._owners[whole.index], generation.choices[whole.index]
+        prompt, text = choice.request.prompt, whole.text
+        info: Json = {
+            "id": f"{self._id}-{whole.index}",
+            "finish_reason": None,
+            "prompt_tokens": len(prompt),
+            "completion_tokens": choice.generated,
+            "cached_tokens": choice.cached_tokens,
+        }
+        if ask.top_logprobs is not None:
+            first = Token(prompt[-1 if ask.scored_after is None else ask.scored_after])
+            for side, tokens in (("input", [first, *whole.scored]), ("output", whole.tokens)):
+                info[f"{side}_token_logprobs"] = [self._entry(token.id, token.logprob) for token in tokens]
+                if ask.top_logprobs:
+                    tops = ([self._entry(*top) for top in token.alternatives] or None for token in tokens)
+                    info[f"{side}_top_logprobs"] = list(tops)
+        if whole.finish:
+            is_cut = whole.finish == Finish.LENGTH
+            reason = {"length": choice.generated} if is_cut else {"matched": whole.stopped_by}
+            info["finish_reason"] = {"type": whole.finish, **reason}
+            info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": whole.details}
+        if str(ask.body.others.get("regex")).endswith(_BLANKS[:-1] + "?") and " " in ask.body.stop:
+            text = text.rstrip(" \n")
+        return {"text": text, "output_ids": [token.id for token in whole.tokens], "meta_info": info}
+
+    def _entry(self, token: int, logprob: float | None) -> list[Any]:
+        return [logprob, token, self._backend.shown(token) if self._body.return_text_in_logprobs else None]
+
+
+def _each(value: T | list[T], count: int, name: str) -> list[T]:
+    if not isinstance(value, list):
+        return [value] * count
+    if len(value) != count:
+        raise ApiError(f"{name} has {len(value)} entries, for {count} prompts", name)
+    return value

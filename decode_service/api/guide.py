@@ -1,0 +1,112 @@
+"""All that holds a reply to a shape: its constraint and its tools, compiled apart and then joined."""
+
+import asyncio
+import json
+from collections import Counter
+from typing import NamedTuple
+
+from decode_service.api.bodies import Body, ChatBody
+from decode_service.api.constraints import constraint_of, schema_source, style_of
+from decode_service.api.errors import ApiError
+from decode_service.api.parsing import Json
+from decode_service.api.tools import frames
+from decode_service.api.tools.bodies import Custom, Demand, Function, Tool, ToolChoice
+from decode_service.api.tools.format import CallFormat
+from decode_service.engine.messages import Mode
+from decode_service.grammars.link import RefusedError
+from decode_service.grammars.plans import Constraint, Enforced, Plans
+from shared.frame import Reads
+from shared.plan import Options, Source, escape_surrogates
+from shared.vocabulary import Vocabulary
+
+
+class Toolbox(NamedTuple):
+    form: CallFormat
+    demand: Demand
+    functions: list[Json]  # As the model is shown them.
+    custom: frozenset[str]
+    warnings: tuple[str, ...]
+
+
+class Guide(NamedTuple):
+    mode: Mode = "plain"
+    whole: Enforced | None = None  # What the engine follows.
+    answer: Enforced | None = None  # The request's own constraint.
+    toolbox: Toolbox | None = None
+
+
+async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocabulary) -> Guide:
+    demand = _demand(body) if isinstance(body, ChatBody) else None
+    constraint = await asyncio.to_thread(constraint_of, body, has_tools=bool(demand))
+    answer = await plans.get(constraint) if constraint else None
+    mode: Mode = "relaxed" if constraint and (body.tail or constraint.options.tail) else "strict"
+    if not (demand and isinstance(body, ChatBody)):
+        return Guide(mode, answer, answer) if answer else Guide()
+    # One at a time, so that a request with many new tools takes no more than one compile worker.
+    tools = {tool.content.name: await _compile(tool, index, body, plans) for index, tool in enumerate(body.tools)}
+    form = form.marked() if answer and not demand.is_required else form
+    arguments = {name: (tool.reads, tool.enforced.plan.key) for name, tool in tools.items()}
+    frame = frames.frame(form, demand, arguments, answer.plan.key if answer else None, vocabulary)
+    parts = [tools[name].enforced.plan for name in demand.names] + ([answer.plan] if answer else [])
+    whole = await plans.get(Constraint(Source(kind="frame", text=frame.model_dump_json()), Options(), tuple(parts)))
+    custom = frozenset(tool.content.name for tool in body.tools if tool.type == "custom")
+    warnings = (f"tool '{name}': {text}" for name in demand.names for text in tools[name].enforced.preface.warnings)
+    toolbox = Toolbox(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings))
+    return Guide(mode, whole, answer, toolbox)
+
+
+def _demand(body: ChatBody) -> Demand | None:
+    choice, names = body.tool_choice, Counter(tool.content.name for tool in body.tools)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ApiError(f"two tools are named '{repeated[0]}'", "tools")
+    if choice == "none" or (choice == "auto" and not names):
+        return None
+    if not isinstance(choice, ToolChoice):
+        demand = Demand(tuple(names), choice != "auto", body.parallel_tool_calls)
+    elif choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        chosen = dict.fromkeys(tool.content.name for tool in allowed.tools)
+        demand = Demand(tuple(chosen), allowed.mode == "required", body.parallel_tool_calls)
+    else:
+        demand = Demand((choice.content.name,), is_required=True, is_parallel=False, is_named=True)
+    if unknown := [name for name in demand.names if name not in names]:
+        raise ApiError(f"tool_choice names '{unknown[0]}', which is not among the tools", "tool_choice")
+    if not demand.names:
+        raise ApiError("tool_choice leaves no tool to call", "tool_choice")
+    return demand
+
+
+class _Compiled(NamedTuple):
+    enforced: Enforced
+    reads: Reads
+    function: Json
+
+
+async def _compile(tool: Tool, index: int, body: ChatBody, plans: Plans) -> _Compiled:
+    content, param = tool.content, f"tools.{index}"
+    parameters, constraint = await asyncio.to_thread(_parameters, content, param, style_of(body))
+    try:
+        enforced = await plans.get(constraint)
+    except RefusedError as error:
+        raise ApiError.of_refusal(error, f"the tool '{content.name}': ", param) from None
+    if isinstance(content, Function) and not enforced.is_json:
+        raise ApiError(f"the tool '{content.name}': its parameters are not a JSON Schema", param)
+    shown = json.loads(enforced.preface.shown) if enforced.preface.shown else parameters
+    function = {"name": content.name, "description": content.description, "parameters": shown}
+    return _Compiled(enforced, Reads.PART if enforced.is_json else Reads.QUOTED, function)
+
+
+def _parameters(content: Function | Custom, param: str, style: Options) -> tuple[Json, Constraint]:
+    """To a model, a custom tool is a function of one string."""
+    if isinstance(content, Function):
+        schema = content.parameters
+        if schema.get("type", "object") != "object":
+            raise ApiError(f"the tool '{content.name}': its parameters must be of type 'object'", param)
+        grammar = schema_source(param, schema if "$ref" in schema else {"type": "object", **schema})
+        is_registered = isinstance(grammar, str) or bool(grammar.references())
+        return schema, Constraint(grammar, style.model_copy(update={"is_shown": is_registered}))
+    text, syntax = {"type": "string"}, content.format.grammar
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
+    if not syntax:
+        return schema, Constraint(Source.of_schema(schema), style)
+    text["description"] = f"It must match this {syntax.syntax} grammar:\n{syntax.definition}"
+    return schema, Constraint(Source(kind=syntax.syntax, text=escape_surrogates(syntax.definition)), Options())

@@ -1,0 +1,51 @@
+"""How every body is read. A null is an absent field. An unknown field is ignored, since routers add their own."""
+
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from decode_service.api.errors import ApiError
+from shared.validation import describe, parse_json
+
+_MAX_KEYS = 4_096
+
+
+def _few_keys(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > _MAX_KEYS:
+        raise ValueError(f"an object may have at most {_MAX_KEYS} keys")
+    return data
+
+
+# An error for each of a million bad entries would take seconds to build, and hold up every other request.
+_Entry = TypeVar("_Entry")
+Items = Annotated[list[_Entry], Field(fail_fast=True)]
+FEW_KEYS = BeforeValidator(_few_keys)
+
+Json = dict[str, Any]
+
+
+def read_object(data: bytes) -> Json:
+    try:
+        fields = parse_json(data)
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError("the body must be a JSON object")
+    return fields
+
+
+class Fields(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in _few_keys(data).items() if value is not None}
+
+    @classmethod
+    def of(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            param, message = describe(error)
+            raise ApiError(message, param) from None

@@ -1,0 +1,137 @@
+"""From what a route asks for to the engine's requests. Whatever could make it a 4xx shows here, before any stream."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from decode_service.api.bodies import Body, ChatBody
+from decode_service.api.choice import Choice
+from decode_service.api.errors import ApiError
+from decode_service.api.guide import Guide, guide_of
+from decode_service.api.prompts import Prompts
+from decode_service.api.template import schema_instruction
+from decode_service.engine.messages import Reasoning, Request, Sampling
+from decode_service.execution.client import EngineClient
+from decode_service.grammars.plans import Enforced, Plans
+from decode_service.metrics import Metrics
+from shared.vocabulary import Vocabulary
+
+
+class Backend(NamedTuple):
+    name: str
+    vocabulary: Vocabulary
+    prompts: Prompts
+    plans: Plans
+    engine: EngineClient
+    metrics: Metrics
+
+    async def guide(self, body: Body) -> Guide:
+        return await guide_of(body, self.plans, self.prompts.template.call_format, self.vocabulary)
+
+    def shown(self, token: int) -> str:
+        return self.vocabulary.tokens[token].decode(errors="replace") or self.vocabulary.names.get(token, "")
+
+
+class Ask(NamedTuple):
+    """One prompt and its `body.n` choices: what every dialect translates to."""
+
+    body: Body
+    prompt: ChatBody | str | list[int]
+    max_tokens: int | None = None
+    plain_tokens: int | None = None  # The default for a reply with no constraint. It would cut a document short.
+    top_logprobs: int | None = None
+    scored_after: int | None = None  # Prompt tokens after the one at this index get log-probabilities too.
+
+
+async def prepare(backend: Backend, asks: Sequence[Ask], salt: str) -> list[Choice]:
+    group, choices = next(backend.engine.ids), list[Choice]()
+    for _, run in groupby(asks, lambda ask: id(ask.body)):
+        alike = list(run)
+        guide = await backend.guide(alike[0].body)
+        for ask in alike:
+            choices += await asyncio.to_thread(list, _choices(backend, ask, guide, salt, group, len(choices)))
+    return choices
+
+
+def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, group: int, first: int) -> Iterator[Choice]:
+    body, prompts, grammar = ask.body, backend.prompts, guide.whole
+    text, prompt = _prompt(prompts, ask, guide)
+    sampling = _sampling(backend, ask, guide, len(prompt))
+    reasoning = prompts.template.reasoning(body, text, sampling.max_tokens) if isinstance(body, ChatBody) else None
+    if ask.max_tokens == 0:
+        grammar = None
+    if closes := grammar is not None and body.on_budget != "cut":
+        assert grammar
+        _check_budget(grammar, sampling.max_tokens, reasoning)
+    if ask.scored_after is not None and ask.scored_after >= len(prompt):
+        raise ApiError(f"logprob_start_len is past the prompt's {len(prompt)} tokens", "logprob_start_len")
+    for choice in range(body.n):
+        request = Request(
+            next(backend.engine.ids),
+            prompt,
+            sampling,
+            grammar.plan if grammar else None,
+            choice,
+            f"{salt} {body.cache_salt}",
+            group,
+            guide.mode,
+            closes,
+            has_prose=grammar is None or body.tail is not None,
+            reasoning=reasoning,
+            scored_from=None if ask.scored_after is None else ask.scored_after + 1,
+        )
+        yield Choice(first + choice, request, body, guide, backend.vocabulary, is_mute=ask.max_tokens == 0)
+
+
+def _prompt(prompts: Prompts, ask: Ask, guide: Guide) -> tuple[str, list[int]]:
+    prompt, text, param = ask.prompt, "", "prompt"
+    if isinstance(prompt, ChatBody):
+        text, param = prompts.template.render(prompt, guide), "messages"
+        prompt = prompts.encode(text, param, add_special_tokens=False)
+    elif isinstance(prompt, str):
+        text = f"{schema_instruction(guide)}\n\n{prompt}" if ask.body.schema_in_prompt else prompt
+        prompt = prompts.encode(text, param, add_special_tokens=True)
+    elif ask.body.schema_in_prompt:
+        raise ApiError("schema_in_prompt needs a prompt that is text", "schema_in_prompt")
+    prompts.check(prompt, param)
+    return text, prompt
+
+
+def _check_budget(grammar: Enforced, budget: int, reasoning: Reasoning | None) -> None:
+    shortest = grammar.preface.shortest
+    least = len(shortest or ()) + (len(reasoning.ending) if reasoning and reasoning.start is None else 0)
+    if shortest is None or least > budget:
+        found = "none was found" if shortest is None else f"the shortest that was found takes {least}"
+        message = f"no valid reply fits in {budget} tokens: {found}. Raise max_tokens, or set on_budget to 'cut'"
+        raise ApiError(message, "max_tokens", code="budget_too_small")
+
+
+def _sampling(backend: Backend, ask: Ask, guide: Guide, prompt_tokens: int) -> Sampling:
+    body, prompts, room = ask.body, backend.prompts, backend.prompts.context - prompt_tokens
+    if ask.max_tokens is None:
+        max_tokens = room if guide.whole else min(ask.plain_tokens or room, room)
+    elif (max_tokens := ask.max_tokens) > room:
+        amount = f"the prompt has {prompt_tokens} and max_tokens asks for {max_tokens} more"
+        raise prompts.too_long(amount, "max_tokens")
+    prompts.check_ids(body.logit_bias, "logit_bias")
+    prompts.check_ids(body.stop_token_ids, "stop_token_ids")
+    stop_tokens = backend.vocabulary.stop_tokens
+    if not guide.whole or body.tail:  # Only its grammar ends a structure.
+        stop_tokens = frozenset(body.stop_token_ids).union(() if body.ignore_eos else stop_tokens)
+    return Sampling(
+        max_tokens=max(max_tokens, 1),  # The engine computes a prompt only for the sake of a token.
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        seed=secrets.randbits(64) if body.seed is None else body.seed,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=body.logit_bias,
+        stop_tokens=stop_tokens,
+        top_logprobs=ask.top_logprobs,
+    )

@@ -1,0 +1,33 @@
+"""A small graph that joins grammars which were compiled apart, such as the arguments of each tool in a request."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from shared.plan import Value
+
+
+class Reads(StrEnum):
+    """What a step reads, given its value."""
+
+    TEXT = auto()
+    TOKEN = auto()  # The added token of that name.
+    PART = auto()  # The grammar with that plan key.
+    QUOTED = auto()  # The same, escaped as the inside of a JSON string.
+    UNTIL = auto()  # Any text up to and including the value's first occurrence.
+    WITHOUT = auto()  # Any text in which the value does not occur. An empty value rules nothing out.
+    UNLIKE = auto()  # Any text that does not start with the value.
+
+
+class Step(NamedTuple):
+    source: int
+    reads: Reads
+    value: str
+    target: int
+
+
+class Frame(Value):
+    """Node 0 starts. `apart` pairs a part with a text that it must not be able to start with."""
+
+    steps: tuple[Step, ...]
+    finals: tuple[int, ...]
+    apart: tuple[tuple[str, str], ...] = ()
