@@ -1,0 +1,106 @@
+"""The typed clients. Their methods are the same, and any field of a chat request can be given as a keyword."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any, Self, TypeVar, overload
+
+from guiderail import exchanges
+from guiderail.exchanges import Field, Model, Prompt, Reply, Schema, Source, Version
+from guiderail.http import AsyncHttp, Http
+
+M = TypeVar("M", bound=Model)
+URL, REGISTRY_URL = "http://127.0.0.1:8000", "http://127.0.0.1:8081"
+
+
+def server_root(url: str) -> str:
+    """People often give the URL that OpenAI's SDK takes."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class Client:
+    def __init__(
+        self, url: str = URL, *, registry_url: str = REGISTRY_URL, api_key: str | None = None, timeout: float = 600
+    ) -> None:
+        self._chat, self._registry = f"{server_root(url)}/v1/chat/completions", registry_url
+        self._http = Http(api_key, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def register(self, subject: str, source: Source) -> Version:
+        """A pydantic model, a JSON Schema, or the path of a file: `.lark`, `.gbnf`, `.regex`, or else JSON or YAML."""
+        url = f"{exchanges.subject_url(self._registry, subject)}/versions"
+        return exchanges.version_of(self._http.call("POST", url, **exchanges.registration(source)))
+
+    @overload
+    def generate(self, prompt: Prompt, schema: type[M], *, registry: str | None = None, **fields: Any) -> Reply[M]: ...
+
+    @overload
+    def generate(
+        self, prompt: Prompt, schema: Mapping[str, Any] | None = None, *, registry: str | None = None, **fields: Any
+    ) -> Reply[Any]: ...
+
+    def generate(
+        self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
+    ) -> Reply[Any]:
+        """The reply fits `registry` if that is given, and otherwise `schema`. With no schema, its value is its text."""
+        body = exchanges.chat(prompt, schema, registry, fields)
+        return exchanges.reply_of(self._http.call("POST", self._chat, json=body), schema)
+
+    def stream_fields(
+        self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
+    ) -> Iterator[Field]:
+        """Each value inside the reply, as soon as it is complete."""
+        body = exchanges.watching(exchanges.chat(prompt, schema, registry, fields))
+        for chunk in self._http.events(self._chat, body):
+            yield from exchanges.fields_of(chunk)
+
+
+class AsyncClient:
+    def __init__(
+        self, url: str = URL, *, registry_url: str = REGISTRY_URL, api_key: str | None = None, timeout: float = 600
+    ) -> None:
+        self._chat, self._registry = f"{server_root(url)}/v1/chat/completions", registry_url
+        self._http = AsyncHttp(api_key, timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def register(self, subject: str, source: Source) -> Version:
+        url = f"{exchanges.subject_url(self._registry, subject)}/versions"
+        return exchanges.version_of(await self._http.call("POST", url, **exchanges.registration(source)))
+
+    @overload
+    async def generate(
+        self, prompt: Prompt, schema: type[M], *, registry: str | None = None, **fields: Any
+    ) -> Reply[M]: ...
+
+    @overload
+    async def generate(
+        self, prompt: Prompt, schema: Mapping[str, Any] | None = None, *, registry: str | None = None, **fields: Any
+    ) -> Reply[Any]: ...
+
+    async def generate(
+        self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
+    ) -> Reply[Any]:
+        body = exchanges.chat(prompt, schema, registry, fields)
+        return exchanges.reply_of(await self._http.call("POST", self._chat, json=body), schema)
+
+    async def stream_fields(
+        self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
+    ) -> AsyncIterator[Field]:
+        body = exchanges.watching(exchanges.chat(prompt, schema, registry, fields))
+        async for chunk in self._http.events(self._chat, body):
+            for field in exchanges.fields_of(chunk):
+                yield field

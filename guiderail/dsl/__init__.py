@@ -1,0 +1,1 @@
+"""Programs of many calls. `s += ...` queues work, and reading a value waits for it."""

@@ -1,0 +1,69 @@
+"""A server, as programs use it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile
+from statistics import fmean
+
+from guiderail.client import URL, server_root
+from guiderail.dsl.expressions import LOGPROB_OPTIONS
+from guiderail.http import Http, Json
+
+_BATCH = 128  # The most prompts that a server takes in one request.
+
+
+class RuntimeEndpoint:
+    """Only its constructor and `flush_cache` are public."""
+
+    def __init__(self, base_url: str = URL, api_key: str | None = None, *, timeout: float = 600) -> None:
+        self._url, self._http = server_root(base_url), Http(api_key, timeout)
+
+    def flush_cache(self) -> None:
+        self._http.call("POST", f"{self._url}/flush_cache")
+
+    def render(self, messages: Sequence[Json], *, is_answered: bool) -> str:
+        """In the server's own template. One that `is_answered` ends where the assistant's text begins."""
+        return str(self._post("tokenize", {"messages": messages, "add_generation_prompt": is_answered})["prompt"])
+
+    def generate(self, text: str, options: Json, *, stream: bool) -> Iterator[Json]:
+        """Each reply holds all of the text so far."""
+        outer = {name: options[name] for name in LOGPROB_OPTIONS if name in options}
+        body = {"text": text, "sampling_params": options, "stream": stream, **outer}
+        return self._http.events(f"{self._url}/generate", body) if stream else iter([self._post("generate", body)])
+
+    def score(self, text: str, choices: Sequence[str]) -> Json:
+        """A choice's tokens are those from the first that the text alone does not have, since the two may merge."""
+        own = self._post("tokenize", {"prompt": text})["tokens"]
+        start, scored = max(len(own) - 2, 0), []
+        for first in range(0, len(choices), _BATCH):
+            body = {
+                "text": [text + choice for choice in choices[first : first + _BATCH]],
+                "sampling_params": {"max_new_tokens": 0},
+                "return_logprob": True,
+                "return_text_in_logprobs": True,
+                "logprob_start_len": start,
+            }
+            for reply in self._http.call("POST", f"{self._url}/generate", json=body):
+                entries = enumerate(reply["meta_info"]["input_token_logprobs"], start)
+                new = dropwhile(lambda pair: own[pair[0] : pair[0] + 1] == [pair[1][1]], entries)
+                scored.append([entry for _, entry in new if entry[0] is not None])
+        means = [fmean(entry[0] for entry in entries) if entries else -math.inf for entries in scored]
+        return {"normalized_prompt_logprobs": means, "input_token_logprobs": scored}
+
+    def _post(self, route: str, body: Json) -> Json:
+        reply: Json = self._http.call("POST", f"{self._url}/{route}", json=body)
+        return reply
+
+
+_default: RuntimeEndpoint | None = None
+
+
+def set_default_backend(backend: RuntimeEndpoint) -> None:
+    global _default
+    _default = backend
+
+
+def default_backend() -> RuntimeEndpoint:
+    if _default is None:
+        raise RuntimeError("there is no backend: call set_default_backend(RuntimeEndpoint(url)), or pass backend=")
+    return _default

@@ -1,0 +1,104 @@
+"""What the clients send, and what they make of the replies, apart from how either travels."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from urllib.parse import quote
+
+from guiderail.http import Json
+
+_SCHEMA_TYPES = {".lark": "LARK", ".gbnf": "GBNF", ".ebnf": "GBNF", ".regex": "REGEX"}
+
+
+class Model(Protocol):
+    """A pydantic model."""
+
+    @classmethod
+    def model_json_schema(cls) -> Json: ...
+
+    @classmethod
+    def model_validate_json(cls, text: str, /) -> Self: ...
+
+
+T = TypeVar("T")
+Prompt = str | Sequence[Mapping[str, Any]]
+Schema = type[Model] | Mapping[str, Any]
+Source = Schema | str | PathLike[str]
+
+
+class Version(NamedTuple):
+    subject: str
+    version: int
+    id: int
+
+    @property
+    def reference(self) -> str:
+        """As `registry=` takes it."""
+        return f"{self.subject}/{self.version}"
+
+
+class Field(NamedTuple):
+    pointer: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """`details` is the choice's `guiderail` object."""
+
+    value: T
+    text: str
+    finish_reason: str
+    usage: Json
+    details: Json
+
+
+def as_json_schema(schema: Schema | str) -> Any:
+    return schema.model_json_schema() if isinstance(schema, type) else schema
+
+
+def schema_type(path: Path) -> str:
+    return _SCHEMA_TYPES.get(path.suffix.lower(), "JSON")
+
+
+def subject_url(registry_url: str, subject: str) -> str:
+    return f"{registry_url.rstrip('/')}/subjects/{quote(subject, safe='')}"
+
+
+def registration(source: Source) -> Json:
+    """A file goes as it is, for the registry to read."""
+    if not isinstance(source, str | PathLike):
+        return {"json": {"schema": as_json_schema(source)}}
+    headers, path = {"Content-Type": "application/octet-stream"}, Path(source)
+    return {"content": path.read_bytes(), "params": {"schemaType": schema_type(path)}, "headers": headers}
+
+
+def version_of(body: Json) -> Version:
+    return Version(body["subject"], body["version"], body["id"])
+
+
+def chat(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    constraint = {"registry": registry} if registry else {} if schema is None else {"json": as_json_schema(schema)}
+    return {"messages": messages, **fields, "structured_outputs": fields.get("structured_outputs", {}) | constraint}
+
+
+def watching(body: Json) -> Json:
+    return body | {"stream": True, "stream_options": {"include_fields": True}}
+
+
+def reply_of(body: Json, schema: Schema | None) -> Reply[Any]:
+    choice = body["choices"][0]
+    text = choice["message"]["content"] or ""
+    value = (
+        text if schema is None else schema.model_validate_json(text) if isinstance(schema, type) else json.loads(text)
+    )
+    return Reply(value, text, choice["finish_reason"], body["usage"], choice["guiderail"])
+
+
+def fields_of(chunk: Json) -> Iterator[Field]:
+    for choice in chunk["choices"]:
+        yield from (Field(**field) for field in choice.get("guiderail", {}).get("fields", ()))
