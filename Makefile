@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint constraints
+.PHONY: serve test test-clients lint constraints
 
 serve: .venv/.installed
 	@exec $(BIN)/guiderail serve $(ARGS)
 
 test: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Other people's clients, and generated requests. They need Linux.
+test-clients: .venv/.installed .venv-clients/.installed
+	$(BIN)/pytest tests/clients $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -23,4 +27,10 @@ constraints:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Guiderail needs Python 3.11 or later")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+.venv-clients/.installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --requirement $<
+	.venv-clients/bin/pip install --no-deps sglang==1.0.1
 	@touch $@

@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+import openai
 import pytest
 from pydantic import BaseModel, Field
 
+import guiderail
 from benchmarks import reference, tickets
+from tests.support import programs
 from tests.support.models import SMALL_MODEL
 from tests.support.schemas import is_valid
 from tests.support.services import serve
@@ -66,3 +69,33 @@ def test_mixed_traffic_is_batched_valid_and_mostly_right(served, tokenizer):
     assert reference.summarize([done], traffic, tokenizer)["accuracy"] > 0.7
     assert served.metric("steps_total") - steps < 140
     assert served.metric("prompt_tokens_cached_total") > 7 * 300
+
+
+@pytest.mark.parametrize("name", programs.NAMES)
+def test_the_example_programs(served, name):
+    programs.check(name, sys.executable, served.url)
+
+
+def test_select_scores_whole_options(served):
+    @guiderail.function
+    def complete(s):
+        s += "Every morning I get in and drive to work in my" + guiderail.select("word", [" carpet", " vehicle"])
+
+    state = complete.run(backend=guiderail.RuntimeEndpoint(served.url))
+    carpet, vehicle = state.get_meta_info("word")["normalized_prompt_logprobs"]
+    assert state["word"] == " vehicle" and carpet < vehicle < 0
+
+
+def test_a_model_with_no_tools_of_its_own_calls_one_and_reads_the_result(served):
+    class Weather(BaseModel):
+        city: Literal["Paris", "Tokyo", "Lima"]
+
+    messages, fields = [{"role": "user", "content": "What is the weather in Tokyo?"}], {"model": SMALL_MODEL}
+    fields |= {"tools": [openai.pydantic_function_tool(Weather)], "temperature": 0, "max_tokens": 60}
+    message = (
+        served.client.chat.completions.parse(messages=messages, tool_choice="required", **fields).choices[0].message
+    )
+    assert message.tool_calls[0].function.parsed_arguments.city == "Tokyo"
+    messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "It is 31 degrees."}]
+    reply = served.client.chat.completions.create(messages=messages, tool_choice="none", **fields)
+    assert "31" in reply.choices[0].message.content

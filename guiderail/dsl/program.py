@@ -51,8 +51,8 @@ class Program:
         pool = ThreadPoolExecutor(_THREADS if num_threads == "auto" else int(num_threads))
         try:
             futures = [pool.submit(write, *run, in_background=False) for run in runs]
-            shown = {"total": len(runs), "console": Console(stderr=True), "disable": not progress_bar}
-            for future in track(as_completed(futures), self._body.__name__, **shown):  # type: ignore[arg-type]
+            name, console = self._body.__name__, Console(stderr=True)
+            for future in track(as_completed(futures), name, len(runs), console=console, disable=not progress_bar):
                 future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

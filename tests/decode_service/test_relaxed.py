@@ -65,7 +65,7 @@ def test_a_cut_text_is_checked_as_far_as_it_goes():
     _, snapshot = relaxed({"a": SHORT, "b": SHORT}, ("a", "b"))
     text = b'{"a": "long", "b": "lo\\"nger"}'
     found = [[one["field"] for one in violations(text[:end], snapshot.checks)] for end in range(len(text) + 1)]
-    assert found == [[]] * 12 + [["/a"]] * (len(text) - 12) + [["/a", "/b"]]
+    assert found == [[]] * 12 + [["/a"]] * (len(text) - 13) + [["/a", "/b"]] * 2
 
 
 @pytest.mark.parametrize(

@@ -125,12 +125,12 @@ class Responses:
         holder: Json = self._items[-1].get("content", self._items)[-1]
         return holder
 
-    def _item_event(self, name: str, **fields: object) -> Json:
+    def _item_event(self, name: str, /, **fields: object) -> Json:
         item = self._items[-1]
         place = {"item_id": item["id"], "output_index": len(self._items) - 1}
         return self._event(name, **place, **({"content_index": 0} if "content" in item else {}), **fields)
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
 

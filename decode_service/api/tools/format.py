@@ -14,7 +14,7 @@ Render = Callable[..., str]  # Takes messages, and the options of `apply_chat_te
 
 _NOT_TEXT = b"\xff"  # No UTF-8 has this byte. It stands on both sides of the name of a token that has no text.
 _LLAMA_TAG = "<|python_tag|>"
-_MARKER = re.compile(r"\s*(<[^<>\s]+>|\[\w+\])")
+_MARKER = re.compile(r"<[^<>\s]+>|\[\w+\]")
 _THOUGHT = re.compile(r".*</think>\s*", re.DOTALL)
 _CALL_ID = re.compile(r'(, "id": "probeid0\d")|(\[CALL_ID\]probeid0\d)')  # The server makes the ids.
 _ARGUMENTS = {"probe_key": "probe_value"}
@@ -61,6 +61,8 @@ def learn(render: Render, vocabulary: Vocabulary) -> CallFormat:
             learned = CallFormat(opening, middle, separator, closing)
         case _:
             learned = CallFormat(opening, middle, f"{closing}; {opening}", closing, joins_calls=False)
+    if _MARKER.match(opening.lstrip()):
+        learned = learned._replace(opening=opening.lstrip())
     has_tag = not learned.marker and _LLAMA_TAG in _textless(vocabulary)
     return learned._replace(tag=_LLAMA_TAG) if has_tag else learned
 
@@ -99,9 +101,12 @@ def _around_calls(render: Render, vocabulary: Vocabulary, count: int) -> list[st
     except (TemplateError, TypeError, ValueError):
         return None
     start = next((at for at, pair in enumerate(zip(spoken, written, strict=False)) if pair[0] != pair[1]), 0)
+    if written.rfind("<", 0, start) > written.rfind(">", 0, start):  # The two part inside a tag.
+        start = written.rfind("<", 0, start)
     turn = _CALL_ID.sub("", _THOUGHT.sub("", written[start:]))
     for name in (name for name, token in vocabulary.named.items() if token in vocabulary.stop_tokens):
         turn = turn.partition(name)[0]
     around = re.split(f"probe_tool|{re.escape(json.dumps(_ARGUMENTS))}", turn.rstrip())
-    is_usable = len(around) == 2 * count + 1 and turn.find("probe_tool") < turn.find("probe_key")
+    is_usable = len(around) == 2 * count + 1 and "probe" not in "".join(around)
+    is_usable &= turn.find("probe_tool") < turn.find("probe_key")
     return around if is_usable and "Probe description." in spoken else None

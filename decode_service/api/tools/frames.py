@@ -43,11 +43,11 @@ def frame(
             path(_START, _END, (Reads.PART, answer) if answer else (Reads.UNLIKE, form.opening))
     elif _spelled(marker, vocabulary)[-1][0] is Reads.TOKEN:
         path(_START, spoken := next(nodes), (Reads.WITHOUT, ""))
-        path(spoken, _NAME, form.opening.lstrip())
+        path(spoken, _NAME, form.opening)
         finals.append(spoken)
     else:
-        path(_START, _END, (Reads.WITHOUT, marker.lstrip()))
-        path(_START, _NAME, (Reads.UNTIL, marker.lstrip()), form.opening.removeprefix(marker))
+        path(_START, _END, (Reads.WITHOUT, marker))
+        path(_START, _NAME, (Reads.UNTIL, marker), form.opening.removeprefix(marker))
     apart = ((answer, marker),) if answer and not demand.is_required else ()
     return Frame(steps=tuple(steps), finals=tuple(finals), apart=apart)
 

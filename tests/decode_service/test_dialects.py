@@ -1,0 +1,315 @@
+"""Tools, reasoning and the other dialects, on a served tiny model whose template has both, through real clients."""
+
+import json
+from typing import Literal
+
+import httpx2
+import lark
+import openai
+import pytest
+import torch
+from pydantic import BaseModel, Field
+from transformers import AutoModelForCausalLM
+
+from tests.support.models import END, save_tiny_model
+from tests.support.schemas import is_valid
+from tests.support.services import serve
+from tests.support.templates import tokenizer_with
+
+TOKENIZER = tokenizer_with("hermes")
+CALL, THINK, UNTHINK, A, BRACE, BREAK, SPACE = (
+    TOKENIZER.encode(text)[0] for text in ("<tool_call>", "<think>", "</think>", "a", "{", "\n", " ")
+)
+HELLO = [{"role": "user", "content": "Hello"}]
+SUMS = 'start: item ("+" item)?\nitem: /"[0-9]"/ | "(" start "\\n)"'
+
+
+class Light(BaseModel):
+    room: str = Field(max_length=5)
+    level: Literal["warn", "warning"]
+
+
+def function(name, parameters=None):
+    return {"type": "function", "function": {"name": name, **({"parameters": parameters} if parameters else {})}}
+
+
+def with_item(item):
+    return {"properties": {"a": {"$ref": "#/$defs/Item"}}, "required": ["a"], "$defs": {"Item": item}}
+
+
+LIGHT, NOTE = openai.pydantic_function_tool(Light), function("note", with_item({"type": "string"}))
+SUM = {"type": "custom", "custom": {"name": "sum"}}
+SUM["custom"]["format"] = {"type": "grammar", "grammar": {"syntax": "lark", "definition": SUMS}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    return save_tiny_model(folder, tokenizer=TOKENIZER, max_position_embeddings=20_000)
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    with serve(folder, folder, "--served-model-name", "tiny") as server:
+        yield server
+    assert "Traceback" not in server.log.read_text()
+
+
+def chat(served, messages=HELLO, **fields):
+    fields = {"seed": 0, "max_tokens": 200, **fields}
+    return served.client.chat.completions.create(model="tiny", messages=messages, extra_body=fields).choices[0]
+
+
+def streamed(served, **fields):
+    fields = {"seed": 0, "max_tokens": 200, **fields}
+    chunks = served.client.chat.completions.create(model="tiny", messages=HELLO, stream=True, extra_body=fields)
+    return [chunk.choices[0] for chunk in chunks]
+
+
+def post(served, route, **body):
+    return httpx2.post(f"{served.url}/{route}", json=body, timeout=60)
+
+
+def calls_of(choice):
+    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+
+
+def test_a_named_tool_is_called_once_and_the_sdk_parses_it(served):
+    named = {"type": "function", "function": {"name": "Light"}}
+    (choice,) = served.client.chat.completions.parse(
+        model="tiny", messages=HELLO, tools=[LIGHT], tool_choice=named
+    ).choices
+    (call,) = choice.message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Light)
+    assert (choice.finish_reason, choice.message.content) == ("stop", None)
+
+
+@pytest.mark.parametrize("on_budget", ["close", "close_as_stop"])
+def test_parallel_calls_resolve_their_own_references_and_stream_as_they_read(served, on_budget):
+    tools = [function("one", with_item({"const": 1})), function("two", with_item({"enum": ["x", "y"]})), function("z")]
+    fields = {"tools": tools, "tool_choice": "required", "on_budget": on_budget, "logit_bias": {BREAK: 50}}
+    choice = chat(served, **fields, max_tokens=500)
+    allowed = {("one", '{"a": 1}'), ("two", '{"a": "x"}'), ("two", '{"a": "y"}'), ("z", "{}")}
+    assert len(calls_of(choice)) > 5 and set(calls_of(choice)) <= allowed
+    assert len({call.id for call in choice.message.tool_calls}) == len(calls_of(choice))
+    assert choice.finish_reason == ("length" if on_budget == "close" else "tool_calls")
+    with served.client.chat.completions.stream(
+        model="tiny", messages=HELLO, extra_body={"seed": 0, "max_tokens": 500, **fields}
+    ) as stream:
+        list(stream)
+        assert calls_of(stream.current_completion_snapshot.choices[0]) == calls_of(choice)
+    assert len(calls_of(chat(served, **fields, parallel_tool_calls=False))) == 1
+    some = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [function("z")]}}
+    assert set(calls_of(chat(served, **fields | {"tool_choice": some}))) == {("z", "{}")}
+
+
+def test_under_auto_the_model_chooses_between_text_an_answer_and_a_call(served):
+    spoken = chat(served, tools=[LIGHT], logit_bias={A: 100}, max_tokens=9, on_budget="close_as_stop")
+    assert (spoken.message.content, spoken.finish_reason, spoken.guiderail["closed_early"]) == (
+        "a" * 9,
+        "length",
+        False,
+    )
+    assert chat(served, tools=[LIGHT], logit_bias={A: 100}, stop="aa").finish_reason == "stop"
+    assert not chat(served, tools=[LIGHT], logit_bias={CALL: 100}, tool_choice="none").message.tool_calls
+    answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": {"ok": True}}}}
+    for fields in ({}, {"response_format": answer}):
+        called = chat(served, tools=[LIGHT], logit_bias={CALL: 100, END: 50}, **fields)
+        assert (called.finish_reason, called.message.content) == ("tool_calls", None)
+        Light.model_validate_json(calls_of(called)[0][1])
+    answered = chat(served, tools=[LIGHT], logit_bias={BRACE: 100}, response_format=answer)
+    assert (answered.finish_reason, answered.message.content, calls_of(answered)) == ("stop", '{"ok": true}', [])
+
+
+def test_a_call_that_had_to_be_closed_is_left_out_unless_the_caller_accepts_it(served):
+    fields = {"tools": [NOTE], "tool_choice": "required", "logit_bias": {A: 100}, "max_tokens": 60}
+    dropped, kept = chat(served, **fields), chat(served, **fields, on_budget="close_as_stop")
+    assert (calls_of(dropped), dropped.finish_reason, dropped.guiderail["closed_early"]) == ([], "length", True)
+    assert not any(chunk.delta.tool_calls for chunk in streamed(served, **fields))
+    assert is_valid(NOTE["function"]["parameters"], calls_of(kept)[0][1])
+    assert (kept.finish_reason, kept.guiderail["closed_fields"]) == ("tool_calls", ["/tool_calls/0/a"])
+
+
+def test_a_custom_tools_input_follows_its_grammar(served):
+    parser, fields = lark.Lark(SUMS), {"tools": [SUM], "tool_choice": {"type": "custom", "custom": {"name": "sum"}}}
+    calls = [chat(served, **fields, seed=seed, on_budget="close_as_stop").message.tool_calls[0] for seed in range(6)]
+    assert all(parser.parse(call.custom.input) for call in calls)
+    assert any("\n" in call.custom.input for call in calls)
+
+
+def test_results_go_back_in_through_the_template(served):
+    message = chat(served, tools=[function("z")], tool_choice="required", parallel_tool_calls=False).message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "42"}
+    history = [*HELLO, message.model_dump(), result]
+    prompt = post(served, "tokenize", messages=history, tools=[function("z")]).json()["prompt"]
+    assert prompt.endswith('{"name": "z", "arguments": {}}\n</tool_call><turn>tool: 42<turn>assistant: ')
+    assert chat(served, history, tools=[function("z")], max_tokens=1).finish_reason
+
+
+def test_of_many_tools_only_one_that_changed_is_compiled_and_one_that_is_refused_is_named(served):
+    def misses():
+        return served.metric("grammar_cache_lookups_total", cache="plan", result="miss")
+
+    tools = [function(f"t{n}", {"properties": {"k": {"const": n}}}) for n in range(150)]
+    post(served, "tokenize", messages=HELLO, tools=tools).raise_for_status()
+    before, tools[70] = misses(), function("t70", {"properties": {"k": {"const": "new"}}})
+    post(served, "tokenize", messages=HELLO, tools=tools).raise_for_status()
+    assert misses() - before == 2  # That tool, and the frame.
+    tools[13] = function("bad", {"properties": {"k": {"pattern": "(a)\\1"}}})
+    with pytest.raises(openai.BadRequestError, match=r"tool 'bad'.*backreference.*#/properties/k/pattern"):
+        chat(served, tools=tools)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [NOTE, NOTE]}, "two tools"),
+        ({"tools": [NOTE], "tool_choice": function("other")}, "not among"),
+        ({"tool_choice": "required"}, "no tool"),
+        ({"tools": [function("a b")]}, "tools.0.function.name"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [function("a", {"type": "string"})]}, "of type 'object'"),
+        ({"tools": [NOTE], "regex": "a", "tail": "text"}, "tail"),
+        ({"tools": [NOTE], "tool_choice": "required", "max_tokens": 5}, "no valid reply fits"),
+        ({"schema_in_prompt": True}, "needs a constraint"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(served, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        chat(served, **fields)
+
+
+@pytest.mark.parametrize("is_opened", [False, True])
+def test_reasoning_has_its_own_field_and_budget(served, is_opened):
+    bias = {A: 100} if is_opened else {THINK: 100}
+    fields = {"chat_template_kwargs": {"thinks": is_opened}, "logit_bias": bias, "regex": "[0-9]{3}", "max_tokens": 40}
+    for budget, count in (({}, 30), ({"thinking_token_budget": 4}, 4), ({"reasoning_effort": "low"}, 10)):
+        message = chat(served, **fields, **budget).message
+        assert message.reasoning == message.reasoning_content == ("a" if is_opened else "<think>") * count
+        assert message.content.isdigit() and len(message.content) == 3
+    chunks = streamed(served, **fields)
+    assert (
+        "".join(getattr(chunk.delta, "reasoning", "") for chunk in chunks) == chat(served, **fields).message.reasoning
+    )
+    usage = served.client.chat.completions.create(model="tiny", messages=HELLO, extra_body=fields).usage
+    assert usage.completion_tokens - usage.completion_tokens_details.reasoning_tokens == 3
+
+
+def test_fields_are_announced_once_they_are_complete(served):
+    schema = {"type": "array", "items": Light.model_json_schema(), "minItems": 2, "maxItems": 2}
+    text, announced = "", []
+    for chunk in streamed(served, json_schema=schema, stream_options={"include_fields": True}):
+        text += chunk.delta.content
+        announced += [(*field.values(), len(text)) for field in getattr(chunk, "guiderail", {}).get("fields", [])]
+    expected = [
+        pair
+        for index, item in enumerate(json.loads(text))
+        for pair in (*((f"/{index}/{key}", item[key]) for key in item), (f"/{index}", item))
+    ]
+    assert [one[:2] for one in announced] == expected
+    assert announced[0][2] < len(text) / 2
+
+
+def test_the_schema_is_shown_first_with_its_references_written_out(served):
+    level = {"enum": ["p0", "p1"], "description": "p0 is urgent"}
+    httpx2.post(f"{served.registry_url}/subjects/level/versions", json={"schema": level}).raise_for_status()
+    node = {"properties": {"level": {"$ref": "registry:level/1"}, "next": {"$ref": "#/$defs/node"}}}
+    fields = {"json_schema": {"items": {"$ref": "#/$defs/node"}, "$defs": {"node": node}}, "schema_in_prompt": True}
+    shown = {"items": {"properties": {"level": level, "next": {"$ref": "#/items"}}}}
+    prompt = post(served, "tokenize", messages=HELLO, **fields).json()["prompt"]
+    assert prompt.startswith(f"system: Answer with JSON that fits this schema:\n{json.dumps(shown)}<turn>user")
+    chat(served, **fields)
+    other = post(served, "v1/chat/completions", messages=[{"role": "user", "content": "Bye"}], max_tokens=9, **fields)
+    assert other.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > len(json.dumps(shown))
+    tool = function("set", {"properties": {"level": {"$ref": "registry:level/1"}}})
+    assert "p0 is urgent" in post(served, "tokenize", messages=HELLO, tools=[tool]).json()["prompt"]
+
+
+def test_responses_parse_and_stream_to_the_same_reply(served):
+    extra = {"seed": 1, "chat_template_kwargs": {"thinks": True}, "thinking_token_budget": 5, "logit_bias": {A: 9}}
+    fields = {"model": "tiny", "input": "Hello", "instructions": "Be brief", "text_format": Light, "extra_body": extra}
+    whole = served.client.responses.parse(**fields, top_logprobs=1)
+    with served.client.responses.stream(**fields, top_logprobs=1) as stream:
+        events, final = list(stream), stream.get_final_response()
+    assert isinstance(whole.output_parsed, Light) and final.output_parsed == whole.output_parsed
+    assert [item.type for item in whole.output] == [item.type for item in final.output] == ["reasoning", "message"]
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    for response in (whole, final):
+        assert (
+            bytes(byte for one in response.output[1].content[0].logprobs for byte in one.bytes)
+            == whole.output_text.encode()
+        )
+    cut = served.client.responses.create(model="tiny", input="a", max_output_tokens=2, extra_body={"ignore_eos": True})
+    assert (cut.status, cut.incomplete_details.reason, cut.usage.output_tokens) == (
+        "incomplete",
+        "max_output_tokens",
+        2,
+    )
+    with pytest.raises(openai.BadRequestError, match="nothing is stored"):
+        served.client.responses.create(model="tiny", input="a", previous_response_id=cut.id)
+
+
+def test_responses_call_tools_and_take_their_results(served):
+    tools = [
+        {"type": "function", "name": "light", "parameters": Light.model_json_schema(), "strict": True},
+        {"type": "custom", "name": "pin", "format": {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"}},
+    ]
+    history = [{"role": "user", "content": [{"type": "input_text", "text": "Hello"}]}]
+    for tool, key in zip(tools, ("arguments", "input"), strict=True):
+        choice = {"type": tool["type"], "name": tool["name"]}
+        fields = {"model": "tiny", "input": history, "tools": tools, "tool_choice": choice, "extra_body": {"seed": 0}}
+        (call,) = served.client.responses.create(**fields).output
+        with served.client.responses.stream(**fields) as stream:
+            assert "".join(event.delta for event in stream if event.type.endswith(".delta")) == getattr(call, key)
+        history += [call.to_dict(), {"type": f"{call.type}_output", "call_id": call.call_id, "output": "done"}]
+    assert Light.model_validate_json(history[1]["arguments"]) and history[3]["input"].isdigit()
+    longer, shorter = (
+        served.client.responses.create(model="tiny", input=items, max_output_tokens=1).usage.input_tokens
+        for items in (history, history[:-1])
+    )
+    assert longer - shorter == len("tool: done") + 1
+
+
+def test_prompt_scores_are_those_of_transformers(served, folder):
+    ids = TOKENIZER.encode("The quick brown fox jumps over the lazy dog, and over it again and again and again.")
+    logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits[0, :-1]
+    expected = logits[:, : len(TOKENIZER)].log_softmax(1).gather(1, torch.tensor(ids[1:])[:, None])[:, 0].tolist()
+    batch = {"input_ids": [ids, ids], "return_logprob": True, "logprob_start_len": [0, 9], "top_logprobs_num": 2}
+    replies = post(served, "generate", **batch, sampling_params={"max_new_tokens": 0}).json()
+    for reply, start in zip(replies, (0, 9), strict=True):
+        scores, tokens, _ = zip(*reply["meta_info"]["input_token_logprobs"], strict=True)
+        assert (list(tokens), scores[0], reply["text"]) == (ids[start:], None, "")
+        assert scores[1:] == pytest.approx(expected[start:], abs=1e-3)
+        assert reply["meta_info"]["output_token_logprobs"] == []
+    echoed = post(served, "v1/completions", prompt=ids, echo=True, logprobs=0, max_tokens=0).json()["choices"][0]
+    assert echoed["logprobs"]["token_logprobs"] == [None, *(pytest.approx(one, abs=1e-3) for one in expected)]
+
+
+def test_generate_takes_batches_streams_and_both_forms_of_a_schema(served):
+    params = [{"json_schema": '{"const": [1]}'}, {"json_schema": {"const": [2]}}, {"ebnf": 'root ::= "x"'}]
+    replies = post(served, "generate", text=["a", "b", "c"], sampling_params=params).json()
+    assert [reply["text"] for reply in replies] == ["[1]", "[2]", "x"]
+    plain = {"logit_bias": {A: 100}, "max_new_tokens": 3, "top_k": -1, "regex": None, "stop_regex": []}
+    *frames, done = post(served, "generate", text="a", sampling_params=plain, stream=True).text.split("data: ")[1:]
+    last = json.loads(frames[-1])
+    assert (last["text"], last["meta_info"]["finish_reason"]) == ("aaa", {"type": "length", "length": 3})
+    assert all("aaa".startswith(json.loads(frame)["text"]) for frame in frames) and done == "[DONE]\n\n"
+    stopped = post(served, "generate", text="a", sampling_params=plain | {"stop": "aa"}).json()
+    assert stopped["meta_info"]["finish_reason"] == {"type": "stop", "matched": "aa"}
+    number = {"regex": r"[0-9]+[ \n]*", "stop": [" ", "\n"], "logit_bias": {SPACE: 100}}
+    assert post(served, "generate", text="a", sampling_params=number).json()["text"].isdigit()
+    for wrong in ({}, {"text": "a", "sampling_params": {"stop_regex": "a"}}, {"text": ["a"], "sampling_params": []}):
+        assert post(served, "generate", **wrong).status_code == 400
+
+
+def test_a_flush_forgets_prefixes_and_tokens_make_the_round_trip(served):
+    def cached():
+        return post(served, "generate", text="flushed", sampling_params={"max_new_tokens": 0}).json()["meta_info"]
+
+    assert [cached()["cached_tokens"] for _ in range(2)][1] == 6
+    assert post(served, "flush_cache").is_success and cached()["cached_tokens"] == 0
+    tokens = post(served, "tokenize", prompt="猫<think>", return_token_strs=True).json()
+    assert (tokens["tokens"], tokens["token_strs"][-1]) == (TOKENIZER.encode("猫<think>"), "<think>")
+    assert post(served, "detokenize", tokens=tokens["tokens"]).json() == {"prompt": "猫<think>"}
+    assert post(served, "detokenize", tokens=[-1]).status_code == 400

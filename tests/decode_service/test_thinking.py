@@ -1,0 +1,76 @@
+"""Thoughts before an answer, and scores for a prompt, in an engine with a stubborn model."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from decode_service.engine.messages import Finish, Part, Reasoning, Request, Sampling
+from tests.support.engines import Always, Checksum, Flat, as_bytes, constrained, engine_of, finish, plan, tokens_of
+from tests.support.schemas import is_valid
+
+START, END = b"()"
+SCHEMA = {"type": "object", "properties": {"why": {"type": "string"}, "n": {"const": 1}}, "required": ["why", "n"]}
+OPTIONS = [{}, {"encode": as_bytes, "free_rows": 50, "overlap": Always()}]
+
+
+def parts(request, **options):
+    events = finish(engine_of(Flat(), **options), request)[0]
+    texts = {part: bytes(t.id % 256 for t in tokens_of(events) if t.part == part) for part in Part}
+    return texts, len(tokens_of(events)), events[-1].finish
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("top_logprobs", [None, 0])
+@pytest.mark.parametrize("start", [None, START])
+def test_a_model_that_never_stops_thinking_still_answers_validly(start, top_logprobs, options):
+    grammar, bias = plan(SCHEMA, "json_schema"), {START: 100}
+    for max_tokens in range(len('{"why": "", "n": 1}') + 2 * (start is None), 45):
+        request = constrained(0, grammar, max_tokens, logit_bias=bias, top_logprobs=top_logprobs)
+        texts, count, _ = parts(replace(request, reasoning=Reasoning(start, (END, 10), 12)), **options)
+        assert is_valid(SCHEMA, (texts[Part.STRUCTURE] + texts[Part.CLOSING]).decode())
+        spare = max_tokens - 21 - (start is not None)
+        assert (count, len(texts[Part.REASONING])) == (max_tokens, min(max(spare, 0), 12))
+        assert texts[Part.MARK] == (b")\n" if start is None else b"()\n" if spare >= 0 else b"")
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("wanted", [END, 256])
+def test_the_end_mark_or_an_end_token_ends_the_thought_but_not_the_reply(wanted, options):
+    request = constrained(0, plan({"const": [1]}, "json_schema"), 30, logit_bias={wanted: 100})
+    texts, _, reason = parts(replace(request, reasoning=Reasoning(None, (END, 10), 12)), **options)
+    assert (texts[Part.REASONING], texts[Part.MARK], texts[Part.STRUCTURE], reason) == (
+        b"",
+        b")\n",
+        b"[1]",
+        Finish.STOP,
+    )
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("grammar", [None, "[ab]{5}"])
+def test_a_model_that_does_not_begin_to_think_answers_as_usual(grammar, options):
+    request = Request(0, [1], Sampling(5, logit_bias={97: 100}), grammar and plan(grammar))
+    thinking = replace(request, reasoning=Reasoning(START, (END,), 3))
+    assert parts(thinking, **options) == parts(request, **options)
+
+
+@pytest.mark.parametrize(("max_tokens", "prose"), [(1, b""), (2, b""), (9, b"aaaaa")])
+def test_plain_text_follows_a_thought_within_the_budget(max_tokens, prose):
+    request = Request(0, [1], Sampling(max_tokens, logit_bias={97: 100}), reasoning=Reasoning(None, (END,), 3))
+    texts, count, reason = parts(request)
+    assert (texts[Part.PROSE], count, reason) == (prose, max_tokens, Finish.LENGTH)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("scored_from", [1, 70, 120])
+def test_a_prompts_scores_are_those_that_its_tokens_had_when_they_were_generated(scored_from, options):
+    engine = engine_of(Checksum(), **options)
+    generated = tokens_of(finish(engine, Request(0, [1], Sampling(121, top_logprobs=2)))[0])
+    prompt = [1, *(token.id for token in generated[:119])]
+    scored = tokens_of(finish(engine, Request(0, prompt, Sampling(2, top_logprobs=2), scored_from=scored_from))[0])
+    assert [token.part for token in scored] == [Part.PROMPT] * (120 - scored_from) + [Part.PROSE] * 2
+    assert json.dumps([token[:1] + token[3:] for token in scored[:-2]]) == json.dumps(
+        [token[:1] + token[3:] for token in generated[scored_from - 1 : 119]]
+    )
+    engine.scheduler.cache.audit([])
