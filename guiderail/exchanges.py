@@ -68,12 +68,12 @@ def subject_url(registry_url: str, subject: str) -> str:
     return f"{registry_url.rstrip('/')}/subjects/{quote(subject, safe='')}"
 
 
-def registration(source: Source) -> Json:
+def registration(source: Source, kind: str | None = None) -> Json:
     """A file goes as it is, for the registry to read."""
     if not isinstance(source, str | PathLike):
         return {"json": {"schema": as_json_schema(source)}}
     headers, path = {"Content-Type": "application/octet-stream"}, Path(source)
-    return {"content": path.read_bytes(), "params": {"schemaType": schema_type(path)}, "headers": headers}
+    return {"content": path.read_bytes(), "params": {"schemaType": kind or schema_type(path)}, "headers": headers}
 
 
 def version_of(body: Json) -> Version:

@@ -12,9 +12,9 @@ def triage(s: Any, message: str) -> None:
     s += f"A customer wrote: {message}\n"
     s += "This is a question about" + sgl.select("topic", [" money", " software"]) + ".\n"
     if s["topic"] == " money":
-        s += "The amount that the customer names: $" + sgl.gen("detail", regex="[0-9]{1,4}")
+        s += "The amount that the customer names: $" + sgl.gen("detail", regex=r"[0-9]{1,4}\n")
     else:
-        s += "The program that the customer names:" + sgl.gen("detail", regex=" [A-Z][a-z]{2,9}")
+        s += "The program that the customer names:" + sgl.gen("detail", regex=r" [A-Z][a-z]{2,9}\n")
 
 
 sgl.set_default_backend(sgl.RuntimeEndpoint(os.environ.get("GUIDERAIL_URL", "http://127.0.0.1:8000")))

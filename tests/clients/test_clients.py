@@ -57,8 +57,7 @@ def program(s):
     s += ASK + "\\nName:" + sgl.gen("name", stop="\\n", max_tokens=5) + "\\nAge: " + sgl.gen("age", dtype=int)
     forks = s.fork(2)
     forks += ["\\nCity:", "\\nHome:"]
-    for fork, method in zip(forks, (sgl.greedy_token_selection, sgl.unconditional_likelihood_normalized)):
-        fork += sgl.select("city", [" Paris", " Lima"], choices_method=method)
+    forks += sgl.select("city", [" Paris", " Lima"])
     s["city"] = forks[0]["city"]
     assert forks[1]["city"]
     forks.join("concate_and_append")

@@ -19,7 +19,7 @@ def messages_for(form: CallFormat, messages: Sequence[Message]) -> list[Json]:
 def instruction(functions: Sequence[Json]) -> str:
     """Offers tools to a model whose template cannot."""
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-    example = FALLBACK.write([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
+    example = f"{FALLBACK.opening}tool_name{FALLBACK.middle}{{...}}{FALLBACK.closing}"
     return f"You can use these tools:\n{listed}\n\nTo use one, write:\n{example}"
 
 
