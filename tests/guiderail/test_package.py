@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 import guiderail as sgl
-from tests.support.models import byte_tokenizer, save_tiny_model
-from tests.support.services import free_port, serve
+from tests.support.models import byte_tokenizer
+from tests.support.services import free_port
 
 A = {"logit_bias": {64: 100}}
 
@@ -20,12 +20,9 @@ class Ticket(BaseModel):
     priority: Literal["low", "high"]
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("package")
-    with serve(save_tiny_model(folder, max_position_embeddings=1024), folder) as server:
-        sgl.set_default_backend(sgl.RuntimeEndpoint(server.url))
-        yield server
+@pytest.fixture(autouse=True)
+def backend(served):
+    sgl.set_default_backend(sgl.RuntimeEndpoint(served.url))
 
 
 @pytest.fixture

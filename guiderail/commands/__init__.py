@@ -1,0 +1,1 @@
+"""The commands for daily work. Only `check` needs more than the client."""

@@ -1,0 +1,86 @@
+"""`guiderail check`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import typer
+
+from guiderail.commands import common
+from guiderail.commands.common import CommandError, needing, print_json, reporting, say
+from guiderail.commands.files import read_text
+from guiderail.exchanges import schema_type
+from guiderail.http import Json
+
+
+@reporting()
+def check(
+    file: Annotated[Path, typer.Argument(help="A JSON Schema in JSON or YAML, or a .lark, .gbnf or .regex file.")],
+    kind: common.SchemaType = None,
+    text: Annotated[str | None, typer.Option(help="Say whether the grammar allows this text.")] = None,
+    text_file: Annotated[Path | None, typer.Option(help="The same, for a file without its last line break.")] = None,
+    samples: Annotated[int, typer.Option(min=0, max=100, help="Random texts to show.")] = 3,
+    seed: int = 0,
+    whitespace: Annotated[
+        Literal["spaced", "compact", "flexible"] | None, typer.Option(show_default="spaced; flexible for --text")
+    ] = None,
+    key_order: Literal["declared", "any"] = "declared",
+    extra_keys: Literal["auto", "allow", "declared"] = "auto",
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Compile a grammar, with no server. It exits with 1 if the grammar is refused or the text does not match."""
+    if text is not None and text_file:
+        raise CommandError("give --text or --text-file, not both")
+    data, text = file.read_bytes(), read_text(text_file).removesuffix("\n") if text_file else text
+    with needing("compiler"):
+        from compiler_service import GrammarError, inspection, sources
+        from shared.plan import Options
+    options = Options(whitespace=whitespace or "spaced", key_order=key_order, extra_keys=extra_keys)
+    try:
+        source = sources.read_source(data, kind or schema_type(file))
+        found = inspection.inspect(source, options, samples=samples, seed=seed)
+        if text is not None:
+            options = options.model_copy(update={"whitespace": whitespace or "flexible"})
+            found["match"] = inspection.inspect(source, options, text=text)["match"]
+    except GrammarError as error:
+        _refuse(file, error, as_json)
+    if as_json:
+        print_json(found)
+    else:
+        print_report(found["report"])
+        _print_texts(found["samples"], found["match"])
+    raise typer.Exit(
+        bool(found["match"] and not found["match"]["matches"]) or (strict and bool(found["report"]["warnings"]))
+    )
+
+
+def print_report(report: Json) -> None:
+    sizes = f"{report['states']:,} states, {report['snapshot_bytes']:,} bytes"
+    say(f"{sizes}, {1e3 * report['compile_seconds']:,.0f} ms to compile, {report['forced_share']:.0%} forced")
+    for name, label, style in (("warnings", "warning", "yellow"), ("wide", "wide", "cyan")):
+        for finding in report[name]:
+            say(f"{label}: {finding['place']}: {finding['message']}", style)
+
+
+def _print_texts(samples: list[str], match: Json | None) -> None:
+    for sample in samples:
+        say(f"sample: {sample}")
+    if match and match["matches"]:
+        say("the text matches", "green")
+    elif match:
+        say(
+            f"the text stops matching at line {match['line']}, column {match['column']}: expected {match['expected']}",
+            "red",
+        )
+
+
+def _refuse(file: Path, error: Any, as_json: bool) -> NoReturn:
+    """In the form that editors link to."""
+    if as_json:
+        print_json(
+            {"error": {"message": error.reason, **{key: getattr(error, key) for key in ("pointer", "line", "column")}}}
+        )
+    else:
+        place = f":{error.line}:{error.column}" if error.line else "" if error.pointer is None else f"#{error.pointer}"
+        say(f"{file}{place}: {error.reason}", stderr=True)
+    raise typer.Exit(1)

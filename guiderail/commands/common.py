@@ -1,0 +1,85 @@
+"""The flags that the commands share, and how they print and fail."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from guiderail.http import ApiError
+
+Url = Annotated[str, typer.Option(envvar="GUIDERAIL_URL", help="The inference API.")]
+RegistryUrl = Annotated[str, typer.Option(envvar="GUIDERAIL_REGISTRY_URL", help="The registry.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="GUIDERAIL_API_KEY", help="If the server has keys.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+SchemaType = Annotated[
+    Literal["JSON", "LARK", "GBNF", "REGEX"] | None,
+    typer.Option("--type", case_sensitive=False, help="JSON covers YAML.", show_default="by the file's suffix"),
+]
+SchemaFile = Annotated[Path | None, typer.Option("--schema", help="A JSON Schema, or a .lark, .gbnf or .regex file.")]
+Registered = Annotated[str | None, typer.Option("--registry", help="A registered version, such as ticket/latest.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[int | None, typer.Option(min=1, show_default="the remaining context")]
+Temperature = Annotated[float, typer.Option(min=0)]
+Seed = Annotated[int | None, typer.Option()]
+Concurrency = Annotated[int, typer.Option(min=1, help="Requests at once.")]
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+class CommandError(Exception):
+    """Its message is all that the user needs."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def inert(text: str) -> str:
+    """Text from a schema or a model must not steer the terminal."""
+    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+
+
+def say(text: str, style: str | None = None, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(inert(text), style=style)
+
+
+def print_json(value: Any) -> None:
+    typer.echo(json.dumps(value))
+
+
+def print_table(headings: list[str], rows: list[list[Any]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(inert(str(cell)) for cell in row))
+    console().print(table)
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"guiderail: {inert(message)}", err=True)
+    raise typer.Exit(1)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Turn what a user can put right into one line. It also decorates."""
+    try:
+        yield
+    except (ApiError, CommandError) as error:
+        fail(str(error))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        fail(f"{error.name} is not installed; this needs Guiderail's '{extra}' extra")

@@ -1,0 +1,47 @@
+"""Reads a user's text files, and makes a request of a grammar file."""
+
+import json
+import re
+from pathlib import Path
+
+from guiderail.commands.common import CommandError, needing, say
+from guiderail.exchanges import schema_type
+from guiderail.http import Json
+
+UNDECODED = re.compile("[\udc80-\udcff]")  # What stands for a byte that was not text.
+_DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Line ends become `\\n`. A file with no UTF-8 beyond ASCII, yet with other bytes, is from Windows."""
+    data = path.read_bytes()
+    try:
+        text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
+    except (LookupError, UnicodeError) as error:
+        raise CommandError(f"{path}: {error}") from None
+    if not encoding and UNDECODED.search(text) and not _DECODED.search(text):
+        say(f"{path} is not UTF-8, so it is read as Windows-1252", stderr=True)
+        text = data.decode("cp1252", "surrogateescape")
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+
+
+def constraint_of(schema: Path | None, registry: str | None) -> Json:
+    """As `structured_outputs` takes it. A schema goes as text, for the server to read exactly."""
+    if schema and registry:
+        raise CommandError("give --schema or --registry, not both")
+    if not schema:
+        return {"registry": registry} if registry else {}
+    kind = schema_type(schema).lower()
+    if schema.suffix.lower() not in (".yaml", ".yml"):
+        return {kind: read_text(schema).rstrip("\n")}
+    with needing("compiler"):
+        from compiler_service import GrammarError, sources
+    try:
+        return {kind: sources.read_source(schema.read_bytes(), "JSON").text}
+    except GrammarError as error:
+        raise CommandError(f"{schema}: {error}") from None
+
+
+def messages_of(prompt: str | list[Json], system: str | None) -> list[Json]:
+    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": system}, *asked] if system else asked

@@ -1,0 +1,96 @@
+"""Writes a batch's results in order, and finds how far an earlier run got.
+
+Each record ends with a key that stands for its row and request. The output is thus its own record of progress, and one
+that another job wrote is never taken for this one's.
+"""
+
+import csv
+import hashlib
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol, get_args
+
+from guiderail.commands.common import CommandError
+from guiderail.commands.rows import Row
+from guiderail.http import Json
+
+Status = Literal["ok", "closed", "error"]
+
+_KEY_DIGITS = 16
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+
+
+class Result(NamedTuple):
+    status: Status
+    output: Any = None
+    closed_fields: Sequence[str] = ()
+    error: str = ""
+
+
+class Layout(Protocol):
+    header: bytes
+
+    def record(self, row: Row, result: Result, key: str) -> bytes: ...
+
+    def ending(self, status: str, key: str) -> bytes:
+        """How a record ends. No text inside one can look like it."""
+
+
+class JsonLines:
+    header = b""
+
+    def record(self, row: Row, result: Result, key: str) -> bytes:
+        outcome = {"error": result.error} if result.error else {"output": result.output}
+        closed = {"closed_fields": result.closed_fields} if result.closed_fields else {}
+        fields = {"line": row.line, "input": row.input, **outcome, **closed, "status": result.status, "key": key}
+        return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+    def ending(self, status: str, key: str) -> bytes:
+        return f'"status": "{status}", "key": "{key}"}}\n'.encode()
+
+
+class Csv:
+    """With the mark that Excel needs to read UTF-8. Each of `properties` gets a column, beside the whole output."""
+
+    def __init__(self, rows: Sequence[Row], properties: Sequence[str]) -> None:
+        self._inputs, self._properties = list(dict.fromkeys(name for row in rows for name in row.input)), properties
+        names = "line", *self._inputs, *(f"output.{name}" for name in properties)
+        self.header = "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", "error", "status", "key"])
+
+    def record(self, row: Row, result: Result, key: str) -> bytes:
+        values = result.output if isinstance(result.output, dict) else {}
+        own = *map(row.input.get, self._inputs), *map(values.get, self._properties), result.output
+        return _csv_line([row.line, *own, " ".join(result.closed_fields), result.error, result.status, key])
+
+    def ending(self, status: str, key: str) -> bytes:
+        return f',"{status}","{key}"\r\n'.encode()
+
+
+def key_of(row: Row, settings: Json) -> str:
+    return hashlib.sha256(json.dumps([row, settings]).encode()).hexdigest()[:_KEY_DIGITS]
+
+
+def progress_in(data: bytes, layout: Layout, keys: Sequence[str]) -> tuple[int, Counter[str]]:
+    """How many bytes are whole records, and those records' statuses. What follows them was torn by an interruption."""
+    pattern = re.escape(layout.ending("STATUS", "KEY")).replace(b"STATUS", f"({'|'.join(get_args(Status))})".encode())
+    endings = list(re.finditer(pattern.replace(b"KEY", b"([0-9a-f]{%d})" % _KEY_DIGITS), data))
+    lead = layout.header or b'{"line": '
+    if [ending[2].decode() for ending in endings] != keys[: len(endings)] or not lead.startswith(data[: len(lead)]):
+        raise CommandError("the output file is not from this input and these settings; --overwrite replaces it")
+    return endings[-1].end() if endings else 0, Counter(ending[1].decode() for ending in endings)
+
+
+def _csv_line(values: Sequence[Any]) -> bytes:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, values))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _cell(value: Any) -> str | float:
+    """A spreadsheet shows a text that starts with an apostrophe, and does not run it."""
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    return value if type(value) in (int, float) else "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,148 @@
+"""The commands for daily work, against a served tiny model."""
+
+import csv
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from guiderail.cli import app
+from tests.support.schemas import is_valid
+from tests.support.services import COMMAND, free_port
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TICKET, TICKETS = EXAMPLES / "ticket.json", EXAMPLES / "tickets.csv"
+SCHEMA = json.loads(TICKET.read_text())
+
+
+@pytest.fixture(autouse=True)
+def addressed(served, monkeypatch, tmp_path):
+    monkeypatch.setenv("GUIDERAIL_URL", served.url)
+    monkeypatch.setenv("GUIDERAIL_REGISTRY_URL", served.registry_url)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*arguments, status=0, **options):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def as_json(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def written(name, text):
+    Path(name).write_text(text)
+    return name
+
+
+def test_a_subject_is_registered_compared_labelled_and_deleted():
+    assert run("schema", "register", "a/b", TICKET).stdout.startswith("a/b/1\n")
+    as_yaml = written("new.yaml", 'description: "[red]\\e[2J"\nenum: [no, 2]')
+    assert as_json("schema", "register", "a/b", as_yaml)["version"] == 2
+    assert "a/b" in as_json("schema", "list")
+    run("schema", "label", "a/b", "live", "latest")
+    assert as_json("schema", "list", "a/b") == [{"version": 1, "labels": []}, {"version": 2, "labels": ["live"]}]
+    assert "live" in run("schema", "list", "a/b").stdout
+    shown = run("schema", "show", "a/b", "live").stdout
+    assert "[red]" in shown and "\x1b" not in shown and "decoders hold it" in shown
+    lines = run("schema", "diff", "a/b", 1).stdout.splitlines()
+    assert {'-  "type": "object",', '+    "no",'} <= set(lines)
+    assert run("generate", "Hello", "--registry", "a/b/live").stdout in ('"no"\n', "2\n")
+    run("schema", "label", "a/b", "live", "--remove")
+    run("schema", "delete", "a/b", status=1, input="n\n")
+    assert as_json("schema", "delete", "a/b", 2, "--yes") == {"deleted": [2]}
+    assert as_json("schema", "delete", "a/b", "--permanent", "--yes") == {"deleted": [1, 2]}
+    assert "not found" in run("schema", "show", "a/b", status=1).stderr
+
+
+def test_check_reports_samples_and_where_a_text_stops_matching():
+    found = as_json("check", TICKET, "--samples", 4, "--text", '{\n "product":"a","priority":"low"}')
+    assert found["match"]["matches"] and found["report"]["states"]
+    assert len(found["samples"]) == 4 and all(is_valid(SCHEMA, sample) for sample in found["samples"])
+    wrong = run("check", TICKET, "--text-file", written("t", '{"product": "a",\n"priority": "soon"}\n'), status=1)
+    assert "line 2, column 14" in wrong.stdout
+    unknown = written("w.json", '{"format": "colour"}')
+    assert "warning: #/format" in run("check", unknown).stdout
+    run("check", unknown, "--strict", status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "place"),
+    [("a.lark", 'start: "a"\n  | b', "a.lark:2:5: "), ("a.json", '{"items": {"type": 3}}', "a.json#/items/type: ")],
+)
+def test_a_bad_grammar_gets_its_place(name, text, place):
+    assert run("check", written(name, text), status=1).stderr.startswith(place)
+    assert as_json("check", name, status=1)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["check", "missing.json"], "missing.json: No such file"),
+        (["generate", "a", "--url", f"http://127.0.0.1:{free_port()}"], "cannot reach"),
+        (["generate", "a", "--url", "localhost:1"], "cannot reach"),
+        (["generate", "a", "--schema", TICKETS], "not valid JSON"),
+        (["batch", TICKETS], "--schema or --registry"),
+        (["batch", TICKETS, "--schema", TICKET], "no header"),
+        (["batch", TICKETS, "--schema", TICKET, "-o", TICKETS, "--overwrite"], "cannot be the input"),
+        (["batch", TICKETS, "--registry", "nobody/1", "--prompt", "{id}"], "not found"),
+        (["bench", TICKETS, "--schema", TICKETS], "not a JSON Schema"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, cause):
+    (line,) = run(*arguments, status=1).stderr.splitlines()
+    assert line.startswith("guiderail: ") and cause in line
+
+
+def test_generate_streams_a_valid_reply_and_says_when_it_was_closed():
+    reply = as_json("generate", "-", "--schema", TICKET, input="Hello")
+    assert is_valid(SCHEMA, reply["text"]) and reply["usage"]["completion_tokens"]
+    assert run("generate", "Hello", "--schema", TICKET).stdout == reply["text"] + "\n"
+    endless = written("a.regex", "a{5}|a{5}b{90}|c{90}\n")
+    assert "budget" in run("generate", "Hello", "--schema", TICKET, "--max-tokens", 36).stderr
+    assert run("generate", "Hello", "--schema", endless, "--max-tokens", 9).stdout == "aaaaa\n"
+
+
+def test_batch_goes_on_past_bad_rows_and_writes_a_csv():
+    rows = written("in.csv", "id;text\n1;=cmd\n2;\n3;" + "long " * 300 + "\n4;last\n")
+    summary = as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1)
+    assert summary == {"rows": 4, "ok": 2, "closed": 0, "error": 2}
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        first, empty, long, last = csv.DictReader(file)
+    assert (first["text"], last["id"], last["output.priority"] in ("low", "high")) == ("'=cmd", "4", True)
+    assert is_valid(SCHEMA, first["output"]) and "empty" in empty["error"] and "context" in long["error"]
+    assert as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1) == summary
+    assert "--overwrite" in run("batch", rows, "--schema", TICKET, "-o", "out.csv", "--seed", 1, status=1).stderr
+
+
+def test_a_batch_that_is_killed_resumes_without_loss_or_repeats(served):
+    rows = written("in.jsonl", "".join(f'{{"text": "row {number}"}}\n' for number in range(60)))
+    arguments, output = ["batch", rows, "--schema", TICKET, "-o", "out.jsonl"], Path("out.jsonl")
+    environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent)}
+    with subprocess.Popen([*COMMAND, *map(str, arguments), "--concurrency", "1"], env=environment) as process:
+        while process.poll() is None and (not output.exists() or output.read_bytes().count(b"\n") < 3):
+            time.sleep(0.005)
+        process.kill()
+    kept = output.read_bytes()
+    output.write_bytes(kept[:-9])
+    served.wait(lambda: not served.metric("requests_running"))
+    before = served.metric("requests_total")
+    run(*arguments)
+    assert served.metric("requests_total") - before == 60 - kept.count(b"\n") + 1 > 1
+    records = [json.loads(line) for line in output.read_bytes().splitlines()]
+    assert [record["input"]["text"] for record in records] == [f"row {number}" for number in range(60)]
+    assert all(is_valid(SCHEMA, json.dumps(record["output"])) for record in records)
+
+
+def test_bench_judges_plain_and_constrained_replies():
+    arguments = "bench", TICKETS, "--schema", TICKET, "--prompt", "{message}", "--max-tokens", 60
+    figures = as_json(*arguments, "--requests", 6)
+    assert [(own["invalid_rate"], own["failed"]) for own in figures.values()] == [(1, 0), (0, 0)]
+    assert all(own["tokens_per_second"] > 0 < own["p95_seconds"] for own in figures.values())
+    assert "constrained" in run(*arguments).stdout
