@@ -87,19 +87,19 @@ def _lower(builder: Builder, source: Any, kind: str, options: Options, reference
 def _lower_regex(builder: Builder, source: str) -> Snapshot:
     lexeme = builder.lexeme(as_utf8(regex_dfa(source)))
     advise_if_wide(builder.findings, (1, 1), "the regex", lexeme)
-    return _only(builder, lexeme)
+    return only_lexeme(builder, lexeme)
 
 
 def _lower_choice(builder: Builder, options: Any) -> Snapshot:
     if not (isinstance(options, list | tuple) and options and all(isinstance(option, str) for option in options)):
         raise GrammarError("a choice must be a list of at least one string")
     try:
-        return _only(builder, builder.literal(*(option.encode() for option in options)))
+        return only_lexeme(builder, builder.literal(*(option.encode() for option in options)))
     except UnicodeEncodeError:
         raise GrammarError("a choice holds a lone surrogate, which is not text") from None
 
 
-def _only(builder: Builder, lexeme: Lexeme) -> Snapshot:
+def only_lexeme(builder: Builder, lexeme: Lexeme) -> Snapshot:
     rule = builder.rule()
     rule.edge(START, lexeme, rule.node(final=True))
     return builder.build()

@@ -23,6 +23,7 @@ class Limit(NamedTuple):
 
 SOURCE = Limit(16 << 20, "characters in a schema")
 TEXT_SOURCE = Limit(1 << 20, "characters in a regex, Lark or GBNF grammar")
+YAML_SOURCE = Limit(1 << 20, "characters in a YAML schema, with its aliases written out")
 JSON_DEPTH = Limit(200, "levels of JSON nesting")
 COMBINATOR_DEPTH = Limit(64, "references and combinators applied to one value")
 ONE_OF_DEPTH = Limit(16, "levels of oneOf applied to one value")

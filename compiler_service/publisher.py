@@ -1,4 +1,4 @@
-"""The compiler's end of the link: welcomes decoders, pushes versions to them, and answers their misses.
+"""The compiler's end of the link: welcomes decoders, passes the registry's changes on, and answers their misses.
 
 All that it knows of a decoder comes from that connection's hello, so either side may restart at any time.
 """
@@ -6,133 +6,170 @@ All that it knows of a decoder comes from that connection's hello, so either sid
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
 import zmq
+import zmq.asyncio
+from sqlalchemy.exc import SQLAlchemyError
+from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.utils.monitor import parse_monitor_message
 
 from compiler_service.errors import GrammarError
+from compiler_service.follower import Follower
 from compiler_service.registry.catalog import Catalog
-from compiler_service.registry.store import NotFoundError
+from compiler_service.registry.database import cause_of
+from compiler_service.registry.errors import RegistryError
+from compiler_service.registry.reading import Reading
 from compiler_service.workers import WorkerLostError
-from shared import wire
-from shared.plan import Options, Version, escape_surrogates, plan_key
+from shared import sockets, wire
+from shared.logs import REQUEST_ID
+from shared.plan import Version, escape_surrogates
 from shared.serving import StartupError
 from shared.tasks import Background
 from shared.vocabulary import Vocabulary
 
-_QUIET_SECONDS = 2  # How long to wait for news before looking in the database, where another compiler may write.
-_ACK_SECONDS = 10
+_POLL_SECONDS = 0.05  # How often to look in the database, where another compiler may write.
+_WELCOME_SECONDS = 1
+_CATCH_UP_SECONDS = 0.5  # How long a change waits for this compiler's decoders to have heard of it.
+_LARGEST_SNAPSHOT = wire.MAX_FRAME - 1024
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Decoder:
-    address: bytes
-    vocabulary: Vocabulary
-    held: set[str]
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    acks: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
-    answers: WeakValueDictionary[int, asyncio.Task[None]] = field(default_factory=WeakValueDictionary)
-
-
 class Publisher:
-    def __init__(self, catalog: Catalog, endpoint: str) -> None:
+    def __init__(self, catalog: Catalog, endpoint: str, key: str | None) -> None:
         self._catalog = catalog
-        self._decoders: dict[bytes, _Decoder] = {}
+        self._followers: dict[bytes, Follower] = {}
+        self._answers = WeakValueDictionary[tuple[bytes, int], asyncio.Task[None]]()
         self._background = Background()
-        self._socket = wire.open_socket(zmq.ROUTER)
+        self._context, curve = zmq.asyncio.Context(), sockets.Curve.of(key)
+        self._guard = AsyncioAuthenticator(self._context)
+        if curve:
+            is_ours = SimpleNamespace(callback=lambda _domain, public: public == curve.decoder.public)
+            self._guard.configure_curve_callback(credentials_provider=is_ours)
+            self._guard.start()
+        self._socket = sockets.open_socket(zmq.ROUTER, curve, self._context)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | sockets.REFUSED)
         try:
             self._socket.bind(endpoint)
         except zmq.ZMQError as error:
-            self._socket.close()
+            self._close()
             raise StartupError(f"cannot bind the link to {endpoint}: {error.strerror}") from None
-        catalog.listeners.append(self._announce)
-        self._background.start(self._listen())
+        catalog.store.listeners.append(self._announce)
+        for work in (self._listen, self._poll, self._greet, self._watch):
+            self._background.start(work())
 
     async def stop(self) -> None:
         await self._background.stop()
-        self._socket.close()
+        await asyncio.gather(*(follower.stop() for follower in self._followers.values()))
+        self._close()
 
-    def _announce(self) -> None:
-        for decoder in self._decoders.values():
-            decoder.news.set()
+    def _close(self) -> None:
+        self._guard.stop()
+        sockets.close(self._socket, self._monitor)
+        self._context.destroy(linger=0)
+
+    async def _announce(self, sequence: int) -> None:
+        followers = list(self._followers.values())
+        for follower in followers:
+            follower.hear_of(sequence)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                for follower in followers:
+                    await follower.catch_up(sequence)
+
+    async def _poll(self) -> None:
+        was_failing = False
+        while True:
+            await asyncio.sleep(_WELCOME_SECONDS if was_failing else _POLL_SECONDS)
+            if not self._followers:
+                continue
+            try:
+                head, was_failing = await self._catalog.store.read(Reading.sequence), False
+            except SQLAlchemyError as error:
+                if not was_failing:
+                    _log.error("the database failed: %s", cause_of(error))
+                was_failing = True
+                continue
+            for follower in self._followers.values():
+                follower.hear_of(head)
+
+    async def _greet(self) -> None:
+        while True:
+            await asyncio.sleep(_WELCOME_SECONDS)
+            for address in list(self._followers):
+                await self._send(address, wire.Welcome())
+
+    async def _watch(self) -> None:
+        while True:
+            if parse_monitor_message(await self._monitor.recv_multipart())["event"] & sockets.REFUSED:
+                _log.warning("refused a connection to the link: it has another --link-key, or is no decoder")
+            else:
+                _log.warning("a connection to the link has ended: its peer left, or sent a frame that ZeroMQ dropped")
 
     async def _listen(self) -> None:
         while True:
             address, *frames = await self._socket.recv_multipart()
-            try:
-                self._dispatch(address, wire.decode(b"".join(frames)))
-            except ValueError as error:
-                _log.warning("dropped a frame from the link: %s", str(error).partition("\n")[0])
+            match wire.decode(frames), self._followers.get(address):
+                case None, _:
+                    pass
+                case wire.Hello() as hello, _:
+                    await self._welcome(address, hello)
+                case wire.Ack() | wire.Holding() as note, Follower() as follower:
+                    follower.note(note)
+                case wire.Resolve() | wire.Compile() as question, Follower() as follower:
+                    answering = self._answer(address, question, follower.vocabulary)
+                    self._answers[address, question.id] = follower.background.start(answering)
+                case wire.Cancel(id=number), _:
+                    if answer := self._answers.get((address, number)):
+                        answer.cancel()
+                case other, _:
+                    wire.drop(f"'{other.type}' was not expected")
 
-    def _dispatch(self, address: bytes, message: wire.Message) -> None:
-        match message:
-            case wire.Hello(protocol=wire.PROTOCOL):
-                decoder = _Decoder(address, Vocabulary.from_bytes(message.vocabulary), set(message.held))
-                self._decoders[address] = decoder
-                self._background.start(self._keep_in_step(decoder))
-                _log.info("a decoder for %s has connected", message.model)
-            case wire.Hello():
-                raise ValueError(f"a decoder speaks protocol {message.protocol}, not {wire.PROTOCOL}")
-            case wire.Ack() if address in self._decoders:
-                self._decoders[address].acks.put_nowait(message.sequence)
-            case wire.Resolve() | wire.Compile() if address in self._decoders:
-                decoder = self._decoders[address]
-                decoder.answers[message.id] = self._background.start(self._answer(decoder, message))
-            case wire.Cancel() if address in self._decoders:
-                if answer := self._decoders[address].answers.get(message.id):
-                    answer.cancel()
-            case _:
-                raise ValueError(f"'{message.type}' was not expected")
-
-    async def _keep_in_step(self, decoder: _Decoder) -> None:
-        sequence: int | None = None
-        while self._decoders.get(decoder.address) is decoder and await self._send(decoder, wire.Welcome()):
-            decoder.news.clear()
-            try:
-                for version in await asyncio.to_thread(self._due, sequence):
-                    await self._push(decoder, version)
-                    sequence = version.sequence
-            except Exception as error:
-                _log.warning("a push failed and will be repeated: %r", error)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(decoder.news.wait(), _QUIET_SECONDS)
-
-    def _due(self, sequence: int | None) -> list[Version]:
-        store = self._catalog.store
-        return store.newest_versions() if sequence is None else store.versions_after(sequence)
-
-    async def _push(self, decoder: _Decoder, version: Version) -> None:
-        key = plan_key(version.digest, Options(), decoder.vocabulary.fingerprint)
-        snapshot = None
-        if key not in decoder.held:
-            # A request for it will be told why it failed. It must not hold up later versions.
-            with suppress(GrammarError, WorkerLostError):
-                snapshot = await self._catalog.registered_snapshot(version, Options(), decoder.vocabulary)
-        if not await self._send(decoder, wire.Push(version=version, snapshot=snapshot)):
-            raise ConnectionError("the decoder has left")
-        async with asyncio.timeout(_ACK_SECONDS):
-            while await decoder.acks.get() != version.sequence:
-                pass
-        decoder.held.add(key)
-
-    async def _answer(self, decoder: _Decoder, question: wire.Resolve | wire.Compile) -> None:
+    async def _welcome(self, address: bytes, hello: wire.Hello) -> None:
         try:
-            answer = await self._work_out(question, decoder.vocabulary)
+            if hello.protocol != wire.PROTOCOL:
+                raise ValueError(f"a decoder speaks protocol {hello.protocol}, not {wire.PROTOCOL}")
+            follower = Follower(self._catalog, hello, partial(self._send, address))
+        except (ValueError, TypeError) as error:
+            wire.drop(str(error))
+            return
+        self._forget(address)
+        self._followers[address] = follower
+        follower.start()
+        _log.info("decoder %s has connected, with %s", hello.id, hello.model)
+        await self._send(address, wire.Welcome())
+
+    def _forget(self, address: bytes) -> None:
+        if follower := self._followers.pop(address, None):
+            _log.info("decoder %s has left", follower.id)
+            self._background.start(follower.stop())
+
+    async def _answer(self, address: bytes, question: wire.Resolve | wire.Compile, vocabulary: Vocabulary) -> None:
+        reason: wire.Reason = "compiler_unavailable"
+        try:
+            await self._send(address, await self._work_out(question, vocabulary))
+            return
         except GrammarError as error:
-            answer = wire.Refusal(id=question.id, reason="invalid_grammar", message=escape_surrogates(str(error)))
-        except NotFoundError as error:
-            answer = wire.Refusal(id=question.id, reason="grammar_not_found", message=f"{error} in the registry")
+            reason, message = "invalid_grammar", str(error)
+        except RegistryError as error:
+            reason, message = "grammar_not_found", f"the registry says: {error}"
+        except WorkerLostError as error:
+            _log.error("%s", error)
+            message = str(error)
+        except SQLAlchemyError:
+            message = "this grammar is new here, and the registry's database does not answer"
         except Exception:
             _log.exception("a decoder's question could not be answered")
-            answer = wire.Refusal(id=question.id, reason="compiler_unavailable", message="the compiler failed")
-        await self._send(decoder, answer)
+            message = "the compiler failed"
+        await self._send(address, wire.Refusal(id=question.id, reason=reason, message=escape_surrogates(message)))
 
     async def _work_out(self, question: wire.Resolve | wire.Compile, vocabulary: Vocabulary) -> wire.Message:
         if isinstance(question, wire.Resolve):
-            return wire.Resolved(id=question.id, version=await self._catalog.resolve(question.reference))
+            return wire.Resolved(id=question.id, binding=await self._catalog.resolve(question.reference))
+        REQUEST_ID.set(question.request_id)
         grammar, options = question.grammar, question.options
         if isinstance(grammar, Version):
             snapshot = await self._catalog.registered_snapshot(grammar, options, vocabulary)
@@ -142,11 +179,11 @@ class Publisher:
             )
         return wire.Compiled(id=question.id, snapshot=snapshot)
 
-    async def _send(self, decoder: _Decoder, message: wire.Message) -> bool:
-        """Whether the decoder is still there. One that is not is forgotten."""
+    async def _send(self, address: bytes, message: wire.Message) -> None:
+        """A decoder that is no longer there is forgotten."""
+        if isinstance(message, wire.Compiled | wire.Push) and len(message.snapshot) > _LARGEST_SNAPSHOT:
+            raise GrammarError(f"the grammar is past the limit of {wire.MAX_FRAME >> 20} MiB in a snapshot")
         try:
-            await self._socket.send_multipart([decoder.address, wire.encode(message)])
+            await self._socket.send_multipart([address, wire.encode(message)])
         except zmq.ZMQError:
-            self._decoders.pop(decoder.address, None)
-            return False
-        return True
+            self._forget(address)

@@ -8,6 +8,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from compiler_service.errors import Place, describe_place
+from compiler_service.speller import byte_vocabulary
 from shared.grammar import Lexeme
 from shared.matcher import Matcher
 from shared.parser import AmbiguityError
@@ -86,9 +87,7 @@ class Compiled(Snapshot):
 
 
 def _forced_share(snapshot: Snapshot) -> float:
-    named = {name: 257 + index for index, name in enumerate(sorted(snapshot.special_names))}
-    vocabulary = Vocabulary([*(bytes([byte]) for byte in range(256)), *[b""] * (1 + len(named))], [256], named)
-    random = Random(0)
+    vocabulary, random = byte_vocabulary(snapshot), Random(0)
     forced = [is_forced for _ in range(_SAMPLES) for is_forced in _sample(snapshot, vocabulary, random)]
     return sum(forced) / len(forced) if forced else 1.0
 

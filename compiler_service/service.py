@@ -10,16 +10,25 @@ from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from compiler_service.publisher import Publisher
-from compiler_service.registry.api import RegistryApi
+from compiler_service.registry.api import application
 from compiler_service.registry.catalog import Catalog
+from compiler_service.registry.database import cause_of
 from compiler_service.registry.store import Store
 from compiler_service.workers import WorkerLostError, Workers
+from shared.access import NO_KEYS, Access
 from shared.serving import StartupError
 
 
 @asynccontextmanager
 async def compiler_service(
-    *, data_dir: Path, link: str, database_url: str | None = None, workers: int = 4
+    *,
+    data_dir: Path,
+    link: str,
+    link_key: str | None = None,
+    database_url: str | None = None,
+    workers: int = 4,
+    access: Access = NO_KEYS,
+    inference_url: str | None = None,
 ) -> AsyncIterator[web.Application]:
     async with AsyncExitStack() as stack:
         store = _open_store(data_dir, database_url)
@@ -27,12 +36,12 @@ async def compiler_service(
         pool = Workers(workers)
         stack.push_async_callback(pool.stop)
         catalog = Catalog(store, pool)
-        stack.push_async_callback(Publisher(catalog, link).stop)
+        stack.push_async_callback(Publisher(catalog, link, link_key).stop)
         try:
             await pool.start()
         except WorkerLostError as error:
             raise StartupError(str(error)) from None
-        yield RegistryApi(catalog).application()
+        yield application(catalog, access, inference_url)
 
 
 def _open_store(data_dir: Path, url: str | None) -> Store:
@@ -40,6 +49,7 @@ def _open_store(data_dir: Path, url: str | None) -> Store:
         if url is None:
             data_dir.mkdir(parents=True, exist_ok=True)
         return Store(url or URL.create("sqlite", database=str(data_dir / "registry.db")))
-    except (OSError, ImportError, SQLAlchemyError, CommandError) as error:
-        cause = str(error).partition("\n")[0]
-        raise StartupError(f"cannot open the registry's database: {cause}") from None
+    except CommandError as error:
+        raise StartupError(f"the registry's database is of a later release: {error}") from None
+    except (OSError, ValueError, ImportError, SQLAlchemyError) as error:
+        raise StartupError(f"cannot open the registry's database: {cause_of(error)}") from None

@@ -27,14 +27,14 @@ _LONGEST_SHORTEST = 32_768  # Tokens. A grammar whose shortest text is far longe
 
 
 @contextmanager
-def _refusing_ambiguity() -> Iterator[None]:
+def refusing_ambiguity() -> Iterator[None]:
     try:
         yield
     except AmbiguityError as error:
         raise GrammarError(f"the grammar is past the limit on ambiguity: {error}") from None
 
 
-@_refusing_ambiguity()
+@refusing_ambiguity()
 def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snapshot:
     snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
     parser = Parser(snapshot.rules)
@@ -42,7 +42,7 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
     return replace(snapshot, costs=costs, shortest=closer.tokens(row.threads, row, _LONGEST_SHORTEST))
 
 
-@_refusing_ambiguity()
+@refusing_ambiguity()
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
     if missing := snapshot.special_names - vocabulary.named.keys():

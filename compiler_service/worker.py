@@ -1,6 +1,5 @@
-"""The program that a compile worker runs: take a job, answer with its `Product` or a `GrammarError`."""
+"""The program that a compile worker runs: take a job, answer with its result or a `GrammarError`."""
 
-import json
 import os
 import resource
 from contextlib import suppress
@@ -27,8 +26,9 @@ def work(job: Job) -> Product:
         parts = {key: Snapshot.from_bytes(data) for key, data in job.parts.items()}
         snapshot, report = link(Frame.model_validate_json(job.source.text), parts), None
     else:
-        references = {uri: json.loads(text) for uri, text in job.references.items()}
-        snapshot = compiled = compile_source(job.source.parsed(), job.source.kind, job.options, references, None, 0)
+        snapshot = compiled = compile_source(
+            job.source.parsed(), job.source.kind, job.options, job.documents(), None, 0
+        )
         report = compiled.report.as_json() if job.with_report else None
     if job.vocabulary is not None:
         snapshot = warming.for_serving(snapshot, _vocabulary(job.vocabulary), job.warm_masks)
@@ -54,7 +54,8 @@ def main() -> None:
     parent.send(None)
     while True:
         try:
-            parent.send(work(parent.inbox.get()))
+            job = parent.inbox.get()
+            parent.send(work(job) if isinstance(job, Job) else job())
         except GrammarError as error:
             parent.send(error)
         except MemoryError:

@@ -1,9 +1,12 @@
 """A pool of compile workers. One that overruns its time, or dies, costs only the job that it held."""
 
 import asyncio
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 from compiler_service import limits
 from compiler_service.errors import GrammarError
@@ -13,6 +16,7 @@ from shared.tasks import Background
 
 _PATIENCE = 0.5  # Seconds that a job waits for a busy worker before another is started.
 _GRACE = 1  # Seconds left to a job that nobody waits for. Replacing its worker would take longer.
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Job:
     warm_masks: int = 0
     with_report: bool = False
     parts: dict[str, bytes] = field(default_factory=dict)  # The snapshots that a frame joins, by plan key.
+
+    def documents(self) -> dict[str, Any]:
+        return {uri: json.loads(text) for uri, text in self.references.items()}
 
 
 class Product(NamedTuple):
@@ -63,6 +70,13 @@ class Workers:
         await asyncio.gather(*map(self._discard, list(self._children)))
 
     async def run(self, job: Job) -> Product:
+        return cast(Product, await self._hand_over(job))
+
+    async def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Run a module's function in a worker, under the same limits as a compile."""
+        return cast(_Result, await self._hand_over(partial(function, *arguments)))
+
+    async def _hand_over(self, job: Job | Callable[[], object]) -> object:
         child = await self._take()
         child.send(job)
         outcome = asyncio.create_task(self._outcome(child))
@@ -75,9 +89,9 @@ class Workers:
             raise result
         return result
 
-    async def _outcome(self, child: Child) -> Product | GrammarError | WorkerLostError:
+    async def _outcome(self, child: Child) -> object:
         try:
-            outcome: Product | GrammarError = await asyncio.wait_for(child.receive(), self._seconds)
+            outcome: object = await asyncio.wait_for(child.receive(), self._seconds)
         except BaseException as error:
             await self._discard(child)
             if isinstance(error, TimeoutError):

@@ -1,8 +1,10 @@
 """Puts the decode service together."""
 
+import socket
+import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiohttp import web
@@ -14,9 +16,10 @@ from decode_service.engine.messages import Hardware, Limits, Mechanisms
 from decode_service.execution.client import EngineClient
 from decode_service.execution.setup import Setup
 from decode_service.grammars.disk import Disk
-from decode_service.grammars.plans import Plans
+from decode_service.grammars.plans import Identity, Plans
 from decode_service.metrics import Metrics
 from decode_service.model.checkpoint import Checkpoint
+from shared.access import NO_KEYS, Access, protect
 from shared.serving import FAILURE, StartupError
 
 
@@ -30,13 +33,16 @@ class Settings:
     data_dir: Path
     link: str
     most_queued: int
+    port: int = 0
+    link_key: str | None = field(default=None, repr=False)
+    access: Access = NO_KEYS
 
 
 def decode_service(settings: Settings) -> AbstractAsyncContextManager[web.Application]:
     """Any download happens here, before the event loop starts, where Ctrl-C can interrupt it."""
     try:
-        disk = Disk(settings.data_dir / "snapshots")
-    except OSError as error:
+        disk = Disk(settings.data_dir / "grammars")
+    except (OSError, sqlite3.Error) as error:
         raise StartupError(f"cannot use the data folder: {error}") from None
     checkpoint = Checkpoint.find(settings.model)
     if (context := settings.limits.context or 0) > checkpoint.context_length:
@@ -51,7 +57,9 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         engine = await stack.enter_async_context(EngineClient.start(settings.hardware.ranks, metrics.count_step))
         tokenizer, vocabulary = checkpoint.tokenizer()
         revision, plan_bytes = checkpoint.folder.name, settings.limits.grammar_bytes // 4
-        plans = Plans(settings.link, disk, vocabulary, name, revision, metrics.count_plan_lookup, plan_bytes)
+        identity = Identity(f"{socket.gethostname()}:{settings.port}", name, revision, vocabulary)
+        stack.callback(disk.close)
+        plans = Plans(settings.link, settings.link_key, disk, identity, metrics.count_plan_lookup, plan_bytes)
         stack.push_async_callback(plans.link.stop)
         metrics.compiler_connected.set_function(plans.link.up.is_set)
         options = settings.limits, settings.hardware, settings.mechanisms
@@ -60,5 +68,6 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         app = InferenceApi(
             Backend(name, vocabulary, prompts, plans, engine, metrics), settings.most_queued
         ).application()
+        protect(app, settings.access, open_paths={"/health"})
         app[FAILURE] = engine.failure
         yield app

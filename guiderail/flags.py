@@ -23,6 +23,22 @@ def _hardware(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
     return _flag(name, meaning, *aliases, rich_help_panel="Hardware", **options)
 
 
+def _access(name: str, meaning: str, **options: Any) -> Any:
+    return _flag(name, meaning, rich_help_panel="Access", **options)
+
+
+def _secrets(given: list[str] | None) -> list[str] | None:
+    if any(not key or not key.isascii() or not key.isprintable() or " " in key for key in given or ()):
+        raise typer.BadParameter("a key is printable ASCII without spaces")
+    return given
+
+
+def _link_secret(given: str | None) -> str | None:
+    if given is not None and len(given) < 16:
+        raise typer.BadParameter("it must have at least 16 characters; `openssl rand -hex 32` makes one")
+    return given
+
+
 def _switch(name: str, meaning: str) -> Any:
     flags, variable = f"--enable-{name}/--no-enable-{name}", f"GUIDERAIL_ENABLE_{name.upper().replace('-', '_')}"
     return typer.Option(flags, envvar=variable, help=meaning, rich_help_panel="Mechanisms")
@@ -37,10 +53,31 @@ DatabaseUrl = Annotated[
     str | None, _flag("database-url", "An SQLAlchemy URL.", show_default="SQLite in the data folder")
 ]
 CompileWorkers = Annotated[int, _flag("compile-workers", "The most processes that compile at once.", min=1)]
+InferenceUrl = Annotated[
+    str | None, _flag("inference-url", "Where a browser reaches a decoder. serve sets it.", show_default=False)
+]
+DrainSeconds = Annotated[float, _flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)]
 Model = Annotated[str, _flag("model", "A name on the Hugging Face Hub, or a folder.")]
 ServedModelName = Annotated[
     str | None, _flag("served-model-name", "The model's name in the API.", show_default="--model")
 ]
+
+ApiKeys = Annotated[
+    list[str] | None, _access("api-key", "A key that generates and reads the registry. Repeatable.", callback=_secrets)
+]
+RegisterKeys = Annotated[
+    list[str] | None, _access("register-key", "A key that also changes the registry. Repeatable.", callback=_secrets)
+]
+LinkKey = Annotated[
+    str | None, _access("link-key", "A secret that both services share, for CURVE on the link.", callback=_link_secret)
+]
+AllowedOrigins = Annotated[
+    list[str] | None, _access("allowed-origins", "A site whose pages may call the decoder, or *. Repeatable.")
+]
+AllowedHosts = Annotated[
+    list[str] | None, _access("allowed-hosts", "A name to answer to when there are no keys, or *. Repeatable.")
+]
+AllowUnauthenticated = Annotated[bool, _access("allow-unauthenticated", "Listen beyond loopback without keys.")]
 
 MaxModelLen = Annotated[
     int | None, _size("max-model-len", "The most tokens of prompt and reply.", "all that fit", least=2)

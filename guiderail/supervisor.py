@@ -18,16 +18,16 @@ _GRACE_SECONDS = 5
 _log = logging.getLogger(__name__)
 
 
-def run(settings: Mapping[str, str]) -> int:
+def run(settings: Mapping[str, str], drain_seconds: float) -> int:
     """Returns the exit status. `settings` are `GUIDERAIL_*` variables."""
-    stopping = threading.Event()
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda received, _: signals.append(received))
     with tempfile.TemporaryDirectory(prefix="guiderail-") as folder:  # Only this user can reach a socket in it.
         environment = {**os.environ, **settings, "GUIDERAIL_LINK": f"ipc://{folder}/link", _SUPERVISED: "1"}
         compiler, decoder = _start("compiler", environment), _start("decode", environment)
         try:
-            while not stopping.is_set():
+            while not signals:
                 if (decoder.poll() or 0) < 0:  # In any other case, the service has said why it ended.
                     _log.error("the decoder was ended by signal %d", -decoder.returncode)
                 if decoder.returncode is not None or (compiler.poll() or 0) > 0:
@@ -36,6 +36,13 @@ def run(settings: Mapping[str, str]) -> int:
                     _log.warning("the compiler was stopped; starting it again")
                     compiler = _start("compiler", environment)
                 time.sleep(0.1)
+            # The decoder drains first, since its requests may be waiting for the compiler.
+            for service in (decoder, compiler):
+                deadline = time.monotonic() + drain_seconds + _GRACE_SECONDS
+                if signal.SIGINT not in signals:
+                    service.terminate()
+                while signal.SIGINT not in signals and service.poll() is None and time.monotonic() < deadline:
+                    time.sleep(0.05)
             return 0
         finally:
             _stop(decoder, compiler)
@@ -60,7 +67,7 @@ def _start(command: str, environment: Mapping[str, str]) -> subprocess.Popen[byt
 
 def _stop(*services: subprocess.Popen[bytes]) -> None:
     for service in services:
-        service.terminate()
+        service.send_signal(signal.SIGINT)
     for service in services:
         try:
             service.wait(_GRACE_SECONDS)

@@ -6,13 +6,14 @@ Property order is meaning, so a schema's text is only stripped of whitespace, an
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from shared.snapshot import FORMAT_VERSION
 
 COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
+EDITION = f"{COMPILER_VERSION}.{FORMAT_VERSION}"
 REGISTRY_SCHEME = "registry:"
 DATA_KEYWORDS = ("const", "enum", "default", "examples")  # In these, a `$ref` is only a key.
 NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
@@ -21,6 +22,7 @@ Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf", "frame"]
 Whitespace = Literal["flexible", "spaced", "compact"]
 KeyOrder = Literal["declared", "any"]
 ExtraKeys = Literal["allow", "declared", "auto"]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Value(BaseModel):
@@ -64,26 +66,32 @@ class Source(Value):
 
     def digest(self, resolved: Mapping[str, "Version"]) -> str:
         """Names the source together with all that it refers to."""
-        return _hash(self.kind, self.text, *(resolved[name].digest for name in sorted(resolved)))
+        targets = (f"{name} {one.reference} {one.digest}" for name, one in sorted(resolved.items()))
+        return _hash(self.kind, self.text, *targets)
 
 
 class Version(Value):
-    """A registered version. Versions are numbered in one `sequence` across all subjects."""
-
     subject: str
     version: int
-    sequence: int
     kind: Kind
-    digest: str
+    digest: Digest
 
     @property
     def reference(self) -> str:
         return f"{self.subject}/{self.version}"
 
 
+class Binding(Value):
+    """What a reference such as `ticket/3` or `ticket/production` has named since the change with this `sequence`."""
+
+    reference: str
+    sequence: int
+    version: Version | None
+
+
 def plan_key(digest: str, options: Options, fingerprint: str) -> str:
     """Names a snapshot. Of the model, only the vocabulary's fingerprint bears on it; none gives the bare automata."""
-    return _hash(digest, options.model_dump_json(), fingerprint, f"{COMPILER_VERSION}.{FORMAT_VERSION}")
+    return _hash(digest, options.model_dump_json(), fingerprint, EDITION)
 
 
 def escape_surrogates(text: str) -> str:

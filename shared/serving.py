@@ -1,4 +1,4 @@
-"""Runs an aiohttp application as a service: claim the port, start up, serve until a signal, clean up."""
+"""Runs an aiohttp application as a service: claim the port, start up, serve until a signal, drain, clean up."""
 
 import asyncio
 import errno
@@ -7,12 +7,18 @@ import signal
 import socket
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
+from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from shared.logs import CALLER as CALLER
+from shared.logs import log_requests
+from shared.logs import start_logging as start_logging
 
 MAX_BODY = 32 << 20
-CALLER = web.RequestKey("caller", str)  # Stands for a request's API key. Different callers share no cached prefix.
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
+_LINGER_SECONDS = 2  # For which a service that has failed says so to those who ask, before it ends.
 _log = logging.getLogger(__name__)
 
 
@@ -27,12 +33,6 @@ def release() -> str:
         return "unknown"
 
 
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    for package in ("compiler_service", "decode_service", "guiderail", "shared"):
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
 def claim(host: str, port: int) -> socket.socket:
     """Bind without listening: a taken port fails before any slow start-up, and no client connects too early."""
     try:
@@ -45,28 +45,79 @@ def claim(host: str, port: int) -> socket.socket:
     return claimed
 
 
-def run(name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket) -> None:
+def run(
+    name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket, drain_seconds: float
+) -> None:
+    """SIGTERM lets requests finish for up to `drain_seconds`. SIGINT does not wait for them."""
     with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(name, service, claimed))
+        asyncio.run(_serve(name, service, claimed, drain_seconds))
 
 
-async def _serve(name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket) -> None:
-    task = asyncio.current_task()
+class _Door:
+    """Counts the requests inside. Once it is closed it turns new ones away, health checks too."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self.inside = 0
+
+    @web.middleware
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not self.is_open:
+            raise web.HTTPServiceUnavailable(text="the server is shutting down")
+        self.inside += 1
+        self.empty.clear()
+        try:
+            return await handler(request)
+        finally:
+            self.inside -= 1
+            if not self.inside:
+                self.empty.set()
+
+
+async def _serve(
+    name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket, drain_seconds: float
+) -> None:
+    task, loop, door = asyncio.current_task(), asyncio.get_running_loop(), _Door()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    terminated: asyncio.Future[None] = loop.create_future()
+
+    def interrupt() -> None:
+        if not task.cancelling():
+            task.cancel()
+
+    def terminate() -> None:
+        if not door.is_open and not terminated.done():
+            interrupt()
+        if not terminated.done():
+            terminated.set_result(None)
+
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGTERM, terminate)
     host, port = claimed.getsockname()[:2]
     async with service as app:
+        app.middlewares.append(door.admit)
+        log_requests(app)
         # Cancelling a handler is how a client's hang-up reaches the engine.
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:
+            door.is_open = True
             try:
                 await web.SockSite(runner, claimed, backlog=1024).start()
             except OSError as error:
                 raise _cannot_listen(host, port, error) from None
             _log.info("%s is ready at http://%s:%d", name, host, port)
-            raise StartupError(await asyncio.shield(app.get(FAILURE) or asyncio.Future()))
+            failure: asyncio.Future[Any] = app.get(FAILURE) or loop.create_future()
+            await asyncio.wait([failure, terminated], return_when=asyncio.FIRST_COMPLETED)
+            if failure.done():
+                await asyncio.sleep(_LINGER_SECONDS)
+                raise StartupError(failure.result())
+            door.is_open = False
+            _log.info("%s is draining %d requests", name, door.inside)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(door.empty.wait(), drain_seconds)
         finally:
             await runner.cleanup()
 

@@ -1,27 +1,39 @@
 """The messages between a compiler and its decoders. Each is one ZeroMQ frame of msgpack."""
 
-from typing import Annotated, Any, Literal
+import logging
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import msgpack
-import zmq
-import zmq.asyncio
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
-from shared.plan import Options, Source, Value, Version
+from shared.plan import Binding, Digest, Options, Source, Value, Version
+from shared.snapshot import check_seal
 
 PROTOCOL = 1
-MAX_FRAME = 256 << 20
+MAX_FRAME = 128 << 20
+_log = logging.getLogger(__name__)
+
+
+def _sealed(snapshot: bytes) -> bytes:
+    check_seal(snapshot)
+    return snapshot
+
+
+_Name = Annotated[str, Field(max_length=4_096, pattern=r"^[^\x00]*$")]
+_Sequence = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Hello(Value):
-    """A decoder's first message on each connection. `held` are the plan keys that it has on disk."""
+    """A decoder's first message on each connection. It `held` these schemas' snapshots under the default options."""
 
     type: Literal["hello"] = "hello"
     protocol: int = PROTOCOL
-    model: str
-    revision: str
+    id: _Name
+    model: _Name
+    revision: _Name
     vocabulary: bytes
-    held: list[str]
+    held: list[Digest]
 
 
 class Welcome(Value):
@@ -30,17 +42,34 @@ class Welcome(Value):
     type: Literal["welcome"] = "welcome"
 
 
-class Push(Value):
-    """A subject's newest version under the default options. There is no snapshot if the decoder holds it."""
+class Changes(Value):
+    """The bindings that changed up to `sequence`. If it `is_whole`, no other reference names anything."""
 
-    type: Literal["push"] = "push"
-    version: Version
-    snapshot: bytes | None
+    type: Literal["changes"] = "changes"
+    sequence: _Sequence
+    is_whole: bool
+    bindings: list[Binding]
 
 
 class Ack(Value):
     type: Literal["ack"] = "ack"
-    sequence: int
+    sequence: _Sequence
+
+
+class Push(Value):
+    """A schema's snapshot under the default options."""
+
+    type: Literal["push"] = "push"
+    digest: Digest
+    snapshot: Annotated[bytes, AfterValidator(_sealed)]
+
+
+class Holding(Value):
+    """Acknowledges a push, or tells of snapshots that a decoder has gained or dropped by itself."""
+
+    type: Literal["holding"] = "holding"
+    digests: list[Digest]
+    is_held: bool
 
 
 class Resolve(Value):
@@ -52,7 +81,7 @@ class Resolve(Value):
 class Resolved(Value):
     type: Literal["resolved"] = "resolved"
     id: int
-    version: Version
+    binding: Binding
 
 
 class Compile(Value):
@@ -60,6 +89,7 @@ class Compile(Value):
 
     type: Literal["compile"] = "compile"
     id: int = 0
+    request_id: str | None = None
     grammar: Version | Source
     references: dict[str, Version] = Field(default_factory=dict)
     options: Options
@@ -89,7 +119,7 @@ class Refusal(Value):
     message: str
 
 
-Message = Hello | Welcome | Push | Ack | Resolve | Resolved | Compile | Compiled | Cancel | Refusal
+Message = Hello | Welcome | Changes | Ack | Push | Holding | Resolve | Resolved | Compile | Compiled | Cancel | Refusal
 _ADAPTER: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
@@ -97,15 +127,21 @@ def encode(message: Message) -> bytes:
     return msgpack.packb(message.model_dump())
 
 
-def decode(frame: bytes) -> Message:
-    """Raises `ValueError` on anything but a message."""
-    return _ADAPTER.validate_python(msgpack.unpackb(frame))
+def decode(frames: Sequence[bytes]) -> Message | None:
+    """Anything but a message is logged, without its content."""
+    size = sum(map(len, frames))
+    try:
+        if size > MAX_FRAME:
+            raise ValueError(f"it is past the limit of {MAX_FRAME} bytes")
+        if len(frames) != 1:
+            raise ValueError(f"it has {len(frames)} parts")
+        return _ADAPTER.validate_python(msgpack.unpackb(frames[0]))
+    except ValidationError:
+        drop(f"its {size} bytes are not a valid message")
+    except ValueError as error:
+        drop(str(error) or "it is not msgpack")
+    return None
 
 
-def open_socket(kind: Any) -> zmq.asyncio.Socket:
-    """A socket that notices a silent peer within seconds, and never makes its sender wait."""
-    socket = zmq.asyncio.Context.instance().socket(kind)
-    options = {zmq.LINGER: 0, zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.MAXMSGSIZE: MAX_FRAME}
-    for option, value in {**options, zmq.HEARTBEAT_IVL: 2_000, zmq.HEARTBEAT_TIMEOUT: 6_000}.items():
-        socket.setsockopt(option, value)
-    return socket
+def drop(reason: str) -> None:
+    _log.warning("dropped a frame from the link: %s", reason)

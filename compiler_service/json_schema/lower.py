@@ -26,13 +26,15 @@ _ANY_STYLE = Options(whitespace="flexible", key_order="any", extra_keys="allow")
 def lower_schema(builder: Builder, source: Any, options: Options, references: Mapping[str, Any]) -> Snapshot:
     values, root = Values(builder, options), (document.load(source, references),)
     if options.tail is None:
-        return _lower(values, root)
+        return lower_formulas(values, root)
     loosened, given_up = relax(values, root, options.tail)
-    checks = (Check(*one[:3], _lower(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes()) for one in given_up)
-    return replace(_lower(values, loosened), checks=tuple(checks))
+    checks = (
+        Check(*one[:3], lower_formulas(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes()) for one in given_up
+    )
+    return replace(lower_formulas(values, loosened), checks=tuple(checks))
 
 
-def _lower(values: Values, root: AllOf) -> Snapshot:
+def lower_formulas(values: Values, root: AllOf) -> Snapshot:
     containers: dict[Shape, Call] = {}
     values.call(root)
     while values.unwritten:

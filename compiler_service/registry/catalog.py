@@ -1,60 +1,47 @@
-"""Registers versions and produces snapshots, for the HTTP API and the publisher alike.
+"""Finds what a reference names and produces its snapshot, for the HTTP API and the publisher alike.
 
-A version is stored only once it has compiled. Stored snapshots are a cache: a missing or damaged one is rebuilt.
+Stored snapshots are a cache: a missing or damaged one is rebuilt from its source.
 """
 
-import asyncio
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from urllib.parse import urldefrag, urljoin
 
 from compiler_service import warming
 from compiler_service.errors import GrammarError
-from compiler_service.registry.store import NotFoundError, Store
+from compiler_service.registry.change import Content
+from compiler_service.registry.names import selector_of, subject_of
+from compiler_service.registry.reading import Link, Reading
+from compiler_service.registry.store import Store
 from compiler_service.workers import Job, Workers
-from shared.plan import REGISTRY_SCHEME, Options, Source, Version, plan_key
+from shared.plan import REGISTRY_SCHEME, Binding, Options, Source, Version, plan_key
 from shared.snapshot import SnapshotError, check_seal
 from shared.tasks import SingleFlight
 from shared.vocabulary import Vocabulary
-
-MAX_ID = 2**31 - 1
-
-
-def parse_id(text: str) -> int | None:
-    """A version number or schema id, if the text is one."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 11 and 0 < int(text) <= MAX_ID else None
 
 
 class Catalog:
     def __init__(self, store: Store, workers: Workers) -> None:
         self.store = store
-        self.listeners: list[Callable[[], None]] = []  # Told of each registration.
-        self._workers = workers
+        self.workers = workers
         self._flights = SingleFlight[bytes]()
 
-    async def register(self, subject: str, source: Source) -> tuple[Version, dict[str, Any] | None]:
-        """The version, and its width report."""
-        names = source.references()
-        if moving := [name for name in names if name.endswith("/latest")]:
-            raise GrammarError(f"a version never changes, so it cannot refer to {REGISTRY_SCHEME}{moving[0]}")
-        references = {name: await self.resolve(name) for name in names}
-        digest = source.digest(references)
-        key = plan_key(digest, Options(), "")
-        snapshot, report = await self._workers.run(
-            replace(await self._job(source, references, Options()), with_report=True)
-        )
-        version = await asyncio.to_thread(self.store.add_version, subject, source, digest)
-        for listener in self.listeners:
-            listener()
-        await asyncio.to_thread(self.store.put_snapshot, key, digest, snapshot)
-        return version, report
-
-    async def resolve(self, reference: str) -> Version:
+    async def resolve(self, reference: str) -> Binding:
         subject, _, selector = reference.rpartition("/")
-        number = parse_id(selector)
-        if not subject or (number is None and selector != "latest"):
-            raise GrammarError(f"the reference '{reference}' is neither SUBJECT/NUMBER nor SUBJECT/latest")
-        return await asyncio.to_thread(self.store.version, subject, number)
+        if not subject:
+            raise GrammarError(f"the reference '{reference}' is not SUBJECT/NUMBER, SUBJECT/latest or SUBJECT/LABEL")
+        return await self.store.read(Reading.binding, subject_of(subject), selector_of(selector))
+
+    async def content(self, version: Version) -> Content:
+        stored = await self.store.read(Reading.schema, version.digest)
+        return Content(stored.source, stored.links)
+
+    async def job(self, content: Content, options: Options) -> Job:
+        """A job that holds every schema which the content refers to, directly or not."""
+        texts = await self.store.read(_documents, content) if content.links else {}
+        return Job(content.source, options, texts)
 
     async def registered_snapshot(self, version: Version, options: Options, vocabulary: Vocabulary) -> bytes:
         key = plan_key(version.digest, options, vocabulary.fingerprint)
@@ -62,12 +49,11 @@ class Catalog:
         async def produce() -> bytes:
             if snapshot := await self._stored(key):
                 return snapshot
-            source = await self._source(version)
-            job = await self._job(source, {name: await self.resolve(name) for name in source.references()}, options)
+            job = await self.job(await self.content(version), options)
             compiled = await self._stored(plan_key(version.digest, options, ""))
             job = replace(job, compiled=compiled, vocabulary=vocabulary.to_bytes(), warm_masks=warming.DEEP)
-            snapshot, _ = await self._workers.run(job)
-            await asyncio.to_thread(self.store.put_snapshot, key, version.digest, snapshot)
+            snapshot, _ = await self.workers.run(job)
+            await self.store.put_snapshot(key, version.digest, snapshot)
             return snapshot
 
         return await self._flights.run(key, produce)
@@ -81,37 +67,43 @@ class Catalog:
         parts: dict[str, bytes],
     ) -> bytes:
         async def produce() -> bytes:
-            job = await self._job(source, references, options)
+            links = [Link(REGISTRY_SCHEME + name, version, False) for name, version in references.items()]
+            job = await self.job(Content(source, links), options)
             job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT, parts=parts)
-            return (await self._workers.run(job)).snapshot
+            return (await self.workers.run(job)).snapshot
 
-        return await self._flights.run(plan_key(source.digest(references), options, vocabulary.fingerprint), produce)
-
-    async def _job(self, source: Source, references: Mapping[str, Version], options: Options) -> Job:
-        """A job that holds every schema which the source refers to, directly or not."""
-        texts: dict[str, str] = {}
-        pending = dict(references)
-        while pending:
-            name, version = pending.popitem()
-            if version.kind != "json_schema":
-                raise GrammarError(f"{REGISTRY_SCHEME}{name} is not a JSON Schema, so it cannot be part of one")
-            inner = await self._source(version)
-            texts[REGISTRY_SCHEME + name] = inner.text
-            for further in inner.references():
-                if REGISTRY_SCHEME + further not in texts:
-                    pending[further] = await self.resolve(further)
-        return Job(source, options, texts)
-
-    async def _source(self, version: Version) -> Source:
-        try:
-            return (await asyncio.to_thread(self.store.schema, version.digest)).source
-        except NotFoundError:
-            raise NotFoundError("version", version.reference) from None
+        key = plan_key(source.digest(references), options, vocabulary.fingerprint)
+        return await self._flights.run(f"inline {key}", produce)
 
     async def _stored(self, key: str) -> bytes | None:
-        snapshot = await asyncio.to_thread(self.store.snapshot, key)
+        snapshot = await self.store.read(Reading.snapshot, key)
         try:
             check_seal(snapshot or b"")
         except SnapshotError:
             return None
         return snapshot
+
+
+def _documents(reading: Reading, content: Content) -> dict[str, str]:
+    """By the URI under which the compiler will look for each."""
+    root = json.loads(content.source.text)
+    base = root.get("$id", root.get("id")) if isinstance(root, dict) else None
+    pending = [(base if isinstance(base, str) else "", link) for link in content.links]
+    texts: dict[str, str] = {}
+    found: dict[str, Version] = {}
+    while pending:
+        base, (uri, target, is_declared) = pending.pop()
+        if target.kind != "json_schema":
+            raise GrammarError(f"{target.reference} is not a JSON Schema, so it cannot be part of one")
+        if is_declared:
+            with suppress(ValueError):  # The compiler says what is wrong with a URI, and where.
+                uri = urldefrag(urljoin(base, uri)).url
+        if not uri:
+            raise GrammarError(f"the reference to {target.reference} must be named as another document")
+        if found.setdefault(uri, target).digest != target.digest:
+            raise GrammarError(f"'{uri}' names both {found[uri].reference} and {target.reference}; rename one")
+        if uri not in texts:
+            stored = reading.schema(target.digest)
+            texts[uri] = stored.source.text
+            pending += [(uri, link) for link in stored.links]
+    return texts

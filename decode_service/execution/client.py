@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_STALL_SECONDS = 300  # An engine that has work, and for this long finishes no step, is taken for dead.
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +40,7 @@ class EngineClient:
         self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self._listeners: dict[int, Events] = {}
         self._background = Background()
+        self._steps = 0
 
     @classmethod
     @asynccontextmanager
@@ -66,6 +68,7 @@ class EngineClient:
             raise StartupError(self.failure.result())
         capacity, description = self._ready.result()
         _log.info("%s; KV pool: %d tokens", description, capacity.slots)
+        self._background.start(self._watch())
         return capacity
 
     @contextmanager
@@ -105,7 +108,16 @@ class EngineClient:
                 self.failure.set_result(reason or f"{name} has ended{when}")
             self._fail_all()
 
+    async def _watch(self) -> None:
+        while self.is_alive:
+            steps, had_work = self._steps, bool(self._listeners)
+            await asyncio.sleep(_STALL_SECONDS)
+            if had_work and steps == self._steps and self.is_alive:
+                self.failure.set_result(f"the engine has finished no step in {_STALL_SECONDS} seconds")
+                self._fail_all()
+
     def _hand_out(self, report: Report) -> None:
+        self._steps += 1
         self._on_report(report)
         for event in report.events:
             if listener := self._listeners.get(event.id):

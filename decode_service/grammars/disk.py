@@ -1,55 +1,113 @@
-"""Registered versions and their snapshots on disk, so that they outlast both a restart and the compiler.
+"""What references name, and the snapshots of those versions, on disk: they outlast both a restart and the compiler.
 
-It is only a cache: a file that is missing, damaged or unwritable is a miss. The methods block.
+It is only a cache: what is missing, damaged or unwritable is a miss. The methods block.
 """
 
-import hashlib
 import logging
+import shutil
+import sqlite3
+import threading
 import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from shared.plan import Version
+from shared.plan import Binding, Version
 from shared.snapshot import check_seal
 
+_TABLES = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    CREATE TABLE IF NOT EXISTS bindings (reference TEXT PRIMARY KEY, sequence INTEGER, digest TEXT, version TEXT);
+    CREATE INDEX IF NOT EXISTS by_digest ON bindings (digest);
+"""
+# An answer may overtake the changes that came before it.
+_BIND = """
+    INSERT INTO bindings VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE
+    SET sequence = excluded.sequence, digest = excluded.digest, version = excluded.version
+    WHERE excluded.sequence > sequence
+"""
 _log = logging.getLogger(__name__)
 
 
 class Disk:
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
-
-    def plan_keys(self) -> list[str]:
-        return [path.stem for path in self._folder.glob("*.snapshot")]
-
-    def snapshot(self, key: str) -> bytes | None:
+        self._snapshots = folder / "snapshots"
+        self._snapshots.mkdir(parents=True, exist_ok=True)
+        self._lock = threading.Lock()
         try:
-            data = (self._folder / f"{key}.snapshot").read_bytes()
+            self._database = _open(folder / "bindings.db")
+        except sqlite3.DatabaseError as error:
+            _log.warning("the list of known versions is damaged, and is started afresh: %s", error)
+            for path in folder.glob("bindings.db*"):
+                path.unlink()
+            self._database = _open(folder / "bindings.db")
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def held(self, key_of: Callable[[str], str]) -> list[str]:
+        """The digests whose snapshot with this key is here."""
+        return [digest for digest in self._digests() if (self._snapshots / digest / key_of(digest)).exists()]
+
+    def snapshot(self, digest: str, key: str) -> bytes | None:
+        try:
+            data = (self._snapshots / digest / key).read_bytes()
             check_seal(data)
         except (OSError, ValueError):
             return None
         return data
 
-    def put_snapshot(self, key: str, data: bytes) -> None:
-        self._write(self._folder / f"{key}.snapshot", data)
-
-    def version(self, reference: str) -> Version | None:
+    def put_snapshot(self, digest: str, key: str, data: bytes) -> bool:
+        partial = self._snapshots / digest / f"{uuid.uuid4().hex}.partial"
         try:
-            return Version.model_validate_json(self._version_path(reference).read_bytes())
-        except (OSError, ValueError):
-            return None
-
-    def put_version(self, reference: str, version: Version) -> None:
-        if self.version(reference) != version:
-            self._write(self._version_path(reference), version.model_dump_json().encode())
-
-    def _version_path(self, reference: str) -> Path:
-        return self._folder / f"{hashlib.sha256(reference.encode()).hexdigest()}.version"
-
-    def _write(self, path: Path, data: bytes) -> None:
-        partial = self._folder / f"{uuid.uuid4().hex}.partial"
-        try:
+            partial.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(data)
-            partial.replace(path)
+            partial.replace(partial.with_name(key))
         except OSError as error:
             _log.warning("could not keep a grammar on disk: %s", error)
+            with suppress(OSError):
+                partial.unlink()
+            return False
+        return True
+
+    def version(self, reference: str) -> Version | None:
+        with self._lock, suppress(sqlite3.Error, ValueError):
+            for (text,) in self._rows("SELECT version FROM bindings WHERE reference = ?", reference):
+                return Version.model_validate_json(text) if text else None
+        return None
+
+    def bind(self, bindings: Sequence[Binding], is_whole: bool = False) -> list[str]:
+        """Returns the digests that nothing names any more, whose snapshots it removes. Raises `sqlite3.Error`."""
+        with self._lock, self._database:
+            if is_whole:
+                self._rows("DELETE FROM bindings")
+                doubtful = self._digests()
+            else:
+                query, gone = "SELECT digest FROM bindings WHERE reference = ?", (b for b in bindings if not b.version)
+                doubtful = [digest for one in gone for (digest,) in self._rows(query, one.reference) if digest]
+            self._database.executemany(_BIND, map(_row, bindings))
+            unused = [one for one in set(doubtful) if not self._rows("SELECT 1 FROM bindings WHERE digest = ?", one)]
+        for digest in unused:
+            shutil.rmtree(self._snapshots / digest, ignore_errors=True)
+        return unused
+
+    def _digests(self) -> list[str]:
+        return [path.name for path in self._snapshots.glob("[0-9a-f]" * 64)]
+
+    def _rows(self, statement: str, *values: str) -> list[tuple[str]]:
+        return self._database.execute(statement, values).fetchall()
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=30, check_same_thread=False)
+    database.executescript(_TABLES)
+    if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
+        raise sqlite3.DatabaseError("it fails SQLite's check")
+    return database
+
+
+def _row(binding: Binding) -> tuple[object, ...]:
+    version = binding.version
+    return binding.reference, binding.sequence, version and version.digest, version and version.model_dump_json()

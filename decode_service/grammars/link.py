@@ -1,20 +1,24 @@
-"""The decoder's end of the link. It says hello on each new connection, takes pushes, and asks questions."""
+"""The decoder's end of the link. It says hello on each new connection, takes what is pushed, and asks questions.
+
+Each connection gets a new socket: ZeroMQ would give up after a bad frame or key, and would deliver stale messages.
+"""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from shared import wire
+from shared import sockets, wire
 from shared.serving import StartupError
 from shared.tasks import Background
 
 _CONNECT_SECONDS = 1  # A question waits this long for a link that is just coming up.
+_WELCOME_SECONDS = 10
 _ANSWER_SECONDS = 120
 _Answer = TypeVar("_Answer", wire.Resolved, wire.Compiled)
 _log = logging.getLogger(__name__)
@@ -28,80 +32,107 @@ class RefusedError(Exception):
 
 class Link:
     def __init__(
-        self, endpoint: str, hello: Callable[[], Awaitable[wire.Hello]], on_push: Callable[[wire.Push], Awaitable[None]]
+        self,
+        endpoint: str,
+        key: str | None,
+        hello: Callable[[], Awaitable[wire.Hello]],
+        take: Callable[[wire.Changes | wire.Push], Awaitable[None]],
     ) -> None:
         self.up = asyncio.Event()
-        self._hello = hello
-        self._on_push = on_push
+        self._endpoint, self._curve = endpoint, sockets.Curve.of(key)
+        self._hello, self._take = hello, take
         self._ids = itertools.count()
         self._questions: dict[int, asyncio.Future[wire.Message | None]] = {}
         self._background = Background()
-        self._socket = wire.open_socket(zmq.DEALER)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        try:
-            self._socket.connect(endpoint)
-        except zmq.ZMQError as error:
-            self._close()
-            raise StartupError(f"cannot connect the link to {endpoint}: {error.strerror}") from None
-        self._background.start(self._watch())
-        self._background.start(self._listen())
+        self._connect()
+        self._background.start(self._stay_connected())
 
     async def stop(self) -> None:
         await self._background.stop()
-        self._close()
+        self.up.clear()
+        sockets.close(self._socket, self._monitor)
+
+    async def tell(self, message: wire.Message) -> None:
+        if self.up.is_set():
+            await self._socket.send(wire.encode(message))
 
     async def ask(self, question: wire.Resolve | wire.Compile, expected: type[_Answer]) -> _Answer:
         number, answer = next(self._ids), None
+        frame = wire.encode(question.model_copy(update={"id": number}))
+        if len(frame) > wire.MAX_FRAME:
+            raise RefusedError("invalid_grammar", f"the grammar is past the limit of {wire.MAX_FRAME >> 20} MiB")
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.up.wait(), _CONNECT_SECONDS)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                while not self.up.is_set():
+                    await self.up.wait()
             self._questions[number] = future = asyncio.get_running_loop().create_future()
             try:
-                await self._socket.send(wire.encode(question.model_copy(update={"id": number})))
+                await self._socket.send(frame)
                 answer = await asyncio.wait_for(future, _ANSWER_SECONDS)
             finally:
                 del self._questions[number]
-                if future.cancelled() and not self._socket.closed:
-                    await self._socket.send(wire.encode(wire.Cancel(id=number)))
+                if future.cancelled():
+                    await self.tell(wire.Cancel(id=number))
         if isinstance(answer, expected):
             return answer
         if isinstance(answer, wire.Refusal):
             raise RefusedError(answer.reason, answer.message)
         raise RefusedError("compiler_unavailable", "this grammar is new here, and the compiler cannot be reached")
 
-    def _close(self) -> None:
-        self._socket.disable_monitor()
-        self._monitor.close(linger=0)
-        self._socket.close()
+    def _connect(self) -> None:
+        self._socket = sockets.open_socket(zmq.DEALER, self._curve)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | sockets.REFUSED
+        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{id(self)}-{next(self._ids)}")
+        try:
+            self._socket.connect(self._endpoint)
+        except zmq.ZMQError as error:
+            sockets.close(self._socket, self._monitor)
+            raise StartupError(f"cannot connect the link to {self._endpoint}: {error.strerror}") from None
 
-    async def _watch(self) -> None:
+    async def _stay_connected(self) -> None:
+        has_complained = False
         while True:
-            event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                await self._socket.send(wire.encode(await self._hello()))
-            elif self.up.is_set():
+            if parse_monitor_message(await self._monitor.recv_multipart())["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                await self._converse()
+            if self.up.is_set():
                 _log.warning("the compiler is gone; known grammars keep working")
                 self.up.clear()
+                has_complained = False
                 for number in self._questions:
                     self._answer(number, None)
+            else:
+                if not has_complained:
+                    _log.warning("the compiler did not accept the link; both need the same --link-key and release")
+                has_complained = True
+                await asyncio.sleep(_CONNECT_SECONDS)
+            sockets.close(self._socket, self._monitor)
+            self._connect()
+
+    async def _converse(self) -> None:
+        """Returns when the connection has ended, or the hello has gone unanswered."""
+        listening = self._background.start(self._listen())
+        ending = asyncio.ensure_future(self._monitor.recv_multipart())
+        either: list[asyncio.Future[Any]] = [listening, ending]
+        try:
+            done, _ = await asyncio.wait(either, timeout=_WELCOME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not done and self.up.is_set():
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listening.cancel()
+            ending.cancel()
 
     async def _listen(self) -> None:
+        await self._socket.send(wire.encode(await self._hello()))
         while True:
-            try:
-                message = wire.decode(b"".join(await self._socket.recv_multipart()))
-            except ValueError as error:
-                _log.warning("dropped a frame from the link: %s", str(error).partition("\n")[0])
-                continue
-            match message:
+            match message := wire.decode(await self._socket.recv_multipart()):
                 case wire.Welcome():
                     self.up.set()
-                case wire.Push():
-                    self._background.start(self._take(message))
+                case wire.Changes() | wire.Push():
+                    await self._take(message)
                 case wire.Resolved() | wire.Compiled() | wire.Refusal():
                     self._answer(message.id, message)
-
-    async def _take(self, push: wire.Push) -> None:
-        await self._on_push(push)
-        await self._socket.send(wire.encode(wire.Ack(sequence=push.version.sequence)))
+                case _ if message:
+                    wire.drop(f"'{message.type}' was not expected")
 
     def _answer(self, number: int, answer: wire.Message | None) -> None:
         if (future := self._questions.get(number)) and not future.done():

@@ -1,10 +1,12 @@
 """From a constraint to its snapshot. A request waits here, outside the batch, and identical misses compile once.
 
-While the compiler is up, it says what a reference names, so `latest` is right as soon as a registration returns. While
-it is down, a reference names what it last did.
+While the compiler is up, it says what `latest` or a label names, so a move holds as soon as it returns. While it is
+down, a reference names what it last did.
 """
 
 import asyncio
+import logging
+import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,12 +17,14 @@ from decode_service.engine.messages import Plan
 from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import Link, RefusedError
 from shared import wire
+from shared.logs import REQUEST_ID
 from shared.plan import Options, Source, Version, plan_key
-from shared.snapshot import Preface
+from shared.snapshot import Preface, SnapshotError, check_seal
 from shared.tasks import SingleFlight
 from shared.vocabulary import Vocabulary
 
 _RESOLVE_SECONDS = 2  # How long a slow compiler may delay a request that could go on without it.
+_log = logging.getLogger(__name__)
 
 
 class Constraint(NamedTuple):
@@ -37,25 +41,33 @@ class Enforced(NamedTuple):
     preface: Preface
 
 
+class Identity(NamedTuple):
+    """What the registry is told of this decoder."""
+
+    id: str
+    model: str
+    revision: str
+    vocabulary: Vocabulary
+
+
 class Plans:
     def __init__(
         self,
         endpoint: str,
+        link_key: str | None,
         disk: Disk,
-        vocabulary: Vocabulary,
-        model: str,
-        revision: str,
+        identity: Identity,
         on_lookup: Callable[[bool], None],
         memory_bytes: int,
     ) -> None:
         self._disk = disk
-        self._fingerprint = vocabulary.fingerprint
-        self._introduction = wire.Hello(model=model, revision=revision, vocabulary=vocabulary.to_bytes(), held=[])
+        self._identity = identity
+        self._fingerprint = identity.vocabulary.fingerprint
         self._on_lookup = on_lookup
         self._memory: LRUCache[str, bytes] = LRUCache(memory_bytes, len)
-        self._confirmed: LRUCache[str, Version] = LRUCache(50_000)  # What the compiler has said on this connection.
+        self._is_in_step = False  # Whether the disk has all the changes of this connection.
         self._flights = SingleFlight[bytes]()
-        self.link = Link(endpoint, self._hello, self._take)
+        self.link = Link(endpoint, link_key, self._hello, self._take)
 
     async def get(self, constraint: Constraint) -> Enforced:
         """Raises `RefusedError`."""
@@ -80,45 +92,65 @@ class Plans:
         )
 
     async def _fetch(self, key: str, question: wire.Compile) -> bytes:
-        is_registered = isinstance(question.grammar, Version)
-        snapshot = await asyncio.to_thread(self._disk.snapshot, key) if is_registered else None
+        digest = question.grammar.digest if isinstance(question.grammar, Version) else None
+        snapshot = await asyncio.to_thread(self._disk.snapshot, digest, key) if digest else None
         self._on_lookup(snapshot is not None)
         if snapshot is None:
+            question = question.model_copy(update={"request_id": REQUEST_ID.get()})
             snapshot = (await self.link.ask(question, wire.Compiled)).snapshot
-            if is_registered:
-                await asyncio.to_thread(self._disk.put_snapshot, key, snapshot)
+            try:
+                await asyncio.to_thread(check_seal, snapshot)
+            except SnapshotError as error:
+                wire.drop(str(error))
+                raise RefusedError("compiler_unavailable", f"the compiler's answer is unusable: {error}") from None
+            if digest:
+                await self._keep(digest, key, snapshot)
         with suppress(ValueError):  # It is larger than the whole cache.
             self._memory[key] = snapshot
         return snapshot
 
     async def _resolve(self, reference: str) -> Version:
-        known = self._confirmed.get(reference) or await asyncio.to_thread(self._disk.version, reference)
-        is_settled = reference in self._confirmed and not reference.endswith("/latest")
-        if known and (is_settled or not self.link.up.is_set()):
+        known = await asyncio.to_thread(self._disk.version, reference)
+        if known and (not self.link.up.is_set() or (self._is_in_step and known.reference == reference)):
             return known
         try:
             async with asyncio.timeout(_RESOLVE_SECONDS if known else None):
-                version = (await self.link.ask(wire.Resolve(reference=reference), wire.Resolved)).version
+                binding = (await self.link.ask(wire.Resolve(reference=reference), wire.Resolved)).binding
         except (TimeoutError, RefusedError) as error:
             if known and (isinstance(error, TimeoutError) or error.reason == "compiler_unavailable"):
                 return known
             raise
-        await self._learn(version, reference)
-        return version
-
-    async def _learn(self, version: Version, reference: str) -> None:
-        for name in {reference, version.reference}:
-            before = self._confirmed.get(name)
-            if before is None or before.sequence < version.sequence:  # A push may be overtaken by an answer.
-                self._confirmed[name] = version
-                await asyncio.to_thread(self._disk.put_version, name, version)
+        assert binding.version is not None
+        if binding.version != known:
+            with suppress(sqlite3.Error):  # The change itself follows, and its failure is logged.
+                await asyncio.to_thread(self._disk.bind, [binding])
+        return binding.version
 
     async def _hello(self) -> wire.Hello:
-        self._confirmed.clear()  # This compiler may have another database.
-        return self._introduction.model_copy(update={"held": await asyncio.to_thread(self._disk.plan_keys)})
+        self._is_in_step = False  # This compiler may have another database.
+        name, model, revision, vocabulary = self._identity
+        held = await asyncio.to_thread(self._disk.held, self._default_key)
+        return wire.Hello(id=name, model=model, revision=revision, vocabulary=vocabulary.to_bytes(), held=held)
 
-    async def _take(self, push: wire.Push) -> None:
-        if push.snapshot is not None:
-            key = plan_key(push.version.digest, Options(), self._fingerprint)
-            await asyncio.to_thread(self._disk.put_snapshot, key, push.snapshot)
-        await self._learn(push.version, f"{push.version.subject}/latest")
+    async def _take(self, message: wire.Changes | wire.Push) -> None:
+        if isinstance(message, wire.Push):
+            await self._keep(message.digest, self._default_key(message.digest), message.snapshot)
+            return
+        try:
+            dropped = await asyncio.to_thread(self._disk.bind, message.bindings, message.is_whole)
+        except sqlite3.Error as error:
+            self._is_in_step = False  # The compiler repeats what is not acknowledged.
+            _log.warning("could not keep the registry's changes on disk: %s", error)
+            return
+        self._is_in_step = True
+        if dropped:
+            await self.link.tell(wire.Holding(digests=dropped, is_held=False))
+        await self.link.tell(wire.Ack(sequence=message.sequence))
+
+    async def _keep(self, digest: str, key: str, snapshot: bytes) -> None:
+        is_held = await asyncio.to_thread(self._disk.put_snapshot, digest, key, snapshot)
+        if key == self._default_key(digest):
+            await self.link.tell(wire.Holding(digests=[digest], is_held=is_held))
+
+    def _default_key(self, digest: str) -> str:
+        return plan_key(digest, Options(), self._fingerprint)

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,15 +12,16 @@ import openai
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.processes import free_port
 from compiler_service.service import compiler_service
 
 COMMAND = [sys.executable, "-m", "guiderail"]
 
 
 @asynccontextmanager
-async def registry(folder):
+async def registry(folder, **settings):
     async with (
-        compiler_service(data_dir=folder, link=f"ipc://{folder}/link") as app,
+        compiler_service(**{"data_dir": folder, "link": f"ipc://{folder}/link", **settings}) as app,
         TestClient(TestServer(app)) as http,
     ):
         yield http
@@ -33,13 +33,9 @@ async def eventually(condition, seconds=20):
             await asyncio.sleep(0.02)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 class Served:
-    def __init__(self, model, folder, *flags):
+    def __init__(self, model, folder, *flags, key=None):
+        self.key = key
         port, registry_port = free_port(), free_port()
         self.url, self.registry_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{registry_port}"
         self.log = folder / "serve.log"
@@ -47,7 +43,7 @@ class Served:
         with self.log.open("w") as log:
             self.process = subprocess.Popen([*COMMAND, *map(str, arguments), *flags], stdout=log, stderr=log)
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+            base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, _strict_response_validation=True
         )
 
     def wait(self, condition, seconds=200):
@@ -63,14 +59,15 @@ class Served:
         self.wait(lambda: get(f"{self.registry_url}/health") == "" and self.metric("compiler_connected"))
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(get(f"{self.url}/metrics"))
+        families = text_string_to_metric_families(get(f"{self.url}/metrics", self.key))
         samples = (sample for family in families for sample in family.samples if sample.name == f"guiderail_{name}")
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 @contextmanager
-def serve(model, folder, *flags):
-    served = Served(model, folder, *flags)
+def serve(model, folder, *flags, key=None):
+    """`key` is for its own calls, if the flags ask for one."""
+    served = Served(model, folder, *flags, key=key)
     try:
         served.wait_until_ready()
         yield served
@@ -80,6 +77,7 @@ def serve(model, folder, *flags):
         served.process.wait(30)
 
 
-def get(url):
-    with urllib.request.urlopen(url, timeout=30) as response:
+def get(url, key=None):
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+    with urllib.request.urlopen(request, timeout=30) as response:
         return response.read().decode()

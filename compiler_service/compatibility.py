@@ -1,0 +1,111 @@
+"""Whether one grammar accepts all that another does, and if not, a short text that shows it.
+
+JSON Schemas are compared by their meaning, not by how a reply is spelled, and regexes by their automata. Inclusion is
+undecidable for context-free grammars, so there a witness is looked for among samples.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from random import Random
+from typing import NamedTuple
+
+from compiler_service import limits
+from compiler_service.automata import dfa
+from compiler_service.automata.spelling import as_utf8
+from compiler_service.compiler import compile_source, only_lexeme
+from compiler_service.errors import GrammarError
+from compiler_service.json_schema import document
+from compiler_service.json_schema.inclusion import is_provably_empty
+from compiler_service.json_schema.lower import lower_formulas
+from compiler_service.json_schema.membership import Membership
+from compiler_service.json_schema.reader import Reader
+from compiler_service.json_schema.shapes import Not
+from compiler_service.json_schema.values import Values
+from compiler_service.regex.lower import regex_dfa
+from compiler_service.report import Findings
+from compiler_service.rules.builder import Builder
+from compiler_service.samples import draw
+from compiler_service.speller import Speller
+from compiler_service.workers import Job
+from shared.parser import AmbiguityError
+from shared.plan import Options
+from shared.snapshot import Snapshot
+from shared.validation import parse_json
+
+_SAMPLES = 64
+_ANY_KEYS = Options(extra_keys="allow")
+_GIVING_UP = GrammarError, AmbiguityError, RecursionError
+
+
+class Verdict(NamedTuple):
+    is_decided: bool
+    witness: str | None = None  # The inner grammar accepts it, and the outer does not.
+
+
+def compare(inner: Job, outer: Job) -> Verdict:
+    if (inner.source, inner.references) == (outer.source, outer.references):
+        return Verdict(True)
+    kinds = {inner.source.kind, outer.source.kind}
+    with suppress(*_GIVING_UP), limits.budget(limits.AUTOMATA_WORK):
+        if kinds == {"json_schema"}:
+            return _compare_schemas(inner, outer)
+        if kinds == {"regex"}:
+            return _compare_regexes(inner, outer)
+    with suppress(*_GIVING_UP):
+        accepts = _judge(outer)
+        witness = min((text for text in _texts(inner) if not accepts(text)), key=len, default=None)
+        return Verdict(witness is not None, witness)
+    return Verdict(False)
+
+
+def _compare_schemas(inner: Job, outer: Job) -> Verdict:
+    difference = _root(inner), Not((_root(outer),))
+    with suppress(*_GIVING_UP):
+        if is_provably_empty(difference):
+            return Verdict(True)
+    return _shortest(lower_formulas(Values(Builder(), _ANY_KEYS), difference))
+
+
+def _compare_regexes(inner: Job, outer: Job) -> Verdict:
+    difference, builder = dfa.difference(regex_dfa(inner.source.text), regex_dfa(outer.source.text)), Builder()
+    return _shortest(only_lexeme(builder, builder.lexeme(as_utf8(difference)))) if difference.finals else Verdict(True)
+
+
+def _shortest(snapshot: Snapshot) -> Verdict:
+    speller = Speller(snapshot)
+    tokens = speller.closing(speller.start)
+    return Verdict(False) if tokens is None else Verdict(True, speller.text(tokens))
+
+
+def _texts(job: Job) -> Iterator[str]:
+    snapshot, random = _compiled(job), Random(0)
+    speller, is_json = Speller(snapshot), job.source.kind == "json_schema"
+    samples = (draw(speller, random, is_json=is_json) for _ in range(_SAMPLES))
+    return (text for text in (_shortest(snapshot).witness, *samples) if text is not None)
+
+
+def _judge(job: Job) -> Callable[[str], bool]:
+    """Whether the grammar may accept a text."""
+    if job.source.kind != "json_schema":
+        speller = Speller(_compiled(job))
+        # A sample spells a named token as text, which a snapshot does not read as that token.
+        return lambda text: speller.accepts(text) or any(name in text for name in speller.names)
+    root, membership = _root(job), Membership(Reader(Findings()))
+
+    def accepts(text: str) -> bool:
+        try:
+            value = parse_json(text)
+        except ValueError as error:
+            return not isinstance(error, json.JSONDecodeError)
+        return membership.fits((root,), value, loose=True)
+
+    return accepts
+
+
+def _root(job: Job) -> document.Schema:
+    return document.load(job.source.parsed(), job.documents())
+
+
+def _compiled(job: Job) -> Snapshot:
+    return compile_source(job.source.parsed(), job.source.kind, _ANY_KEYS, job.documents(), None, 0)

@@ -1,0 +1,68 @@
+"""What can be said of a grammar without a model: its width, sample texts, and where a given text stops matching."""
+
+import json
+from collections.abc import Mapping
+from itertools import groupby
+from random import Random
+from typing import Any
+
+from compiler_service.compiler import compile_source
+from compiler_service.samples import draw
+from compiler_service.sources import place_in
+from compiler_service.speller import END, Speller
+from compiler_service.warming import refusing_ambiguity
+from shared.plan import Options, Source
+from shared.states import State
+
+_SHOWN_BYTES = 24
+_SHOWN_OPTIONS = 12
+
+
+@refusing_ambiguity()
+def inspect(
+    source: Source,
+    options: Options,
+    *,
+    text: str | None = None,
+    samples: int = 0,
+    seed: int = 0,
+    references: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """`references` are the texts of other schemas, by URI. Raises `GrammarError`."""
+    documents = {uri: json.loads(other) for uri, other in (references or {}).items()}
+    snapshot = compile_source(source.parsed(), source.kind, options, documents, None, 0)
+    speller, random = Speller(snapshot), Random(seed)
+    drawn = (draw(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
+    return {
+        "report": snapshot.report.as_json(),
+        "samples": [sample for sample in drawn if sample is not None],
+        "match": None if text is None else _match(speller, text),
+    }
+
+
+def _match(speller: Speller, text: str) -> dict[str, Any]:
+    state, offset = speller.start, 0
+    while offset < len(text) and (onward := speller.after(state, text[offset].encode(errors="surrogatepass"))):
+        state, offset = onward, offset + 1
+    line, column = place_in(text, offset)
+    matches = offset == len(text) and state.row.complete
+    return {"matches": matches, "offset": offset, "line": line, "column": column, "expected": _expected(speller, state)}
+
+
+def _expected(speller: Speller, state: State) -> str:
+    if forced := speller.forced(state, _SHOWN_BYTES).decode(errors="ignore"):
+        return repr(forced)
+    allowed = speller.allowed(state)
+    characters = [token for token in allowed if token < 0x80]
+    if len(characters) > 80:
+        options = ["more text"]
+    else:
+        options = []
+        for _, pairs in groupby(enumerate(characters), lambda pair: pair[1] - pair[0]):
+            run = [repr(chr(token)) for _, token in pairs]
+            options += [f"{run[0]} to {run[-1]}"] if len(run) > 3 else run
+        options += ["a character beyond ASCII"] * any(0x80 <= token < END for token in allowed)
+    options += [speller.text([token]) for token in allowed if token > END]
+    options[_SHOWN_OPTIONS:] = ["others"] * (len(options) > _SHOWN_OPTIONS)
+    *others, last = options + ["the end of the text"] * (END in allowed)
+    return f"{', '.join(others)} or {last}" if others else last

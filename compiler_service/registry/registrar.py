@@ -1,0 +1,106 @@
+"""Decides whether content may become a version: it must compile, keep to the width budget, and be compatible."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from compiler_service.compatibility import Verdict, compare
+from compiler_service.errors import GrammarError
+from compiler_service.registry.bodies import Budget, Reference
+from compiler_service.registry.catalog import Catalog
+from compiler_service.registry.change import Change, Content, OvertakenError
+from compiler_service.registry.errors import Code, RegistryError
+from compiler_service.registry.names import parse_id
+from compiler_service.registry.reading import Link, Reading
+from compiler_service.workers import Job
+from shared.plan import REGISTRY_SCHEME, Options, Source, Version, plan_key
+
+_log = logging.getLogger(__name__)
+
+
+class Assessment(NamedTuple):
+    conflicts: list[str]
+    witnesses: list[dict[str, Any]]  # One for each conflict.
+    doubts: list[str]
+
+
+class IncompatibleError(RegistryError):
+    def __init__(self, level: str, assessment: Assessment) -> None:
+        super().__init__(Code.INCOMPATIBLE, f"the schema is not {level} compatible: {'; '.join(assessment.conflicts)}")
+        self.witnesses = assessment.witnesses
+
+
+class Registrar:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._store, self._workers = catalog.store, catalog.workers
+
+    async def link(self, source: Source, declared: Sequence[Reference], *, is_fixed: bool = True) -> Content:
+        """Content that `is_fixed` may not follow `latest` or a label."""
+        if declared and source.kind != "json_schema":
+            raise GrammarError("only a JSON Schema can have references")
+        names = {one.name: f"{one.subject}/{one.version}" for one in declared}
+        if len(names) < len(declared):
+            raise GrammarError("two references have the same name")
+        links = [Link(name, await self._target(reference), True) for name, reference in names.items()]
+        for reference in source.references():
+            if (name := REGISTRY_SCHEME + reference) not in names:
+                if is_fixed and not parse_id(reference.rpartition("/")[2]):
+                    raise GrammarError(f"a version never changes, so it must refer to a numbered version, not {name}")
+                links.append(Link(name, await self._target(reference), False))
+        return Content(source, links)
+
+    async def register(self, subject: str, content: Content) -> tuple[Version, list[str]]:
+        """The version, and what could not be decided about its compatibility."""
+        digest = content.digest
+        if existing := await self._store.read(Reading.with_content, subject, digest):
+            return existing, []
+        job = await self._catalog.job(content, Options())
+        snapshot, report = await self._workers.run(replace(job, with_report=True))
+        assert report is not None
+        budget = await self._store.read(Reading.setting, subject, "budget")
+        if excesses := Budget.model_validate_json(budget or "{}").excesses(report):
+            raise RegistryError(Code.TOO_LARGE, f"the schema is too wide for '{subject}': {'; '.join(excesses)}")
+        while True:  # It goes round again only when another registration has succeeded.
+            level, rivals = await self._store.read(Reading.rivals, subject)
+            assessment = await self.assess(job, level, rivals)
+            if assessment.conflicts:
+                raise IncompatibleError(level, assessment)
+            with suppress(OvertakenError):
+                version = await self._store.change(Change.add_version, subject, content, report, (level, rivals))
+                break
+        await self._store.put_snapshot(plan_key(digest, Options(), ""), digest, snapshot)
+        _log.info("registered %s", version.reference)
+        return version, assessment.doubts
+
+    async def assess(self, job: Job, level: str, rivals: Sequence[Version]) -> Assessment:
+        """It stops at the first version with which there is a conflict."""
+        found = Assessment([], [], [])
+        for rival in rivals if level != "NONE" else ():
+            old = f"version {rival.version}", await self._catalog.job(await self._catalog.content(rival), Options())
+            new = "the new schema", job
+            for direction, (name, inner), (other, outer) in (("BACKWARD", old, new), ("FORWARD", new, old)):
+                if not level.startswith((direction, "FULL")):
+                    continue
+                try:
+                    is_decided, witness = await self._workers.call(compare, inner, outer)
+                except GrammarError:  # The comparison was past a worker's limits.
+                    is_decided, witness = Verdict(False)
+                if witness is not None:
+                    found.conflicts.append(f"{name} accepts {witness or 'the empty text'}, which {other} rejects")
+                    found.witnesses.append({"version": rival.version, "direction": direction, "document": witness})
+                elif not is_decided:
+                    found.doubts.append(f"it could not be decided whether {other} accepts all that {name} does")
+            if found.conflicts:
+                break
+        return found
+
+    async def _target(self, reference: str) -> Version:
+        try:
+            version = (await self._catalog.resolve(reference)).version
+        except RegistryError as error:
+            raise GrammarError(f"a reference cannot be resolved: {error}") from None
+        assert version is not None
+        return version

@@ -1,0 +1,129 @@
+"""Reads a grammar as a person saved or sent it. However it was encoded, the same content gives the same `Source`."""
+
+import json
+import re
+from collections import Counter
+from typing import Any, Literal
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from compiler_service import limits
+from compiler_service.errors import GrammarError
+from shared.plan import Kind, Source, escape_surrogates
+from shared.validation import parse_json
+
+SchemaType = Literal["JSON", "LARK", "GBNF", "REGEX"]
+KINDS: dict[str, Kind] = {"JSON": "json_schema", "LARK": "lark", "GBNF": "gbnf", "REGEX": "regex"}
+_BOM = "\ufeff"
+_LINE_END = re.compile(r"\r+\n|\r")
+_LIKE_JSON = re.compile(r"[\s\ufeff]*[{\[/]")  # A slash starts a comment, of which JSON's message says more.
+_COMMENT_OR_COMMA = re.compile(r"(?P<comment>//|/\*|#)|,?\s*[}\]]")
+
+
+def read_source(data: bytes, schema_type: str) -> Source:
+    """A file in UTF-8, UTF-16 or UTF-32. `JSON` covers YAML. Raises `GrammarError`."""
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        read = error.object[: error.start].decode(encoding, "replace")
+        reason = f"the file is not {encoding.removesuffix('-sig').upper()} text; save it as UTF-8"
+        raise GrammarError(reason, place_in(read, len(read))) from None
+    text = _LINE_END.sub("\n", text.lstrip(_BOM))
+    return read_content(text.rstrip("\n") if schema_type == "REGEX" else text, schema_type)
+
+
+def read_content(content: Any, schema_type: str) -> Source:
+    """The text of a grammar, or a JSON Schema that is already parsed. Raises `GrammarError`."""
+    if schema_type not in KINDS:
+        raise GrammarError(f"the schema type '{schema_type}' is not one of {', '.join(KINDS)}")
+    if isinstance(content, str) and not (content if schema_type == "REGEX" else content.strip()):
+        raise GrammarError("the schema is empty")
+    if schema_type == "JSON":
+        return _schema(content)
+    if not isinstance(content, str):
+        raise GrammarError(f"a schema of type {schema_type} must be a string")
+    text = content if schema_type == "REGEX" else _LINE_END.sub("\n", content.lstrip(_BOM))
+    if "\0" in text:
+        raise GrammarError(r"the grammar holds a NUL character; write it as \x00", place_in(text, text.index("\0")))
+    return Source(kind=KINDS[schema_type], text=escape_surrogates(text))
+
+
+def may_be_yaml(text: str) -> bool:
+    return not _LIKE_JSON.match(text)
+
+
+def place_in(text: str, offset: int) -> tuple[int, int]:
+    """The line and column, from 1."""
+    return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+
+
+def _schema(content: Any) -> Source:
+    try:
+        if isinstance(content, str):
+            content = (_from_yaml if may_be_yaml(content) else _from_json)(content.lstrip(_BOM))
+        if not isinstance(content, dict | bool):
+            raise GrammarError("a schema must be an object or a boolean, in JSON or YAML", "")
+        return Source.of_schema(content)
+    except RecursionError:
+        raise GrammarError("the grammar is past the limit on nesting") from None
+
+
+def _from_json(text: str) -> Any:
+    try:
+        schema = parse_json(text)
+    except json.JSONDecodeError as error:
+        hint = ""
+        if found := _COMMENT_OR_COMMA.match(text, error.pos):
+            is_trailing = text[error.pos] == "," or text[: error.pos].rstrip().endswith(",")
+            hint = "; JSON has no comments" if found["comment"] else "; remove the last comma" * is_trailing
+        raise GrammarError(f"the schema is not valid JSON: {error.msg}{hint}", (error.lineno, error.colno)) from None
+    except ValueError as error:
+        raise GrammarError(f"the schema is not valid JSON: {error}") from None
+    json.loads(text, object_pairs_hook=_refuse_repeats)
+    return schema
+
+
+def _refuse_repeats(members: list[tuple[str, Any]]) -> None:
+    if len(dict(members)) < len(members):
+        ((key, _),) = Counter(key for key, _ in members).most_common(1)
+        raise GrammarError(f"an object has the key {json.dumps(key)} twice; keep one")
+
+
+class _JsonValues(SafeConstructor):
+    """JSON has no dates, and a bound must not be rounded."""
+
+    def construct_exact_float(self, node: Any) -> Any:
+        try:
+            return parse_json(node.value)
+        except json.JSONDecodeError:  # A spelling that only YAML has, such as `.5`.
+            return self.construct_yaml_float(node)
+
+
+_JsonValues.add_constructor("tag:yaml.org,2002:float", _JsonValues.construct_exact_float)
+for _tag in ("timestamp", "value"):
+    _JsonValues.add_constructor(f"tag:yaml.org,2002:{_tag}", _JsonValues.construct_yaml_str)
+
+
+def _from_yaml(text: str) -> Any:
+    """YAML 1.2, in which `no` and `on` are strings."""
+    limits.YAML_SOURCE.check(len(text))
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _JsonValues
+    try:
+        parts, length = [], 0
+        for part in json.JSONEncoder(allow_nan=False).iterencode(reader.load(text)):
+            parts.append(part)
+            limits.YAML_SOURCE.check(length := length + len(part))  # Aliases can make a short text huge.
+    except MarkedYAMLError as error:
+        mark, cause = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
+        place = (mark.line + 1, mark.column + 1) if mark else None
+        raise GrammarError(f"the schema is neither JSON nor valid YAML: {cause}", place) from None
+    except GrammarError:
+        raise
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise GrammarError(f"the schema is not valid JSON, nor YAML that JSON can hold: {cause}") from None
+    return _from_json("".join(parts))

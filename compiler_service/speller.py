@@ -1,0 +1,64 @@
+"""Follows a snapshot byte by byte, with no model's vocabulary."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from shared import walk
+from shared.cache import Cache
+from shared.estimates import rule_costs
+from shared.reading import forced_text
+from shared.snapshot import Snapshot
+from shared.states import State
+from shared.vocabulary import Vocabulary
+
+END = 256
+_LONGEST_CLOSING = 100_000
+_WORK = 2**62  # The worker's time limit bounds it.
+
+
+def byte_vocabulary(snapshot: Snapshot) -> Vocabulary:
+    """A token for each byte, then `END`, then the tokens that the grammar names."""
+    named = {name: END + 1 + index for index, name in enumerate(sorted(snapshot.special_names))}
+    return Vocabulary([*(bytes([byte]) for byte in range(END)), *[b""] * (1 + len(named))], [END], named)
+
+
+class Speller:
+    """Its methods may raise `AmbiguityError`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._vocabulary = byte_vocabulary(snapshot)
+        self._states = Cache.of(self._vocabulary).states(
+            replace(snapshot, costs=rule_costs(snapshot.rules)), self._vocabulary
+        )
+        self.names = snapshot.special_names
+        self.start = self._states.start()
+
+    def after(self, state: State, tokens: Iterable[int]) -> State | None:
+        for token in tokens:
+            following = state.onward.get(token) or self._states.after(state, token)
+            if following is None:
+                return None
+            state = following
+        return state
+
+    def accepts(self, text: str) -> bool:
+        return self.after(self.start, [*text.encode(errors="surrogatepass"), END]) is not None
+
+    def allowed(self, state: State) -> list[int]:
+        mask = state.mask or self._states.mask(state)
+        bits = np.empty_like(mask.many)
+        walk.fill(bits, mask.many, mask.few)
+        return [int(token) for token in np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))]
+
+    def forced(self, state: State, most: int) -> bytes:
+        return forced_text(self._states.parser, state.threads, state.row, most)
+
+    def closing(self, state: State) -> tuple[int, ...] | None:
+        """A short way to finish the text, if one is found."""
+        return self._states.closing(state, _LONGEST_CLOSING, _WORK)
+
+    def text(self, tokens: Iterable[int]) -> str:
+        names, texts = self._vocabulary.names, self._vocabulary.tokens
+        return b"".join(names[token].encode() if token in names else texts[token] for token in tokens).decode()
