@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import typer
 
 from guiderail import flags, supervisor
+from guiderail.commands import batch, bench, check, generate, schema
 
 app = typer.Typer(
     help="An LLM server whose replies fit a schema.",
@@ -133,6 +134,10 @@ def decode(
         settings = Settings(*engine, data_dir, link, max_num_queued, claimed.getsockname()[1], link_key, access)
         serving.run("the inference API", decode_service(settings), claimed, drain_seconds)
 
+
+app.add_typer(schema.app, name="schema")
+for _command in (check.check, generate.generate, batch.batch, bench.bench):
+    app.command()(_command)
 
 # `serve` has the flags of both services, except that it picks the link itself.
 _both = {**inspect.signature(decode).parameters, **inspect.signature(compiler).parameters}

@@ -1,11 +1,15 @@
-"""JSON and server-sent events over HTTP, with every failure as one kind of error."""
+"""JSON and server-sent events over HTTP, with every failure as one kind of error.
+
+The HTTP library is imported on first use, since it would double the time of `guiderail --help`.
+"""
 
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx2
+if TYPE_CHECKING:
+    import httpx2
 
 Json = dict[str, Any]
 
@@ -20,6 +24,8 @@ class ApiError(Exception):
 
 class Http:
     def __init__(self, api_key: str | None, timeout: float) -> None:
+        import httpx2
+
         self._client = httpx2.Client(**_settings(api_key, timeout))
 
     def close(self) -> None:
@@ -43,6 +49,8 @@ class Http:
 
 class AsyncHttp:
     def __init__(self, api_key: str | None, timeout: float) -> None:
+        import httpx2
+
         self._client = httpx2.AsyncClient(**_settings(api_key, timeout))
 
     async def close(self) -> None:
@@ -70,19 +78,23 @@ _DONE, _CUT = "data: [DONE]", "the stream ended before its reply did"
 
 
 def _settings(api_key: str | None, timeout: float) -> Json:
+    import httpx2
+
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     return {"headers": headers, "timeout": timeout, "limits": httpx2.Limits(max_keepalive_connections=128)}
 
 
 @contextmanager
 def _reaching(url: str) -> Iterator[None]:
+    import httpx2
+
     try:
         yield
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise ApiError(f"cannot reach {url}: {error or type(error).__name__}") from error
 
 
-def _checked(response: httpx2.Response) -> Any:
+def _checked(response: "httpx2.Response") -> Any:
     try:
         body = response.json()
     except ValueError:

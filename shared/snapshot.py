@@ -53,6 +53,7 @@ class Preface(NamedTuple):
 
     warnings: tuple[str, ...] = ()
     shortest: tuple[int, ...] | None = None  # The tokens of a cheap reply, if a decoder's vocabulary gave one.
+    relaxed: tuple[str, ...] = ()  # The properties of its relaxed tail.
     checks: tuple[Check, ...] = ()
     shown: str = ""  # The source as a model may be shown it, if that was asked for.
 
@@ -75,6 +76,7 @@ class Snapshot:
     warm: Mapping[str, tuple[WarmMask, ...]] = field(default_factory=dict)  # by vocabulary fingerprint
     _: KW_ONLY
     shortest: tuple[int, ...] | None = None
+    relaxed: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     shown: str = ""
     costs: tuple[int, ...] = ()  # Of each rule, as `estimates` needs them. Only a snapshot that is served has them.
@@ -98,7 +100,7 @@ class Snapshot:
         automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
         payload = msgpack.packb(
             {
-                "preface": Preface(self.warnings, self.shortest, self.checks, self.shown),
+                "preface": [getattr(self, name) for name in Preface._fields],
                 "costs": self.costs,
                 "automata": [automaton.data for automaton in automata],
                 "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
@@ -120,12 +122,12 @@ class Snapshot:
             symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
             rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
             warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
-            warnings, shortest, checks, shown = _unpack_preface(*fields["preface"])
+            preface = _unpack_preface(*fields["preface"])
             costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
-        return cls(rules, warnings, warm, shortest=shortest, checks=checks, shown=shown, costs=costs)
+        return cls(rules, warm=warm, costs=costs, **preface._asdict())
 
 
 def check_seal(data: bytes) -> None:
@@ -148,10 +150,10 @@ def _below(index: Any, end: int) -> int:
     return index
 
 
-def _unpack_preface(warnings: Any, shortest: Any, checks: Any, shown: Any) -> Preface:
+def _unpack_preface(warnings: Any, shortest: Any, relaxed: Any, checks: Any, shown: Any) -> Preface:
     tokens = None if shortest is None else tuple(map(int, shortest))
-    texts = tuple("" + warning for warning in warnings)
-    return Preface(texts, tokens, tuple(Check(*check) for check in checks), "" + shown)
+    warnings, relaxed = (tuple("" + text for text in texts) for texts in (warnings, relaxed))
+    return Preface(warnings, tokens, relaxed, tuple(Check(*check) for check in checks), "" + shown)
 
 
 def _pack_bounds(bounds: Bounds | None) -> Any:

@@ -27,11 +27,11 @@ def lower_schema(builder: Builder, source: Any, options: Options, references: Ma
     values, root = Values(builder, options), (document.load(source, references),)
     if options.tail is None:
         return lower_formulas(values, root)
-    loosened, given_up = relax(values, root, options.tail)
+    loosened, names, given_up = relax(values, root, options.tail)
     checks = (
         Check(*one[:3], lower_formulas(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes()) for one in given_up
     )
-    return replace(lower_formulas(values, loosened), checks=tuple(checks))
+    return replace(lower_formulas(values, loosened), relaxed=names, checks=tuple(checks))
 
 
 def lower_formulas(values: Values, root: AllOf) -> Snapshot:

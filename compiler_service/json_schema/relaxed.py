@@ -51,11 +51,12 @@ class Relaxed(NamedTuple):
     formulas: AllOf
 
 
-def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, list[Relaxed]]:
+def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ...], list[Relaxed]]:
+    """The looser root, the names of the fields that it relaxes, and what it gives up."""
     shapes = values.shapes(root)
     objects = [shape for shape in shapes if isinstance(shape, Object)]
     if not (fields := _tail_fields(values, objects, tail)):
-        return root, []
+        return root, (), []
     if values.options.key_order == "any":
         raise GrammarError("relaxed fields come last, so key_order cannot be 'any'")
     for shape in objects:
@@ -73,7 +74,7 @@ def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, list[Relaxed]
         for keyword, place, part in _constraints(formulas)
     ]
     loosened = (_loosened(shape, types) if isinstance(shape, Object) else shape for shape in shapes)
-    return (Either(tuple(Leaf((shape,)) for shape in loosened)),), given_up
+    return (Either(tuple(Leaf((shape,)) for shape in loosened)),), tuple(fields), given_up
 
 
 def _tail_fields(values: Values, objects: list[Object], tail: Tail) -> dict[str, AllOf]:

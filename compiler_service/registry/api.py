@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from compiler_service import console
 from compiler_service.registry.bodies import ErrorBody
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.confluent import ConfluentRoutes
@@ -17,5 +18,6 @@ def application(catalog: Catalog, access: Access, inference_url: str | None) -> 
     confluent, extensions = ConfluentRoutes(catalog), ExtensionRoutes(catalog, inference_url)
     writing = [*confluent.writing(), *extensions.writing()]
     add_routes(app, "Guiderail registry", [*confluent.reading(), *extensions.reading(), *writing], ErrorBody)
-    protect(app, access, open_paths={"/health"}, writers={route.handler for route in writing})
+    console.add_routes(app, inference_url)
+    protect(app, access, open_paths={"/health", *console.PATHS}, writers={route.handler for route in writing})
     return app

@@ -13,6 +13,7 @@ from compiler_service.registry.asking import SUBJECT, VERSION
 from compiler_service.registry.bodies import Budget, Check, Labelling, SchemaCheck
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.change import Change, Content
+from compiler_service.registry.diffs import diff
 from compiler_service.registry.errors import Code
 from compiler_service.registry.names import label_of, selector_of
 from compiler_service.registry.reading import Reading
@@ -34,6 +35,7 @@ class ExtensionRoutes:
         yield Route("GET", f"{SUBJECT}/labels", self._labels, "List a subject's labels")
         yield Route("GET", _BUDGET, self._budget, "Get a subject's width budget")
         yield Route("GET", f"{VERSION}/report", self._report, "Get a version's width report")
+        yield Route("GET", f"{VERSION}/diff", self._diff, "Compare it with another version", query={"from": "string"})
         yield Route("GET", f"{VERSION}/decoders", self._decoders, "Say which decoders hold a version")
         yield Route("POST", f"{VERSION}/check", self._check_version, "Match a text, and draw samples", Check)
         yield Route("POST", "/check", self._check_schema, "The same for a schema that is not stored", SchemaCheck)
@@ -87,6 +89,13 @@ class ExtensionRoutes:
 
     async def _report(self, request: web.Request) -> web.Response:
         return reply((await self._store.read(Reading.schema, (await self._addressed(request)).digest)).report)
+
+    async def _diff(self, request: web.Request) -> web.Response:
+        new = await self._addressed(request)
+        old = await self._store.read(Reading.version, new.subject, selector_of(request.query.get("from", "")))
+        sources = [(await self._store.read(Reading.schema, one.digest)).source for one in (old, new)]
+        lines = await self._catalog.workers.call(diff, *sources, old.reference, new.reference)
+        return reply({"from": old.version, "to": new.version, "diff": lines})
 
     async def _decoders(self, request: web.Request) -> web.Response:
         digest = (await self._addressed(request)).digest if "version" in request.match_info else None

@@ -48,6 +48,7 @@ class ResponseFormat(Fields):
 class StreamOptions(Fields):
     include_usage: bool = False
     include_fields: bool = False
+    include_tokens: bool = False
 
 
 class Body(Fields):

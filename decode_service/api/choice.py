@@ -1,7 +1,6 @@
 """One choice, from the engine's tokens to its thoughts, text and calls, and its `guiderail` object."""
 
 import asyncio
-import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +12,7 @@ from decode_service.api.parsing import Json
 from decode_service.api.text import TextStream
 from decode_service.api.tools.format import token_as_read
 from decode_service.api.tools.reader import Call, CallReader
+from decode_service.api.watcher import Watcher
 from decode_service.engine.messages import Finish, Origin, Part, Progress, Request, Token
 from shared.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ class Delta:
     calls: list[Call] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # All but the one that ends it.
     scored: list[Token] = field(default_factory=list)  # Of the prompt.
-    fields: list[Json] = field(default_factory=list)  # The values that it finishes, if they were asked for.
+    notes: dict[str, list[Json]] = field(default_factory=dict)  # What `stream_options` asked for.
     finish: Finish | Literal["tool_calls"] | None = None
     stopped_by: str | int | None = None
     details: Json = field(default_factory=dict)
@@ -58,13 +58,12 @@ class Choice:
         self.cached_tokens = self.reasoning_tokens = 0
         self._index, self._body, self._guide, self._vocabulary, self._is_mute = index, body, guide, vocabulary, is_mute
         self._origins = Counter[Origin]()
-        self._stream, self._thoughts = (
-            TextStream([body.stop] if isinstance(body.stop, str) else body.stop),
-            TextStream(()),
-        )
+        self._stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
+        self._thoughts = TextStream(())
         self._structure, self._own = bytearray(), 0  # The answer, and how much of it came before any closing.
-        is_watched = body.stream and body.stream_options.include_fields and guide.answer and guide.answer.is_json
-        self._scanner = fields.Scanner() if is_watched else None
+        options = body.stream_options
+        is_watched = body.stream and (options.include_fields or options.include_tokens)
+        self._watcher = Watcher(options, guide) if is_watched else None
         self._reader = None
         if toolbox := guide.toolbox:
             follows_text = bool(toolbox.form.marker) and not guide.answer
@@ -90,6 +89,7 @@ class Choice:
                 break
         if delta.finish:
             await self._finish(delta, progress.is_closed and not self._stream.stopped_by)
+        delta.notes = self._watcher.notes() if self._watcher else {}
         return delta
 
     def _take(self, token: Token, delta: Delta) -> None:
@@ -99,6 +99,8 @@ class Choice:
             return
         delta.tokens.append(token)
         data = self._vocabulary.tokens[token.id]
+        if self._watcher:
+            self._watcher.see_token(token, data)
         if token.part in (Part.REASONING, Part.MARK):
             self.reasoning_tokens += 1
             delta.reasoning += self._thoughts.push(data) if token.part == Part.REASONING else ""
@@ -115,11 +117,8 @@ class Choice:
         if is_answer:
             self._structure += data
             self._own = self._own if part == Part.CLOSING else len(self._structure)
-        if is_answer and self._scanner:
-            spans = (span for span in self._scanner.feed(data) if span.pointer)
-            delta.fields += (
-                {"pointer": at, "value": json.loads(self._structure[start:end])} for at, start, end in spans
-            )
+        if is_answer and self._watcher:
+            self._watcher.see_answer(data)
 
     async def _finish(self, delta: Delta, is_closed: bool) -> None:
         reader, toolbox = self._reader, self._guide.toolbox

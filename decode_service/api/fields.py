@@ -24,6 +24,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self.text = bytearray()
+        self.member: str | None = None  # The root object's last key so far.
         self._at, self._is_in_string = 0, False
         self._around: list[tuple[str, int, Iterator[int] | None]] = []  # Pointer, start, and an array's next indexes.
         self._key: bytes | None = None
@@ -50,6 +51,7 @@ class Scanner:
         outer, _, indexes = self._around[-1] if self._around else ("", 0, None)
         if self._around and not indexes and self._key is None:
             self._key = lexeme
+            self.member = json.loads(lexeme) if len(self._around) == 1 else self.member
             return
         key, self._key = self._key, None
         pointer = outer + (f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else "")

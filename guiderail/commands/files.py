@@ -35,9 +35,10 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
     if schema.suffix.lower() not in (".yaml", ".yml"):
         return {kind: read_text(schema).rstrip("\n")}
     with needing("compiler"):
-        from compiler_service import GrammarError, sources
+        from compiler_service import GrammarError
+        from compiler_service.sources import read_source
     try:
-        return {kind: sources.read_source(schema.read_bytes(), "JSON").text}
+        return {kind: read_source(schema.read_bytes(), "JSON").text}
     except GrammarError as error:
         raise CommandError(f"{schema}: {error}") from None
 

@@ -1,3 +1,7 @@
+import re
+from pathlib import Path
+
+from decode_service.metrics import Metrics
 from decode_service.recent import RecentCounts, RecentSamples
 
 
@@ -15,3 +19,11 @@ def test_figures_cover_the_last_five_minutes_only():
     for now[0] in (299, 301, 501):
         figures.append((counts.share("hit", "hit", "miss"), samples.p95()))
     assert figures == [(0.25, 500), (1, 95), (0, 0)]
+
+
+def test_the_alert_rules_name_only_metrics_that_exist():
+    rules = (Path(__file__).parents[2] / "examples" / "alerts.yml").read_text()
+    families = list(Metrics().registry.collect())
+    names = {sample.name for family in families for sample in family.samples}
+    assert len(used := set(re.findall(r"guiderail_\w+", rules))) >= 4
+    assert used <= names

@@ -52,7 +52,7 @@ class Choices(ABC):
         """Those that hold a whole choice or, in a stream, a piece of one."""
 
     def _choice(self, generation: Generation, delta: Delta) -> Json:
-        details = delta.details | ({"fields": delta.fields} if delta.fields else {})
+        details = delta.details | delta.notes
         own = {"guiderail": details} if details else {}
         return {"index": delta.index, **self._fields(generation, delta), "finish_reason": delta.finish, **own}
 

@@ -73,7 +73,7 @@ class Responses:
         if delta.text or is_bare or (logprobs and not delta.calls and self._is_open("message")):
             yield from self._open("message", role="assistant", content=[])
             self._holder()["logprobs"] += logprobs
-            own = {"guiderail": {"fields": delta.fields}} if delta.fields else {}
+            own = {"guiderail": delta.notes} if delta.notes else {}
             yield self._append(delta.text) | {"logprobs": logprobs} | own
         for call in delta.calls:
             if call.id:

@@ -1,0 +1,43 @@
+"""What a stream can be asked to say beside its text: each value as it is completed, and where each token came from."""
+
+import json
+
+from decode_service.api.bodies import StreamOptions
+from decode_service.api.fields import Scanner
+from decode_service.api.guide import Guide
+from decode_service.api.parsing import Json
+from decode_service.api.text import TextStream
+from decode_service.engine.messages import Part, Token
+
+
+class Watcher:
+    def __init__(self, options: StreamOptions, guide: Guide) -> None:
+        self._options, self._guide = options, guide
+        self._scanner = Scanner() if guide.answer and guide.answer.is_json else None
+        self._text = TextStream(())
+        self._notes: dict[str, list[Json]] = {}
+
+    def see_answer(self, data: bytes) -> None:
+        for pointer, start, end in self._scanner.feed(data) if self._scanner else ():
+            if self._scanner and pointer and self._options.include_fields:
+                self._note("fields", pointer=pointer, value=json.loads(self._scanner.text[start:end]))
+
+    def see_token(self, token: Token, data: bytes) -> None:
+        if self._options.include_tokens:
+            self._note("tokens", text=self._text.push(data), origin=token.origin, part=self._part(token))
+
+    def notes(self) -> dict[str, list[Json]]:
+        """Those since the last call."""
+        notes, self._notes = self._notes, {}
+        return notes
+
+    def _note(self, kind: str, **fields: object) -> None:
+        self._notes.setdefault(kind, []).append(fields)
+
+    def _part(self, token: Token) -> str:
+        if token.part in (Part.REASONING, Part.MARK):
+            return "reasoning"
+        if not (answer := self._guide.answer):
+            return "core" if self._guide.whole else "text"
+        is_relaxed = self._scanner and self._scanner.member in answer.preface.relaxed
+        return "tail" if is_relaxed or token.part == Part.PROSE else "core"
