@@ -44,7 +44,8 @@ def test_the_first_screen_gets_two_valid_replies(tmp_path):
 def test_links_in_the_docs_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub("`[^`]*`", "", page.read_text())):
-            assert (target := page.parent / path if path else page).exists(), (page.name, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in slugs, (page.name, path, anchor)

@@ -20,6 +20,7 @@ Template = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="Of the file.", show_default="UTF-8, UTF-16 or Windows-1252")]
 
 _PLACEHOLDER = re.compile(r"{([^\W\d][^{}\"\n]*)}")  # Other braces, as in a JSON example, are text.
+_JSON_ARRAY = re.compile(r'\s*\[\s*[{"]')
 _DEFAULT_COLUMNS = ("prompt", "text")
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # A title or notes may stand above the header.
@@ -40,6 +41,8 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Ro
         raise CommandError(f"{path} is a workbook; save it as CSV")
     text, suffix = read_text(path, encoding), path.suffix.lower()
     lines = [f"{line}\n" for line in text.split("\n")]
+    if _JSON_ARRAY.match(text) and suffix != ".txt":
+        raise CommandError(f"{path} is one JSON array; write each of its items on a line, as `jq -c '.[]'` does")
     if suffix == ".txt" and not names:
         rows = (Row(number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if line.strip())
     elif suffix in (".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip().startswith("{")):

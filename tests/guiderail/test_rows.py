@@ -54,6 +54,7 @@ def test_one_column_may_hold_commas_and_another_encoding_can_be_named(tmp_path):
         ("a,A\n1,2", "{a}", "two columns"),
         ("a\n", "{a}", "no rows"),
         ("a", "a", "braces"),
+        ('[\n{"a": 1}]', "{a}", "JSON array"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, data, template, cause):
