@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 from urllib.parse import quote
 
 from guiderail.http import Json
@@ -43,17 +44,25 @@ class Version(NamedTuple):
 class Field(NamedTuple):
     pointer: str
     value: Any
+    is_closed: bool  # Whether the budget cut it short or supplied it.
 
 
 @dataclass(frozen=True)
 class Reply(Generic[T]):
     """`details` is the choice's `guiderail` object."""
 
-    value: T
     text: str
     finish_reason: str
     usage: Json
     details: Json
+    _schema: Schema | None = field(repr=False)
+
+    @cached_property
+    def value(self) -> T:
+        """A pydantic model raises here if a relaxed field breaks its constraints."""
+        schema, text = self._schema, self.text[: self.details.get("structure_end")]
+        parse: Any = str if schema is None else schema.model_validate_json if isinstance(schema, type) else json.loads
+        return cast(T, parse(text))
 
 
 def as_json_schema(schema: Schema | str) -> Any:
@@ -92,13 +101,11 @@ def watching(body: Json) -> Json:
 
 def reply_of(body: Json, schema: Schema | None) -> Reply[Any]:
     choice = body["choices"][0]
-    text = choice["message"]["content"] or ""
-    value = (
-        text if schema is None else schema.model_validate_json(text) if isinstance(schema, type) else json.loads(text)
+    return Reply(
+        choice["message"]["content"] or "", choice["finish_reason"], body["usage"], choice["guiderail"], schema
     )
-    return Reply(value, text, choice["finish_reason"], body["usage"], choice["guiderail"])
 
 
 def fields_of(chunk: Json) -> Iterator[Field]:
     for choice in chunk["choices"]:
-        yield from (Field(**field) for field in choice.get("guiderail", {}).get("fields", ()))
+        yield from (Field(*map(one.get, Field._fields)) for one in choice.get("guiderail", {}).get("fields", ()))

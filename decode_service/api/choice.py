@@ -25,7 +25,7 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)  # All but the one that ends it.
+    tokens: list[Token] = field(default_factory=list)  # Not those of calls, nor the one that ends it.
     scored: list[Token] = field(default_factory=list)  # Of the prompt.
     notes: dict[str, list[Json]] = field(default_factory=dict)  # What `stream_options` asked for.
     finish: Finish | Literal["tool_calls"] | None = None
@@ -97,7 +97,8 @@ class Choice:
         if token.part == Part.STOP:
             delta.stopped_by = token.id
             return
-        delta.tokens.append(token)
+        if not (self._reader and self._reader.has_calls):
+            delta.tokens.append(token)
         data = self._vocabulary.tokens[token.id]
         if self._watcher:
             self._watcher.see_token(token, data)
@@ -110,6 +111,8 @@ class Choice:
             data, calls = self._reader.push(read, is_closing=token.part == Part.CLOSING)
             delta.add_calls(calls)
         self._say(data, token.part, delta)
+        if self._reader and self._reader.has_calls:
+            delta.text += self._stream.flush()
 
     def _say(self, data: bytes, part: Part, delta: Delta) -> None:
         is_answer = part != Part.PROSE and self._guide.answer is not None
@@ -118,7 +121,7 @@ class Choice:
             self._structure += data
             self._own = self._own if part == Part.CLOSING else len(self._structure)
         if is_answer and self._watcher:
-            self._watcher.see_answer(data)
+            self._watcher.see_answer(data, is_closing=part == Part.CLOSING)
 
     async def _finish(self, delta: Delta, is_closed: bool) -> None:
         reader, toolbox = self._reader, self._guide.toolbox

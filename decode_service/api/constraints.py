@@ -31,6 +31,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_whitespace_pattern": (),
+    "no_stop_trim": (False,),
+    "stop_regex": ("", []),
     "structural_tag": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),

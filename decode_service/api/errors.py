@@ -45,18 +45,25 @@ def unsupported(param: str, advice: str = "") -> ApiError:
     return ApiError(f"{param} is not supported{advice and ': '}{advice}", param, code="unsupported_parameter")
 
 
+def as_api_error(error: Exception, request: web.Request) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RefusedError():
+            return ApiError.of_refusal(error)
+        case web.HTTPError():
+            return ApiError(error.text or error.reason, status=error.status)
+        case web.RequestPayloadError():
+            return ApiError("the body does not match its Content-Encoding or its length")
+    _log.error("%s %s failed", request.method, request.path, exc_info=error)
+    return ApiError("the server failed; its log has the cause", status=500)
+
+
 @web.middleware
 async def as_openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except ApiError as error:
-        failure = error
-    except RefusedError as error:
-        failure = ApiError.of_refusal(error)
-    except web.HTTPError as error:
-        failure = ApiError(error.text or error.reason, status=error.status)
-    except Exception:
-        _log.exception("%s %s failed", request.method, request.path)
-        failure = ApiError("the server failed; its log has the cause", status=500)
+    except Exception as error:
+        failure = as_api_error(error, request)
     headers = {"Retry-After": "1"} if failure.status == 429 else None
     return web.json_response(failure.body(), status=failure.status, headers=headers)

@@ -101,7 +101,8 @@ def _parameters(content: Function | Custom, param: str, style: Options) -> tuple
         schema = content.parameters
         if schema.get("type", "object") != "object":
             raise ApiError(f"the tool '{content.name}': its parameters must be of type 'object'", param)
-        grammar = schema_source(param, schema if "$ref" in schema else {"type": "object", **schema})
+        if not isinstance(grammar := schema_source(param, schema), str):
+            grammar = schema_source(param, {"type": "object", **schema})
         is_registered = isinstance(grammar, str) or bool(grammar.references())
         return schema, Constraint(grammar, style.model_copy(update={"is_shown": is_registered}))
     text, syntax = {"type": "string"}, content.format.grammar

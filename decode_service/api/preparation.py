@@ -60,11 +60,9 @@ def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, group: int, fi
     text, prompt = _prompt(prompts, ask, guide)
     sampling = _sampling(backend, ask, guide, len(prompt))
     reasoning = prompts.template.reasoning(body, text, sampling.max_tokens) if isinstance(body, ChatBody) else None
-    if ask.max_tokens == 0:
-        grammar = None
     if closes := grammar is not None and body.on_budget != "cut":
         assert grammar
-        _check_budget(grammar, sampling.max_tokens, reasoning)
+        _check_budget(grammar, 0 if ask.max_tokens == 0 else sampling.max_tokens, reasoning)
     if ask.scored_after is not None and ask.scored_after >= len(prompt):
         raise ApiError(f"logprob_start_len is past the prompt's {len(prompt)} tokens", "logprob_start_len")
     for choice in range(body.n):

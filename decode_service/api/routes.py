@@ -19,7 +19,7 @@ from decode_service.api.dialects.interface import Dialect
 from decode_service.api.dialects.responses import Responses
 from decode_service.api.dialects.responses_body import ResponsesBody
 from decode_service.api.dialects.sglang import Generate, GenerateBody
-from decode_service.api.errors import ApiError, ErrorBody, as_openai_errors
+from decode_service.api.errors import ApiError, ErrorBody, as_api_error, as_openai_errors
 from decode_service.api.generation import Generation
 from decode_service.api.parsing import Json, read_object
 from decode_service.api.preparation import Backend, prepare
@@ -102,7 +102,8 @@ class InferenceApi:
             generation = Generation(backend, choices, arrived)
             if body.stream:
                 return await _stream(request, dialect, generation)
-            return web.json_response(dialect.whole(generation, await generation.wholes()))
+            whole = await asyncio.to_thread(dialect.whole, generation, await generation.wholes())
+            return web.json_response(text=await _encoded(whole, dialect))
 
     @contextmanager
     def _queued(self, choices: int) -> Iterator[None]:
@@ -126,12 +127,20 @@ class InferenceApi:
             raise ApiError("the engine has ended", status=503)
 
 
+async def _encoded(value: object, dialect: Dialect) -> str:
+    """Log-probabilities can run to many MB. `json.dumps` would keep every other thread waiting until it was done."""
+    if all(ask.top_logprobs is None for ask in dialect.asks):
+        return json.dumps(value)
+    return await asyncio.to_thread("".join, json.JSONEncoder().iterencode(value))
+
+
 async def _stream(request: web.Request, dialect: Dialect, generation: Generation) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
     async def send(event: Json) -> None:
         name = f"event: {event['type']}\n" if "type" in event else ""
-        await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+        await response.write(f"{name}data: {await _encoded(event, dialect)}\n\n".encode())
+        await asyncio.sleep(0)  # With a backlog, nothing else here would let another request run.
 
     with suppress(ConnectionError):
         await response.prepare(request)
@@ -139,7 +148,9 @@ async def _stream(request: web.Request, dialect: Dialect, generation: Generation
             async with aclosing(dialect.events(generation)) as events:
                 async for event in events:
                     await send(event)
-        except ApiError as error:
-            await send(dialect.failure(error))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            await send(dialect.failure(as_api_error(error, request)))
         await response.write_eof(b"" if isinstance(dialect, Responses) else b"data: [DONE]\n\n")
     return response

@@ -17,10 +17,11 @@ class Watcher:
         self._text = TextStream(())
         self._notes: dict[str, list[Json]] = {}
 
-    def see_answer(self, data: bytes) -> None:
+    def see_answer(self, data: bytes, *, is_closing: bool) -> None:
         for pointer, start, end in self._scanner.feed(data) if self._scanner else ():
             if self._scanner and pointer and self._options.include_fields:
-                self._note("fields", pointer=pointer, value=json.loads(self._scanner.text[start:end]))
+                value = json.loads(self._scanner.text[start:end])
+                self._note("fields", pointer=pointer, value=value, is_closed=is_closing)
 
     def see_token(self, token: Token, data: bytes) -> None:
         if self._options.include_tokens:

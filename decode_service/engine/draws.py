@@ -60,7 +60,9 @@ class Draw(NamedTuple):
         sampling, generated = request.sampling, len(tokens) + len(guessed) - len(request.prompt)
         settings = GREEDY
         if sampling.temperature:
-            digest = blake2b(b"%d %d %d" % (sampling.seed, request.choice, generated), digest_size=_NOISE_BYTES)
+            # A draw that only decides whether the model thinks is followed by another for the same position.
+            position = -1 if request.reasoning and request.plan and not generated and mask is None else generated
+            digest = blake2b(b"%d %d %d" % (sampling.seed, request.choice, position), digest_size=_NOISE_BYTES)
             noise, top_k = int.from_bytes(digest.digest()) / 256**_NOISE_BYTES, min(max(sampling.top_k, 0), 1 << 24)
             settings = Settings(sampling.temperature, top_k, sampling.top_p, sampling.min_p, noise)
         # Before prose, a stop token of the request's own may be part of the structure.

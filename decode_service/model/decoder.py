@@ -118,7 +118,8 @@ class Decoder:
         self._is_tied = tied = config.tie_word_embeddings and "lm_head.weight" not in weights
         if not ranks.rank:
             head = self._embedding if tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
-            self._head = kernels.product(head[:vocabulary_size])
+            padding = -vocabulary_size % 8 * (kernels.device.type == "cuda")  # For cuBLAS's fast kernels.
+            self._head = kernels.product(head[: vocabulary_size + padding])
         self._vocabulary_size = min(vocabulary_size, config.vocab_size)
         frequencies, self._rope_scale = _rope(config, sizes.head)
         self._frequencies = frequencies.to(kernels.device)
@@ -142,7 +143,7 @@ class Decoder:
 
     def head(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Tensor:
         if not (narrow and self._is_tied):
-            return self._head(hidden).float()
+            return self._head(hidden)[:, : self._vocabulary_size].float().contiguous()
         # A product's layout cannot give single tokens, but a tied embedding can.
         logits = hidden.new_zeros(len(hidden), self._vocabulary_size)
         if wide := [row for row in range(len(hidden)) if row not in narrow]:

@@ -18,12 +18,11 @@ from guiderail.commands.common import CommandError, console, print_json, reporti
 from guiderail.commands.files import constraint_of, messages_of
 from guiderail.commands.results import Csv, JsonLines, Layout, Result, key_of, progress_in
 from guiderail.commands.rows import Encoding, Row, Template, read_rows
-from guiderail.exchanges import subject_url
+from guiderail.exchanges import subject_url, version_of
 from guiderail.http import ApiError, AsyncHttp, Http, Json
 
 _PAUSES = (0.5, 1, 2, 4, 8)  # Seconds, before each new try at a server that is full or away.
 _AHEAD = 8  # Times the concurrency: how many rows may be begun while the first unwritten one is slow.
-_FAILS_EVERY_ROW = ("invalid_grammar", "unsupported_parameter")
 
 
 @reporting()
@@ -52,12 +51,14 @@ def batch(
         raise CommandError("give --schema or --registry")
     if output and output.exists() and output.samefile(file):
         raise CommandError("the output cannot be the input file")
-    rows, parsed = read_rows(file, template, encoding), _json_schema(constraint, registry_url, api_key)
+    rows, text = read_rows(file, template, encoding), constraint.get("json")
+    if registry:
+        constraint["registry"], text = _pinned(registry, registry_url, api_key)
     fields = {"structured_outputs": constraint, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     keys = [key_of(row, fields | {"system": system}) for row in rows]
     is_csv = output and output.suffix.lower() == ".csv"
-    layout: Layout = Csv(rows, list((parsed or {}).get("properties", ()))) if is_csv else JsonLines()
-    sender = _Sender(f"{server_root(url)}/v1/chat/completions", api_key, fields, system, parsed is not None)
+    layout: Layout = Csv(rows, _properties(text)) if is_csv else JsonLines()
+    sender = _Sender(f"{server_root(url)}/v1/chat/completions", api_key, fields, system, text is not None)
     with ExitStack() as stack:
         stream, counts = sys.stdout.buffer, Counter[str]()
         if output:
@@ -73,19 +74,21 @@ def batch(
     raise typer.Exit(bool(counts["error"]))
 
 
-def _json_schema(constraint: Json, registry_url: str, api_key: str | None) -> Json | None:
-    """None for another kind of grammar. The server says what is wrong with a broken one."""
-    text = constraint.get("json")
-    if reference := constraint.get("registry"):
-        subject, _, version = reference.rpartition("/")
-        if not subject:
-            raise CommandError(f"--registry takes SUBJECT/VERSION, such as {reference}/latest")
-        found = Http(api_key, 60).call("GET", f"{subject_url(registry_url, subject)}/versions/{version}")
-        text = found["schema"] if found["schemaType"] == "JSON" else None
-    with suppress(ValueError, RecursionError):
-        if text is not None and isinstance((parsed := json.loads(text)), dict):
-            return parsed if isinstance(parsed.get("properties"), dict) else {}
-    return None if text is None else {}
+def _pinned(reference: str, registry_url: str, api_key: str | None) -> tuple[str, str | None]:
+    """The numbered version, so that one output never mixes two; and its text, if it is a JSON Schema."""
+    subject, _, version = reference.rpartition("/")
+    if not subject:
+        raise CommandError(f"--registry takes SUBJECT/VERSION, such as {reference}/latest")
+    found = Http(api_key, 60).call("GET", f"{subject_url(registry_url, subject)}/versions/{version}")
+    return version_of(found).reference, found["schema"] if found["schemaType"] == "JSON" else None
+
+
+def _properties(schema: str | None) -> list[str]:
+    with suppress(ValueError, RecursionError):  # The server says what is wrong with it.
+        match json.loads(schema or "null"):
+            case {"properties": dict(properties)}:
+                return list(properties)
+    return []
 
 
 async def _write(
@@ -115,6 +118,7 @@ class _Sender:
     def __init__(self, url: str, api_key: str | None, fields: Json, system: str | None, is_json: bool) -> None:
         self._url, self._http = url, AsyncHttp(api_key, 3600)
         self._fields, self._system, self._is_json = fields, system, is_json
+        self._fails_every_row = ["invalid_grammar"] + ["budget_too_small"] * bool(fields["max_tokens"])
 
     async def results(self, rows: Sequence[Row], concurrency: int) -> AsyncGenerator[Result]:
         """In the order of the rows. It raises if the fault is not a row's own, so that a later run can resume."""
@@ -139,7 +143,7 @@ class _Sender:
             async with gate:
                 (choice,) = (await self._ask(row))["choices"]
         except ApiError as error:
-            if error.status not in (400, 413, 500) or error.code in _FAILS_EVERY_ROW:
+            if error.status not in (400, 413, 500) or error.code in self._fails_every_row:
                 raise
             return Result("error", error=str(error))
         text, details = choice["message"]["content"], choice["guiderail"]
@@ -153,6 +157,6 @@ class _Sender:
                 reply: Json = await self._http.call("POST", self._url, json=body)
                 return reply
             except ApiError as error:
-                if error.status not in (None, 429, 502, 503, 504) or (pause := next(pauses, None)) is None:
+                if error.status not in (None, 429, 500, 502, 503, 504) or (pause := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause)

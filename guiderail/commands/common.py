@@ -71,6 +71,8 @@ def reporting() -> Iterator[None]:
         yield
     except (ApiError, CommandError) as error:
         fail(str(error))
+    except UnicodeError as error:
+        fail(f"an argument or the input is not usable text: {error}")
     except BrokenPipeError:
         raise
     except OSError as error:

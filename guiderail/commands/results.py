@@ -78,10 +78,11 @@ def progress_in(data: bytes, layout: Layout, keys: Sequence[str]) -> tuple[int, 
     """How many bytes are whole records, and those records' statuses. What follows them was torn by an interruption."""
     pattern = re.escape(layout.ending("STATUS", "KEY")).replace(b"STATUS", f"({'|'.join(get_args(Status))})".encode())
     endings = list(re.finditer(pattern.replace(b"KEY", b"([0-9a-f]{%d})" % _KEY_DIGITS), data))
-    lead = layout.header or b'{"line": '
-    if [ending[2].decode() for ending in endings] != keys[: len(endings)] or not lead.startswith(data[: len(lead)]):
-        raise CommandError("the output file is not from this input and these settings; --overwrite replaces it")
-    return endings[-1].end() if endings else 0, Counter(ending[1].decode() for ending in endings)
+    lead, end = layout.header or b'{"line": ', endings[-1].end() if endings else 0
+    is_ours = lead.startswith(data[: len(lead)]) and (layout.header or b"\n" not in data[end:])
+    if not is_ours or [ending[2].decode() for ending in endings] != keys[: len(endings)]:
+        raise CommandError("the output file is not from this input, schema and settings; --overwrite replaces it")
+    return end, Counter(ending[1].decode() for ending in endings)
 
 
 def _csv_line(values: Sequence[Any]) -> bytes:

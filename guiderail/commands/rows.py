@@ -96,7 +96,7 @@ def _csv_rows(path: Path, lines: list[str], names: list[str]) -> Iterator[Row]:
     for number, cells in _records(lines, start, delimiter):
         if isinstance(cells, str):
             yield Row(number, {}, error=cells)
-        elif any(map(str.strip, cells)) and [*map(_key, cells)] != [*map(_key, header)]:
+        elif any(map(str.strip, cells)) and (len(header) == 1 or [cell.strip() for cell in cells] != header):
             is_long = any(map(str.strip, cells[len(header) :]))
             error = f"it has {len(cells)} cells, but the header has {len(header)}" if is_long else ""
             yield Row(number, {name: cell for name, cell in zip(header, cells, strict=False) if name}, error=error)

@@ -34,6 +34,8 @@ class RuntimeEndpoint:
     def score(self, text: str, choices: Sequence[str]) -> Json:
         """A choice's tokens are those from the first that the text alone does not have, since the two may merge."""
         own = self._post("tokenize", {"prompt": text})["tokens"]
+        if not own:
+            raise ValueError("select needs some text before it, since a first token has no score")
         start, scored = max(len(own) - 2, 0), []
         for first in range(0, len(choices), _BATCH):
             body = {

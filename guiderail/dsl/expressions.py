@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from guiderail.exchanges import Schema, as_json_schema
 from guiderail.http import Json
 
+_SYNONYMS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 LOGPROB_OPTIONS = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
-_OPTIONS = {
+OPTIONS = {
     *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "seed"),
     *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
     *("on_budget", "task_kind", "relaxed_fields", "tail", "schema_in_prompt", "cache_salt"),
     *LOGPROB_OPTIONS,
+    *_SYNONYMS,
 }
-_SYNONYMS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
 
 class Gen(NamedTuple):
@@ -56,7 +57,7 @@ def steps_of(value: Expression | str) -> tuple[Step, ...]:
 def checked(options: Json) -> Json:
     """The server would ignore a misspelled one."""
     options = {_SYNONYMS.get(name, name): value for name, value in options.items() if value is not None}
-    if unknown := options.keys() - _OPTIONS:
+    if unknown := options.keys() - OPTIONS:
         raise TypeError(f"there is no option '{min(unknown)}'")
     return options
 
@@ -86,10 +87,12 @@ def gen(
     )
 
 
-def select(name: str | None = None, choices: Sequence[str] = ()) -> Expression:
+def select(name: str | None = None, choices: Sequence[str] = (), temperature: float = 0) -> Expression:
     """Add the choice whose tokens have the best mean log-probability. `s.get_meta_info(name)` has the scores."""
     if isinstance(choices, str) or not choices or not all(isinstance(choice, str) and choice for choice in choices):
         raise ValueError("select needs a list of choices, and none may be empty")
+    if temperature:
+        raise ValueError("select takes the best choice, so its temperature is 0")
     return Expression((Select(name, tuple(choices)),))
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from guiderail.dsl.endpoint import RuntimeEndpoint, default_backend
-from guiderail.dsl.expressions import checked
+from guiderail.dsl.expressions import OPTIONS, checked
 from guiderail.dsl.runner import Runner
 from guiderail.dsl.state import State, write
 from guiderail.http import Json
@@ -25,7 +25,11 @@ class Program:
 
     def run(self, *args: Any, backend: RuntimeEndpoint | None = None, stream: bool = False, **keywords: Any) -> State:
         """Keywords that the function does not name are defaults for `gen`. With `stream`, it returns at once."""
-        own = {name: keywords.pop(name) for name in self._signature.parameters if name in keywords}
+        own = {
+            name: keywords.pop(name)
+            for name in [*keywords]
+            if name in self._signature.parameters or name not in OPTIONS
+        }
         state, program = self._prepared(args, own, backend, checked(keywords), stream)
         if stream:
             write(state, program, in_background=True)

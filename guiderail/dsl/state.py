@@ -153,11 +153,13 @@ class Forks(Sequence[State]):
 
     def join(self, mode: Literal["gather_variable", "concate_and_append"] = "gather_variable") -> None:
         """Give the parent a list for each name that the forks made, or else add their texts to its own."""
-        if mode == "concate_and_append":
-            self._parent._define(None, self._append)
-            return
-        if mode != "gather_variable":
+        if mode not in ("gather_variable", "concate_and_append"):
             raise ValueError(f"there is no way to join called '{mode}'")
+        ends = [state._runner.submit(state._runner.transcript.copy) for state in self._states]
+        if mode == "concate_and_append":
+            self._parent._define(None, partial(self._append, ends))
+            return
+        self._parent._define(None, lambda: Value([end.result() for end in ends]))  # A fork's error becomes its own.
         made: dict[str, list[Future[Value]]] = {}
         for state in self._states:
             for name, future in state._values.items():
@@ -172,10 +174,9 @@ class Forks(Sequence[State]):
         runner.submit(lambda: runner.transcript.extend(self._shared.result()))
         return state
 
-    def _append(self) -> Value:
-        for state in self._states:
-            state.sync()
-            for piece in state._runner.transcript[len(self._shared.result()) :]:
+    def _append(self, ends: list[Future[list[str | Role]]]) -> Value:
+        for end in ends:
+            for piece in end.result()[len(self._shared.result()) :]:
                 self._parent._runner.perform(piece)
         return Value(None)
 

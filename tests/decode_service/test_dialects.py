@@ -128,6 +128,9 @@ def test_a_call_that_had_to_be_closed_is_left_out_unless_the_caller_accepts_it(s
     assert not any(chunk.delta.tool_calls for chunk in streamed(served, **fields))
     assert is_valid(NOTE["function"]["parameters"], calls_of(kept)[0][1])
     assert (kept.finish_reason, kept.guiderail["closed_fields"]) == ("tool_calls", ["/tool_calls/0/a"])
+    fields |= {"tools": [function("aaaaaaaaaaaa"), function("b")], "max_tokens": 36, "on_budget": "close_as_stop"}
+    steered = chat(served, **fields)
+    assert (calls_of(steered), steered.guiderail["closed_fields"]) == ([("b", "{}")], ["/tool_calls/0"])
 
 
 def test_a_custom_tools_input_follows_its_grammar(served):
@@ -200,7 +203,9 @@ def test_fields_are_announced_once_they_are_complete(served):
     text, announced = "", []
     for chunk in streamed(served, json_schema=schema, stream_options={"include_fields": True}):
         text += chunk.delta.content
-        announced += [(*field.values(), len(text)) for field in getattr(chunk, "guiderail", {}).get("fields", [])]
+        announced += [
+            (field["pointer"], field["value"], len(text)) for field in getattr(chunk, "guiderail", {}).get("fields", [])
+        ]
     expected = [
         pair
         for index, item in enumerate(json.loads(text))
@@ -271,6 +276,28 @@ def test_responses_call_tools_and_take_their_results(served):
     assert longer - shorter == len("tool: done") + 1
 
 
+def test_text_that_might_start_a_stop_string_still_comes_before_the_call(served):
+    bias = {"logit_bias": {A: 100, CALL: 99}, "presence_penalty": 2, "frequency_penalty": 2, "temperature": 0}
+    extra = {"stop": ["aZ"], "on_budget": "close_as_stop", **bias}
+    tools = [{"type": "function", "name": "note", "parameters": NOTE["function"]["parameters"]}]
+    fields = {"model": "tiny", "input": "a", "tools": tools, "max_output_tokens": 90, "top_logprobs": 1}
+    whole = served.client.responses.create(**fields, extra_body=extra)
+    *_, last = served.client.responses.create(**fields, extra_body=extra, stream=True)
+    ours, theirs = (
+        (one.output_text, len(one.output[0].content[0].logprobs), one.output[1].arguments)
+        for one in (whole, last.response)
+    )
+    assert ours == theirs and ours[0].endswith("a") and json.loads(ours[2])
+
+
+def test_a_schema_beside_another_type_of_format_is_honoured_or_refused(served):
+    def respond(kind):
+        return post(served, "v1/responses", input="a", text={"format": {"type": kind, "schema": {"const": [7]}}})
+
+    assert respond("json_object").json()["output"][0]["content"][0]["text"] == "[7]"
+    assert respond("text").status_code == 400
+
+
 def test_prompt_scores_are_those_of_transformers(served, folder):
     ids = TOKENIZER.encode("The quick brown fox jumps over the lazy dog, and over it again and again and again.")
     logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits[0, :-1]
@@ -297,8 +324,11 @@ def test_generate_takes_batches_streams_and_both_forms_of_a_schema(served):
     assert all("aaa".startswith(json.loads(frame)["text"]) for frame in frames) and done == "[DONE]\n\n"
     stopped = post(served, "generate", text="a", sampling_params=plain | {"stop": "aa"}).json()
     assert stopped["meta_info"]["finish_reason"] == {"type": "stop", "matched": "aa"}
-    number = {"regex": r"[0-9]+[ \n]*", "stop": [" ", "\n"], "logit_bias": {SPACE: 100}}
-    assert post(served, "generate", text="a", sampling_params=number).json()["text"].isdigit()
+    number = {"regex": r"[-+]?[0-9]+[ \n]*", "stop": [" ", "\n"], "logit_bias": {SPACE: 100}}
+    assert post(served, "generate", text="a", sampling_params=number).json()["text"].lstrip("+-").isdigit()
+    assert post(served, "generate", text="a", regex="z", sampling_params=plain).json()["text"] == "z"
+    for params in ({"regex": "y"}, {"max_new_tokens": 0}):
+        assert post(served, "generate", text="a", regex="z", sampling_params=params).status_code == 400
     for wrong in ({}, {"text": "a", "sampling_params": {"stop_regex": "a"}}, {"text": ["a"], "sampling_params": []}):
         assert post(served, "generate", **wrong).status_code == 400
 

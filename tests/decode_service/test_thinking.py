@@ -55,6 +55,13 @@ def test_a_model_that_does_not_begin_to_think_answers_as_usual(grammar, options)
     assert parts(thinking, **options) == parts(request, **options)
 
 
+def test_deciding_not_to_think_does_not_bias_the_first_token():
+    request = replace(constrained(0, plan("[a-z]"), 9, logit_bias={START: 7}), reasoning=Reasoning(START, (END,), 1))
+    events = finish(engine_of(Flat()), *(replace(request, id=n, choice=n) for n in range(600))).values()
+    firsts = [tokens_of(own)[0].id for own in events]
+    assert 0.4 < sum(97 <= token < 110 for token in firsts) / sum(token >= 97 for token in firsts) < 0.6
+
+
 @pytest.mark.parametrize(("max_tokens", "prose"), [(1, b""), (2, b""), (9, b"aaaaa")])
 def test_plain_text_follows_a_thought_within_the_budget(max_tokens, prose):
     request = Request(0, [1], Sampling(max_tokens, logit_bias={97: 100}), reasoning=Reasoning(None, (END,), 3))

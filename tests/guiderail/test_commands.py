@@ -92,6 +92,8 @@ def test_a_bad_grammar_gets_its_place(name, text, place):
         (["batch", TICKETS, "--schema", TICKET], "no header"),
         (["batch", TICKETS, "--schema", TICKET, "-o", TICKETS, "--overwrite"], "cannot be the input"),
         (["batch", TICKETS, "--registry", "nobody/1", "--prompt", "{id}"], "not found"),
+        (["batch", TICKETS, "--schema", TICKET, "--prompt", "{id}", "--max-tokens", 2], "no valid reply fits"),
+        (["generate", "a", "--api-key", "“key”"], "not usable text"),
         (["bench", TICKETS, "--schema", TICKETS], "not a JSON Schema"),
     ],
 )
@@ -119,6 +121,14 @@ def test_batch_goes_on_past_bad_rows_and_writes_a_csv():
     assert is_valid(SCHEMA, first["output"]) and "empty" in empty["error"] and "context" in long["error"]
     assert as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1) == summary
     assert "--overwrite" in run("batch", rows, "--schema", TICKET, "-o", "out.csv", "--seed", 1, status=1).stderr
+
+
+def test_a_batch_does_not_resume_under_another_version():
+    arguments = "batch", TICKETS, "--registry", "moving/latest", "--prompt", "{message}", "-o", "out.jsonl"
+    for status, source in enumerate(("a", "b")):
+        run("schema", "register", "moving", written("a.regex", source))
+        run(*arguments, status=status)
+    assert [json.loads(line)["output"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["a"] * 3
 
 
 def test_a_batch_that_is_killed_resumes_without_loss_or_repeats(served):

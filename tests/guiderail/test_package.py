@@ -42,7 +42,9 @@ def test_a_registered_model_gives_parsed_objects_and_fields(client):
     assert isinstance(reply.value, Ticket) and reply.details["grammar"]["subject"] == "support/ticket"
     assert client.generate("Hello", Ticket.model_json_schema(), seed=1).value == reply.value.model_dump()
     fields = list(client.stream_fields([{"role": "user", "content": "Hello"}], registry=version.reference, seed=1))
-    assert fields == [("/product", reply.value.product), ("/priority", reply.value.priority)]
+    assert fields == [("/product", reply.value.product, False), ("/priority", reply.value.priority, False)]
+    assert [one.is_closed for one in client.stream_fields("Hello", Ticket, max_tokens=36, **A)] == [True, True]
+    assert isinstance(client.generate("Hello", Ticket, tail="text", max_tokens=80, **A).value, Ticket)
     assert client.generate("Hello", max_tokens=3, **A).value == "aaa"
 
 
@@ -138,8 +140,17 @@ def test_forks_inherit_values_and_can_be_joined_as_text(served):
         forks = s.fork(2)
         forks += [sgl.gen("leaf", regex="a"), forks[1]["root"]]
         forks.join("concate_and_append")
+        forks += "late"
 
     assert program.run().text() == "xrar"
+
+    @sgl.function
+    def failing(s, **given):
+        forks = s.fork(2)
+        forks += "x" + sgl.gen(**given)
+        forks.join()
+
+    assert failing.run(regex="(", temperature=0).error().status == 400
 
 
 def test_a_server_error_is_raised_where_its_value_is_read(served):

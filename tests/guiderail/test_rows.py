@@ -84,6 +84,6 @@ def test_wherever_an_output_is_torn_the_whole_records_are_kept(is_csv):
         whole = [end for end in ends if end <= cut]
         end, statuses = progress_in(data[:cut], layout, keys)
         assert (end, statuses.total()) == (max(whole, default=0), len(whole))
-    for foreign, own in ((b"notes\n", keys), (data, keys[1:]), (data, keys[:2])):
+    for foreign, own in ((b"notes\n", keys), (b'{"line": 1}\n', keys), (data, keys[1:]), (data, keys[:2])):
         with pytest.raises(CommandError, match="--overwrite"):
             progress_in(foreign, layout, own)

@@ -33,6 +33,7 @@ class Responses:
         self.asks: Sequence[Ask] = [ask_of(chat)]
         self._backend, self._is_scored, self._numbers = backend, chat.logprobs, count()
         self._items: list[Json] = []
+        self._logprobs: list[Json] = []  # Of text that is still held back.
         self._response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -68,9 +69,10 @@ class Responses:
         if delta.reasoning:
             yield from self._open("reasoning", summary=[], content=[{"type": "reasoning_text", "text": ""}])
             yield self._append(delta.reasoning)
-        logprobs = logprobs_of(self._backend, delta.tokens) if self._is_scored else []
+        self._logprobs += logprobs_of(self._backend, delta.tokens) if self._is_scored else []
         is_bare = delta.finish and not delta.calls and all(item["type"] == "reasoning" for item in self._items)
-        if delta.text or is_bare or (logprobs and not delta.calls and self._is_open("message")):
+        if delta.text or is_bare or (self._logprobs and self._is_open("message")):
+            logprobs, self._logprobs = self._logprobs, []
             yield from self._open("message", role="assistant", content=[])
             self._holder()["logprobs"] += logprobs
             own = {"guiderail": delta.notes} if delta.notes else {}

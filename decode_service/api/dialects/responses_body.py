@@ -80,11 +80,11 @@ class ResponsesBody(Body):
             "tool_choice": choice if isinstance(choice, str) else choice.nested(),
             "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
         }
-        if form and form.type != "text":
+        if form and (form.type != "text" or form.model_extra):
             if self.response_format:
                 raise ApiError("a request takes one constraint, but this has text.format and response_format", "text")
-            translated["response_format"] = form.nested()
-        return ChatBody.of(fields | translated)
+            translated["response_format"] = form.nested() if form.type == "json_schema" else dict(form)
+        return ChatBody.of(fields | {name: value for name, value in translated.items() if value})
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -1,5 +1,6 @@
 """SGLang's `/generate`. No template is applied, and each prompt of a batch may have its own settings."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -20,15 +21,10 @@ T = TypeVar("T")
 
 _PLAIN_TOKENS = 128
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-_UNSUPPORTED = (
-    "stop_regex",
-    "no_stop_trim",
-    "token_ids_logprob",
-    "image_data",
-    "input_embeds",
-    "custom_logit_processor",
-)
-_BLANKS = r"[ \n]*"  # With this, the front end's regexes for numbers invite a stop string to end them.
+_UNSUPPORTED = ("token_ids_logprob", "image_data", "input_embeds", "custom_logit_processor")
+# The front end's regexes for a number count on a stop string to end it, which here never cuts a structure.
+_NUMBERS = {rf"{digits}[ \n]*": rf"{digits}[ \n]?" for digits in ("[-+]?[0-9]+", r"[-+]?[0-9]*\.?[0-9]+")}
+_REST = 4  # After an event, none is sent for so many times as long as that took, unless it is the last.
 
 Start = Annotated[int, Field(ge=-1)]
 Top = Annotated[int, Field(ge=0, le=20)]
@@ -68,24 +64,30 @@ class Generate:
         return replies if self._is_list else replies[0]
 
     async def events(self, generation: Generation) -> AsyncGenerator[Json]:
-        """Each repeats all that came before it."""
-        wholes = [Delta(index) for index in range(len(generation.choices))]
+        """Each repeats all that came before it, so they get rarer as they grow."""
+        wholes, due = [Delta(index) for index in range(len(generation.choices))], 0.0
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
-                wholes[delta.index].extend(delta)
-                yield self._reply(generation, wholes[delta.index]) | ({"index": delta.index} if self._is_list else {})
+                (whole := wholes[delta.index]).extend(delta)
+                if (start := time.monotonic()) >= due or whole.finish:
+                    reply = await asyncio.to_thread(self._reply, generation, whole)
+                    yield reply | ({"index": delta.index} if self._is_list else {})
+                    due = start + (1 + _REST) * (time.monotonic() - start)
 
     def failure(self, error: ApiError) -> Json:
         return error.body()
 
     def _ask(self, prompt: str | list[int], params: Json, is_scored: bool, start: int | None, top: int) -> Ask:
-        fields = (self._body.model_extra or {}) | {_RENAMED.get(name, name): one for name, one in params.items()}
+        outer = self._body.model_extra or {}
+        inner = {_RENAMED.get(name, name): value for name, value in params.items() if value is not None}
+        if both := [name for name in outer if inner.get(name, outer[name]) != outer[name]]:
+            raise ApiError(f"{both[0]} is given both in sampling_params and beside it", both[0])
+        fields = outer | inner
         for name in _UNSUPPORTED:
             if fields.get(name):
                 raise unsupported(name)
-        regex, stop = fields.get("regex"), fields.get("stop")
-        if isinstance(regex, str) and regex.endswith(_BLANKS) and isinstance(stop, list) and " " in stop:
-            fields["regex"] = regex.removesuffix("*") + "?"
+        if isinstance(stop := fields.get("stop"), list) and " " in stop and str(fields.get("regex")) in _NUMBERS:
+            fields["regex"] = _NUMBERS[fields["regex"]]
         body = CompletionBody.of(fields | {"prompt": prompt, "stream": self._body.stream})
         if start is None:  # A request for no new tokens can only be after the prompt's scores.
             start = 0 if body.max_tokens == 0 else -1
@@ -114,7 +116,7 @@ class Generate:
             reason = {"length": choice.generated} if is_cut else {"matched": whole.stopped_by}
             info["finish_reason"] = {"type": whole.finish, **reason}
             info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": whole.details}
-        if str(ask.body.others.get("regex")).endswith(_BLANKS[:-1] + "?") and " " in ask.body.stop:
+        if ask.body.others.get("regex") in _NUMBERS.values():
             text = text.rstrip(" \n")
         return {"text": text, "output_ids": [token.id for token in whole.tokens], "meta_info": info}
 

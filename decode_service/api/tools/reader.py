@@ -50,7 +50,7 @@ class CallReader:
     def push(self, data: bytes, *, is_closing: bool = False, is_last: bool = False) -> tuple[bytes, list[Call]]:
         self._held += data
         text, calls = b"" if self.has_calls else self._text(is_last), list[Call]()
-        while self.has_calls and (self._name or self._find_name()):
+        while self.has_calls and (self._name or self._find_name(is_closing)):
             calls += self._read_arguments(is_closing, is_last)
             if self._name:
                 break
@@ -71,11 +71,13 @@ class CallReader:
         self._held = held[len(text) :]
         return text
 
-    def _find_name(self) -> bool:
+    def _find_name(self, is_closing: bool) -> bool:
         name, middle, rest = self._held[self._before_name :].partition(self._middle)
         if middle:
             self._name, self._held, self._before_name = name.decode(), rest, len(self._separator)
             self._arguments, self._stream, self._is_announced, self._own = fields.Scanner(), TextStream(()), False, 0
+            if is_closing and self._keeps_closed:
+                self.closed_fields.append(f"/tool_calls/{self.count}")
         return bool(middle)
 
     def _read_arguments(self, is_closing: bool, is_last: bool) -> list[Call]:
