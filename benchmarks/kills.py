@@ -6,6 +6,7 @@ Whatever is killed is started again, as a container would be. Nothing else is do
 import asyncio
 import itertools
 import json
+import time
 from collections import Counter
 from pathlib import Path
 from random import Random
@@ -30,7 +31,7 @@ class _Run:
         self.counts = Counter[str]()
         self.problems: list[str] = []
 
-    async def load(self, rounds: int, clients: int, pause: float) -> None:
+    async def load(self, rounds: int, clients: int, pause: float, deadline: float) -> None:
         while not await self._register():
             await asyncio.sleep(0.1)
         victims = ["compiler", "worker", "decoder", *["postgresql"] * bool(self._parts.database)]
@@ -39,7 +40,7 @@ class _Run:
         async with asyncio.TaskGroup() as group:
             busy = [group.create_task(self._keep_registering(pause)) for _ in range(2)]
             busy += [group.create_task(self._keep_generating(pause)) for _ in range(clients)]
-            for victim in order:
+            for victim in itertools.takewhile(lambda _: time.monotonic() < deadline, order):
                 await asyncio.sleep(self._faults.uniform(0.1, 1.5))
                 await self._kill(victim)
                 await self._recover()
@@ -146,19 +147,28 @@ class _Run:
         return status, reply
 
 
-async def run(parts: Cluster, rounds: int, seed: int, clients: int = 4, pause: float = 0.2) -> Json:
+async def run(
+    parts: Cluster, rounds: int, seed: int, clients: int = 4, pause: float = 0.2, seconds: float = 600
+) -> Json:
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(90)) as http:
         trial = _Run(parts, http, seed)
-        await trial.load(rounds, clients, pause)
+        await trial.load(rounds, clients, pause, time.monotonic() + seconds)
         await trial.audit()
     return {**dict(sorted(trial.counts.items())), "problems": trial.problems}
 
 
 def main(
-    model: Path, postgres_bin: Path | None = None, rounds: int = 100, pairs: int = 2, seed: int = 0, clients: int = 4
+    model: Path,
+    postgres_bin: Path | None = None,
+    rounds: int = 100,
+    pairs: int = 2,
+    seed: int = 0,
+    clients: int = 4,
+    pause: float = 0.2,
+    most_minutes: float = 60,
 ) -> None:
     with cluster(model, pairs, postgres_bin) as parts:
-        result = asyncio.run(run(parts, rounds, seed, clients))
+        result = asyncio.run(run(parts, rounds, seed, clients, pause, 60 * most_minutes))
     print(json.dumps(result, indent=2))
     raise typer.Exit(bool(result["problems"]))
 

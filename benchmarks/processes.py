@@ -78,7 +78,7 @@ class Program:
         while not condition():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{self._command} did not come up:\n{self.log.read_text()[-3000:]}")
-            time.sleep(0.05)
+            time.sleep(0.2)
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class _Sample:
     def finish(self) -> str | None:
         while self._choices < _MOST and self._tokens[-1:] != [END]:
             allowed = self._speller.allowed(self._state)
+            if self._is_json and _LETTERS.issubset(allowed):
+                allowed = sorted(self._speller.spelled_out(self._state).intersection(allowed)) or allowed
             self._choices += len(allowed) > 1
             if not (_LETTERS.issubset(allowed) and self._write_words()):
                 self._step(allowed)
@@ -63,11 +65,14 @@ class _Sample:
     def _step(self, allowed: list[int]) -> None:
         last = self._tokens[-1] if self._tokens else _SPACE
         is_between_lexemes = bool(self._state.row.threads)
-        if self._is_json and is_between_lexemes and last in (ord(","), ord(":")) and self._take(_SPACE):
+        is_before_value = is_between_lexemes or ord('"') in allowed
+        if self._is_json and last in (ord(","), ord(":")) and is_before_value and self._take(_SPACE):
             return
         unwanted = set(b"\\ " if self._is_json or last in _SPACES else b"\\")
         if self._is_json and last in _DIGITS and ord("f") not in allowed:
             unwanted |= set(b"eE")
+        if self._is_json and len(allowed) < 16:  # The `T` and `Z` of a time.
+            unwanted |= {token for token in b"tz" if token - 0x20 in allowed}
         plain = [token for token in allowed if 0x20 <= token < 0x7F or token >= END]
         options = [token for token in plain if token not in unwanted] or plain or allowed
         numerals = sum(token in _DIGITS for token in options)

@@ -17,6 +17,7 @@ from shared.validation import parse_json
 SchemaType = Literal["JSON", "LARK", "GBNF", "REGEX"]
 KINDS: dict[str, Kind] = {"JSON": "json_schema", "LARK": "lark", "GBNF": "gbnf", "REGEX": "regex"}
 _BOM = "\ufeff"
+_WRAPPER_KEYS = {"schema", "schemaType", "references", "name", "strict", "description"}  # Confluent's and OpenAI's.
 _LINE_END = re.compile(r"\r+\n|\r")
 _LIKE_JSON = re.compile(r"[\s\ufeff]*[{\[/]")  # A slash starts a comment, of which JSON's message says more.
 _COMMENT_OR_COMMA = re.compile(r"(?P<comment>//|/\*|#)|,?\s*[}\]]")
@@ -66,6 +67,8 @@ def _schema(content: Any) -> Source:
             content = (_from_yaml if may_be_yaml(content) else _from_json)(content.lstrip(_BOM))
         if not isinstance(content, dict | bool):
             raise GrammarError("a schema must be an object or a boolean, in JSON or YAML", "")
+        if isinstance(content, dict) and "schema" in content and _WRAPPER_KEYS.issuperset(content):
+            raise GrammarError("this wraps a schema, and as one it would allow any value; give only its 'schema'", "")
         return Source.of_schema(content)
     except RecursionError:
         raise GrammarError("the grammar is past the limit on nesting") from None

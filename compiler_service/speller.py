@@ -52,6 +52,13 @@ class Speller:
         walk.fill(bits, mask.many, mask.few)
         return [int(token) for token in np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))]
 
+    def spelled_out(self, state: State) -> set[int]:
+        """The bytes that go on with a literal, such as a declared key."""
+        literals = ((item.lexeme.automaton, at) for item, at, *_ in state.threads if item.lexeme.automaton.is_tree)
+        return {
+            byte for automaton, at in literals for low, high, _ in automaton.arcs(at) for byte in range(low, high + 1)
+        }
+
     def forced(self, state: State, most: int) -> bytes:
         return forced_text(self._states.parser, state.threads, state.row, most)
 

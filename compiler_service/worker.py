@@ -10,13 +10,21 @@ from compiler_service.compiler import compile_source
 from compiler_service.errors import GrammarError
 from compiler_service.linking import link
 from compiler_service.workers import Job, Product
+from shared.cache import Cache
 from shared.child import Parent
 from shared.frame import Frame
 from shared.plan import Options, Source
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
-_vocabulary = lru_cache(maxsize=4)(Vocabulary.from_bytes)
+_MASK_BYTES = 4 << 20  # Only the masks that many grammars share are worth keeping between jobs.
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(data: bytes) -> Vocabulary:
+    vocabulary = Vocabulary.from_bytes(data)
+    Cache.of(vocabulary).limit = _MASK_BYTES
+    return vocabulary
 
 
 def work(job: Job) -> Product:

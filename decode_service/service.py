@@ -33,7 +33,7 @@ class Settings:
     data_dir: Path
     link: str
     most_queued: int
-    port: int = 0
+    address: str = ""  # Where it listens.
     link_key: str | None = field(default=None, repr=False)
     access: Access = NO_KEYS
 
@@ -57,7 +57,7 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         engine = await stack.enter_async_context(EngineClient.start(settings.hardware.ranks, metrics.count_step))
         tokenizer, vocabulary = checkpoint.tokenizer()
         revision, plan_bytes = checkpoint.folder.name, settings.limits.grammar_bytes // 4
-        identity = Identity(f"{socket.gethostname()}:{settings.port}", name, revision, vocabulary)
+        identity = Identity(f"{socket.gethostname()}/{settings.address}", name, revision, vocabulary)
         stack.callback(disk.close)
         plans = Plans(settings.link, settings.link_key, disk, identity, metrics.count_plan_lookup, plan_bytes)
         stack.push_async_callback(plans.link.stop)

@@ -130,7 +130,8 @@ def decode(
         mechanisms = Mechanisms(*on_any, enable_cuda_graphs, enable_overlap, enable_overlapped_all_reduce)
         engine = model, served_model_name, limits, Hardware(kernels, dtype, tp), mechanisms
         access = Access(api_key or (), register_key or (), allowed_origins or (), allowed_hosts or ())
-        settings = Settings(*engine, data_dir, link, max_num_queued, claimed.getsockname()[1], link_key, access)
+        address = f"{host}:{claimed.getsockname()[1]}"
+        settings = Settings(*engine, data_dir, link, max_num_queued, address, link_key, access)
         serving.run("the inference API", decode_service(settings), claimed, drain_seconds)
 
 

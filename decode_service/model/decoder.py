@@ -111,7 +111,7 @@ class Decoder:
         self.pool = pool
         config, weights, kernels = checkpoint.config, checkpoint.weights(), pool.kernels
         load = _Loader(weights, sizes := Sizes.of(config), kernels, ranks)
-        indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(ranks.rank))
+        indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(ranks.rank) or None)
         self._layers = [_Layer(load, pool, index) for index in indexes]
         self._norm = load.vector("model.norm", sizes.hidden)
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden).to(kernels.device)

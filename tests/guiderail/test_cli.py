@@ -8,7 +8,8 @@ import openai
 import psutil
 import pytest
 
-from tests.support.services import COMMAND, free_port, get, serve
+from benchmarks.processes import free_port
+from tests.support.services import COMMAND, get, serve
 
 
 def run(*arguments, **environment):
@@ -39,9 +40,25 @@ def test_a_port_in_use_is_one_line(command, variable, tmp_path):
     assert (result.returncode, result.stderr) == (1, f"guiderail: port {port} on 127.0.0.1 is already in use\n")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [
+        (["serve", "--host", "0.0.0.0"], "--api-key"),
+        (["decode", "--host", "::"], "--api-key"),
+        (["compiler", "--host", "0.0.0.0"], "--api-key"),
+        (["compiler", "--link", "tcp://*:5570", "--api-key", "k"], "--link-key"),
+    ],
+)
+def test_listening_beyond_loopback_needs_keys_or_a_flag(arguments, needed, tmp_path):
+    # Should the check be missing, the data folder still keeps the service from starting.
+    (tmp_path / "file").touch()
+    result = run(*arguments, "--data-dir", tmp_path / "file")
+    assert result.returncode == 1 and needed in result.stderr and "--allow-unauthenticated" in result.stderr
+
+
 def test_an_unknown_model_is_one_line(tmp_path):
     result = run("serve", "--model", "nobody/nothing", "--data-dir", tmp_path, HF_HUB_OFFLINE=1)
-    (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
+    (line,) = (line for line in result.stderr.splitlines() if '"level": "INFO"' not in line)
     assert result.returncode == 1
     assert line.startswith("guiderail: cannot load model 'nobody/nothing'")
 
@@ -86,6 +103,8 @@ def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_p
         engine.kill()
         with pytest.raises(openai.APIError, match="engine has ended"):
             list(stream)
+        with pytest.raises(OSError, match="503"):
+            get(f"{served.url}/health")
         assert served.process.wait(20) == 1
     assert served.log.read_text().endswith("guiderail: the engine has ended\n")
     assert all(map(has_ended, processes))

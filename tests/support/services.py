@@ -12,7 +12,7 @@ import openai
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.processes import free_port
+from benchmarks.processes import free_port as free_port
 from compiler_service.service import compiler_service
 
 COMMAND = [sys.executable, "-m", "guiderail"]
