@@ -112,24 +112,27 @@ async def _look_ups(parts: Cluster, http: aiohttp.ClientSession, versions: int, 
     }
 
 
+async def _after_restart(parts: Cluster, http: aiohttp.ClientSession, marks: range) -> Json:
+    figures = await asyncio.to_thread(_restart, parts)
+    await _propagation(parts, http, marks[:1])  # An engine's first request loads its kernels.
+    return figures | await _propagation(parts, http, marks[1:])
+
+
 async def run(parts: Cluster, registrations: int, versions: int, used: int) -> Json:
     async with aiohttp.ClientSession() as http:
-        decoders, first = f"{parts.compilers[0].url}/decoders", versions + 1
-        empty = await asyncio.to_thread(_restart, parts)
-        await until_in_step(http, decoders, parts.decoders)
-        await _propagation(parts, http, range(first - 1, first))  # An engine's first request loads its kernels.
-        empty |= await _propagation(parts, http, range(first, first + registrations))
+        marks = range(versions, versions + 2 * (registrations + 1))
+        empty = await _after_restart(parts, http, marks[::2])
+        for compiler in parts.compilers:
+            compiler.program.kill()
         store = Store(parts.database_url)
         await store.change(_fill, versions)
         store.close()
-        full: Json = {
-            "pushing each subject's latest, s": round(await until_in_step(http, decoders, parts.decoders, 3600))
-        }
-        full |= await asyncio.to_thread(_restart, parts)
-        full["back in step after start-up, s"] = round(await until_in_step(http, decoders, parts.decoders), 1)
+        for compiler in parts.compilers:
+            compiler.program.start()
+        pushing = await until_in_step(http, f"{parts.compilers[0].url}/decoders", parts.decoders, 3600)
+        full = await _after_restart(parts, http, marks[1::2])
         full |= await _look_ups(parts, http, versions, min(used, versions))
-        full |= await _propagation(parts, http, range(first + registrations, first + 2 * registrations))
-    return {"empty": empty, f"{versions} versions": full}
+    return {"empty": empty, f"{versions} versions": {"building and pushing each latest, s": round(pushing), **full}}
 
 
 def main(

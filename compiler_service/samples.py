@@ -87,7 +87,8 @@ class _Sample:
             return (0.1 if _DIGITS.issuperset(self._tokens[-2:]) and self._tokens else 2) / numerals
         if token in _CLOSERS:
             return 8 if is_long else 0.05 if self._tokens and self._tokens[-1] in _OPENERS else 0.4
-        return 0.1 if token in (_SPACE, ord("-")) or (is_long and token in _OPENERS) else 1
+        is_padding = token == _SPACE and bool(self._state.row.threads)
+        return 0.1 if is_padding or token in (ord("-"), ord("_")) or (is_long and token in _OPENERS) else 1
 
     def _take(self, *tokens: int) -> bool:
         state = self._speller.after(self._state, tokens)

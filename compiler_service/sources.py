@@ -46,7 +46,7 @@ def read_content(content: Any, schema_type: str) -> Source:
         return _schema(content)
     if not isinstance(content, str):
         raise GrammarError(f"a schema of type {schema_type} must be a string")
-    text = content if schema_type == "REGEX" else _LINE_END.sub("\n", content.lstrip(_BOM))
+    text = content if schema_type == "REGEX" else _LINE_END.sub("\n", content.lstrip(_BOM)).rstrip(" \t\n") + "\n"
     if "\0" in text:
         raise GrammarError(r"the grammar holds a NUL character; write it as \x00", place_in(text, text.index("\0")))
     return Source(kind=KINDS[schema_type], text=escape_surrogates(text))

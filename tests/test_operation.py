@@ -34,6 +34,11 @@ def change(served, method, path, body=None):
     httpx2.request(method, served.registry_url + path, json=body, auth=("", WRITER), timeout=100).raise_for_status()
 
 
+def open_stream(served, body):
+    client = openai.OpenAI(base_url=f"{served.url}/v1", api_key=A, max_retries=0)
+    return client.completions.create(model=None, prompt="", stream=True, extra_body=body)
+
+
 @contextmanager
 def held(served, bodies):
     """Streams that have been admitted, and whose engine stands still until the block ends."""
@@ -41,7 +46,7 @@ def held(served, bodies):
     engine = next(child for child in children if "decode_service.execution.process" in child.cmdline())
     engine.suspend()
     try:
-        yield [served.client.completions.create(model=None, prompt="", stream=True, extra_body=body) for body in bodies]
+        yield [open_stream(served, body) for body in bodies]
     finally:
         engine.resume()
 
@@ -96,9 +101,7 @@ def test_a_monstrous_grammar_is_refused_by_name_beside_ordinary_streams(served):
     bodies = [completion(schema_of(3), stream=True, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(10) as pool:
         refusals = pool.map(lambda monster: complete(served, completion(None, structured_outputs=monster)), monsters)
-        streams = pool.map(
-            lambda body: served.client.completions.create(model=None, prompt="", stream=True, extra_body=body), bodies
-        )
+        streams = pool.map(lambda body: open_stream(served, body), bodies)
         assert all(is_valid(schema_of(3), text_of(stream)) for stream in streams)
         assert all(reply.status_code == 400 and "past the limit" in reply.text for reply in refusals)
 

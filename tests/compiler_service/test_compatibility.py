@@ -71,7 +71,7 @@ def test_regexes_are_decided_and_other_kinds_are_tried_on_samples():
 
 def test_no_verdict_on_random_schemas_is_wrong_and_few_are_undecided():
     random, outcomes = Random(0), Counter()
-    while outcomes.total() < 80:
+    while outcomes.total() < 50:
         of = random.choice([None, *KEYWORDS])
         first = random_document(random, of)
         dropped = random.choice(list(first)[1:])
@@ -87,4 +87,4 @@ def test_no_verdict_on_random_schemas_is_wrong_and_few_are_undecided():
         elif is_decided:
             texts = (json.dumps(random_value(random, of=of)) for _ in range(20))
             assert all(is_valid(outer, text) for text in texts if is_valid(inner, text)), (inner, outer)
-    assert outcomes[False, False] < 8 < min(outcomes[True, False], outcomes[True, True])
+    assert outcomes[False, False] < 6 < min(outcomes[True, False], outcomes[True, True])

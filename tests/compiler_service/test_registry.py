@@ -51,6 +51,9 @@ async def test_versions_are_registered_listed_and_fetched(http):
     assert await fetch(http, "/subjects/qa/versions/1") == first
     assert await fetch(http, "/subjects/qa/versions/latest") == await fetch(http, "/subjects/qa/versions/-1") == second
     assert list((await fetch(http, "/subjects/qa/versions/2/schema"))["properties"]) == ["answer", "why"]
+    for number in (1, 2):
+        checked = await call(http, "POST", f"/subjects/qa/versions/{number}/check", {"text": '{"why": 1, "answer": 2}'})
+        assert checked["match"]["matches"] == (number == 1)
     assert await fetch(http, f"/schemas/ids/{first['id']}") == {"schemaType": "JSON", "schema": first["schema"]}
 
 

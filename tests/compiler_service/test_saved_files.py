@@ -23,7 +23,7 @@ TEXTS = [
     ("JSON", json.dumps(SCHEMA, indent=2, ensure_ascii=False), Source.of_schema(SCHEMA)),
     ("JSON", YAML, Source.of_schema(SCHEMA)),
     ("LARK", 'start: a\na: "é"\n', Source(kind="lark", text='start: a\na: "é"\n')),
-    ("GBNF", 'root ::= a\na ::= "é"\n', Source(kind="gbnf", text='root ::= a\na ::= "é"\n')),
+    ("GBNF", 'root ::= a\na ::= "é" \n\n', Source(kind="gbnf", text='root ::= a\na ::= "é"\n')),
     ("REGEX", "é+ \n", Source(kind="regex", text="é+ ")),
 ]
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}x]\n" for n in range(1, 12))
