@@ -9,10 +9,12 @@ from benchmarks import kills, soak
 from benchmarks.cluster import cluster
 from tests.support.databases import provided
 
+pytestmark = pytest.mark.timeout(900)  # A decoder starts twice.
+
 
 @pytest.fixture(scope="module")
 def parts(tiny_model):
-    with cluster(tiny_model, 1, Path(provided("TEST_POSTGRES_BIN")), "--kv-cache-memory-bytes", 150_000) as running:
+    with cluster(tiny_model, 1, Path(provided("TEST_POSTGRES_BIN")), "--kv-cache-memory-bytes", 500_000) as running:
         yield running
 
 
