@@ -19,7 +19,7 @@ import typer
 from benchmarks.cluster import Cluster, Json, cluster, completion, metrics, registered, resident_bytes, schema_of, send
 from benchmarks.judge import Judge
 
-_KINDS = ("plain", "registered", "new inline", "new version", "relaxed", "hang-up", "hang-up in a stream")
+_KINDS = ("new version", "plain", "registered", "new inline", "relaxed", "hang-up", "hang-up in a stream")
 _WINDOWS = 16  # Memory is averaged over each of these parts of the run.
 _TOLERANCE = 0.05
 
@@ -33,8 +33,9 @@ class _Traffic:
         self.problems: list[str] = []
 
     async def client(self, until: float, pause: float) -> None:
-        while time.monotonic() < until:
-            kind = self._random.choice(_KINDS) if self._versions else "new version"
+        untried = list(_KINDS)  # However short the run, each is sent once.
+        while untried or time.monotonic() < until:
+            kind = untried.pop(0) if untried else self._random.choice(_KINDS)
             await (self._hang_up if kind.startswith("hang-up") else self._complete)(kind)
             self.counts[kind] += 1
             await asyncio.sleep(self._random.uniform(0, 2 * pause))
