@@ -30,9 +30,11 @@ EXPOSE 8000
 CMD ["decode"]
 
 FROM service AS decode
-# Numba's threads need OpenMP. The CPU build of torch saves several GB.
+# Numba's threads need OpenMP.
 RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
-RUN pip install --constraint /src/constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+# An index that has the CPU build of torch saves several GB.
+ARG TORCH_INDEX_URL=
+RUN pip install --constraint /src/constraints.txt --no-deps ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 RUN pip install --constraint /src/constraints.txt '/src[serve]'
 USER guiderail
 EXPOSE 8000

@@ -47,7 +47,7 @@ services:
 
   decode:
     <<: *service
-    build: {context: ., target: decode}
+    build: {context: ., target: decode, args: [TORCH_INDEX_URL]}
     environment:
       <<: *access
       GUIDERAIL_LINK: tcp://compiler:5570

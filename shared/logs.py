@@ -20,7 +20,7 @@ REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 CALLER = web.RequestKey("caller", str)  # Stands for a request's API key. Different callers share no cached prefix.
 _HEADER = "X-Request-Id"
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/decoders")
 _HUNG_UP = 499  # As nginx logs it.
 _log = logging.getLogger(__name__)
 

@@ -12,9 +12,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shared.logs import CALLER as CALLER
 from shared.logs import log_requests
-from shared.logs import start_logging as start_logging
 
 MAX_BODY = 32 << 20
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.

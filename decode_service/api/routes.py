@@ -24,8 +24,9 @@ from decode_service.api.generation import Generation
 from decode_service.api.parsing import Json, read_object
 from decode_service.api.preparation import Backend, prepare
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
+from shared.logs import CALLER
 from shared.openapi import Route, add_routes
-from shared.serving import CALLER, MAX_BODY, release
+from shared.serving import MAX_BODY, release
 
 
 class InferenceApi:

@@ -8,7 +8,8 @@ from decode_service.engine.messages import Abort, Ready
 from decode_service.execution import startup
 from decode_service.execution.setup import Setup
 from shared.child import Parent
-from shared.serving import StartupError, start_logging
+from shared.logs import start_logging
+from shared.serving import StartupError
 
 
 def main() -> None:

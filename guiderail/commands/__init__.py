@@ -1,1 +1,1 @@
-"""The commands for daily work. Only `check` needs more than the client."""
+"""The commands. Those that need a service import it only when they run."""
