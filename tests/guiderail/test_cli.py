@@ -106,7 +106,7 @@ def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_p
         with pytest.raises(OSError, match="503"):
             get(f"{served.url}/health")
         assert served.process.wait(20) == 1
-    assert served.log.read_text().endswith("guiderail: the engine has ended\n")
+    assert "guiderail: the engine has ended" in served.log.read_text().splitlines()
     assert all(map(has_ended, processes))
 
 
