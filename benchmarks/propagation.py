@@ -72,9 +72,9 @@ async def _propagation(parts: Cluster, http: aiohttp.ClientSession, marks: range
     return {f"{name}, ms": _milliseconds(times) for name, times in figures.items()}
 
 
-def _fill(change: Change, count: int) -> None:
+def _fill(change: Change, marks: range) -> None:
     """Straight into the database, so the snapshots are built on first use, as after an upgrade."""
-    for mark in range(count):
+    for mark in marks:
         change.add_version(f"s{mark // _PER_SUBJECT}", Content(Source.of_schema(schema_of(mark))), {}, ("NONE", []))
 
 
@@ -118,21 +118,27 @@ async def _after_restart(parts: Cluster, http: aiohttp.ClientSession, marks: ran
     return figures | await _propagation(parts, http, marks[1:])
 
 
-async def run(parts: Cluster, registrations: int, versions: int, used: int) -> Json:
+def _show(title: str, figures: Json) -> None:
+    print(json.dumps({title: figures}, indent=2), flush=True)
+
+
+async def run(parts: Cluster, registrations: int, versions: int, used: int) -> None:
     async with aiohttp.ClientSession() as http:
         marks = range(versions, versions + 2 * (registrations + 1))
-        empty = await _after_restart(parts, http, marks[::2])
+        _show("empty", await _after_restart(parts, http, marks[::2]))
         for compiler in parts.compilers:
             compiler.program.kill()
         store = Store(parts.database_url)
-        await store.change(_fill, versions)
+        for first in range(0, versions, _PER_SUBJECT):
+            await store.change(_fill, range(first, min(first + _PER_SUBJECT, versions)))
         store.close()
+        _show("stored", {"versions": versions})
         for compiler in parts.compilers:
             compiler.program.start()
         pushing = await until_in_step(http, f"{parts.compilers[0].url}/decoders", parts.decoders, 3600)
-        full = await _after_restart(parts, http, marks[1::2])
-        full |= await _look_ups(parts, http, versions, min(used, versions))
-    return {"empty": empty, f"{versions} versions": {"building and pushing each latest, s": round(pushing), **full}}
+        _show("building and pushing each latest", {"seconds": round(pushing)})
+        _show("full", await _after_restart(parts, http, marks[1::2]))
+        _show("look-ups", await _look_ups(parts, http, versions, min(used, versions)))
 
 
 def main(
@@ -144,7 +150,7 @@ def main(
     used: int = 1_000,
 ) -> None:
     with cluster(model, pairs, postgres_bin, "--grammar-cache-bytes", _CACHE_BYTES, "--max-model-len", 512) as parts:
-        print(json.dumps(asyncio.run(run(parts, registrations, versions, used)), indent=2))
+        asyncio.run(run(parts, registrations, versions, used))
 
 
 if __name__ == "__main__":

@@ -1,90 +1,97 @@
 """`guiderail serve`, `compiler` and `decode`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import typer
 
 from guiderail.commands import flags, supervisor
 from guiderail.commands.common import fail, needing
 
+if TYPE_CHECKING:
+    from shared.access import Access
 
-def serve(**options: Any) -> None:
-    """Start the compiler and a decoder, as two processes."""
-    with _service("serve"):
-        from shared import serving
-
-        if options["port"] == options["registry_port"] != 0:
-            fail(f"--port and --registry-port are both {options['port']}")
-        host = str(options["host"])
-        _check_exposure(host, options["api_key"] or options["register_key"], options["allow_unauthenticated"])
-        with serving.claim(host, options["port"]) as one, serving.claim(host, options["registry_port"]) as other:
-            port, registry_port = one.getsockname()[1], other.getsockname()[1]
-    name = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    own = [f"http://{each}:{registry_port}" for each in dict.fromkeys(("127.0.0.1", "localhost", name))]
-    options |= {
-        "port": port,
-        "registry_port": registry_port,
-        "allowed_origins": [*own, *(options["allowed_origins"] or ())],
-        "inference_url": options["inference_url"] or f"http://{name}:{port}",
-    }
-    texts = {name: " ".join(value) if isinstance(value, list) else value for name, value in options.items()}
-    settings = {f"GUIDERAIL_{name.upper()}": str(value) for name, value in texts.items() if value is not None}
-    raise typer.Exit(supervisor.run(settings, options["drain_seconds"]))
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 
+class _Common(NamedTuple):
+    """The flags that both services take."""
+
+    host: flags.Host = flags.HOST
+    link: flags.Link = flags.LINK
+    data_dir: flags.DataDir = flags.DATA_DIR
+    drain_seconds: flags.DrainSeconds = 30
+    api_key: flags.ApiKeys = None
+    register_key: flags.RegisterKeys = None
+    link_key: flags.LinkKey = None
+    allowed_hosts: flags.AllowedHosts = None
+    allow_unauthenticated: flags.AllowUnauthenticated = False
+
+    def access(self, origins: list[str] | None = None) -> "Access":
+        from shared.access import Access
+
+        return Access(self.api_key or (), self.register_key or (), origins or (), self.allowed_hosts or ())
+
+    def check_host(self) -> None:
+        self._check_exposure(self.host, self.api_key or self.register_key, "--api-key or --register-key")
+
+    def check_link(self) -> None:
+        if self.link.startswith("tcp://"):
+            self._check_exposure(self.link.removeprefix("tcp://").rpartition(":")[0], self.link_key, "--link-key")
+
+    def _check_exposure(self, host: str, keys: object, flag: str) -> None:
+        from shared.access import is_loopback
+
+        if not (is_loopback(host) or keys or self.allow_unauthenticated):
+            fail(f"listening on {host or 'every address'} needs {flag}, or else --allow-unauthenticated")
+
+
+def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
+    """Typer reads flags from a signature. This adds those of others, which arrive in the command's `**` parameter."""
+
+    def extend(command: _Command) -> _Command:
+        found = {name: one for each in (command, *others) for name, one in inspect.signature(each).parameters.items()}
+        kept = [one for name, one in found.items() if one.kind is not one.VAR_KEYWORD and name not in but]
+        command.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
+        return command
+
+    return extend
+
+
+@_with_flags_of(_Common)
 def compiler(
-    host: flags.Host = flags.HOST,
     registry_port: flags.RegistryPort = 8081,
-    link: flags.Link = flags.LINK,
-    data_dir: flags.DataDir = flags.DATA_DIR,
     database_url: flags.DatabaseUrl = None,
     compile_workers: flags.CompileWorkers = 4,
     inference_url: flags.InferenceUrl = None,
-    drain_seconds: flags.DrainSeconds = 30,
-    api_key: flags.ApiKeys = None,
-    register_key: flags.RegisterKeys = None,
-    link_key: flags.LinkKey = None,
-    allowed_hosts: flags.AllowedHosts = None,
-    allow_unauthenticated: flags.AllowUnauthenticated = False,
+    **options: Any,
 ) -> None:
     """Start the compiler service: the registry, and the link that decoders connect to."""
     with _service("compiler"):
         from compiler_service.service import compiler_service
         from shared import serving
-        from shared.access import Access
 
-        _check_exposure(host, api_key or register_key, allow_unauthenticated)
-        if link.startswith("tcp://"):
-            _check_exposure(
-                link.removeprefix("tcp://").rpartition(":")[0], link_key, allow_unauthenticated, "--link-key"
-            )
+        common = _Common(**options)
+        common.check_host()
+        common.check_link()
         service = compiler_service(
-            data_dir=data_dir,
-            link=link,
-            link_key=link_key,
+            data_dir=common.data_dir,
+            link=common.link,
+            link_key=common.link_key,
             database_url=database_url,
             workers=compile_workers,
-            access=Access(api_key or (), register_key or (), (), allowed_hosts or ()),
+            access=common.access(),
             inference_url=inference_url,
         )
-        serving.run("the registry", service, serving.claim(host, registry_port), drain_seconds)
+        serving.run("the registry", service, serving.claim(common.host, registry_port), common.drain_seconds)
 
 
+@_with_flags_of(_Common)
 def decode(
     model: flags.Model = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    host: flags.Host = flags.HOST,
     port: flags.Port = 8000,
-    link: flags.Link = flags.LINK,
-    data_dir: flags.DataDir = flags.DATA_DIR,
-    drain_seconds: flags.DrainSeconds = 30,
-    api_key: flags.ApiKeys = None,
-    register_key: flags.RegisterKeys = None,
-    link_key: flags.LinkKey = None,
-    allowed_hosts: flags.AllowedHosts = None,
-    allow_unauthenticated: flags.AllowUnauthenticated = False,
     allowed_origins: flags.AllowedOrigins = None,
     served_model_name: flags.ServedModelName = None,
     max_model_len: flags.MaxModelLen = None,
@@ -104,31 +111,73 @@ def decode(
     enable_cuda_graphs: flags.CudaGraphs = True,
     enable_overlap: flags.Overlap = True,
     enable_overlapped_all_reduce: flags.OverlappedAllReduce = False,
+    **options: Any,
 ) -> None:
     """Start the decode service: the model and the OpenAI-compatible API."""
     with _service("serve"):
         from shared import serving
-        from shared.access import Access
 
-        _check_exposure(host, api_key or register_key, allow_unauthenticated)
-        claimed = serving.claim(host, port)
+        common = _Common(**options)
+        common.check_host()
+        claimed = serving.claim(common.host, port)
         from decode_service.engine.messages import Hardware, Limits, Mechanisms
         from decode_service.service import Settings, decode_service
 
-        memory = kv_cache_memory_bytes, gpu_memory_utilization, grammar_cache_bytes
-        limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, *memory)
-        on_any = enable_prefix_caching, enable_shared_attention, enable_jump_forward, enable_drafts
-        mechanisms = Mechanisms(*on_any, enable_cuda_graphs, enable_overlap, enable_overlapped_all_reduce)
-        engine = model, served_model_name, limits, Hardware(kernels, dtype, tp), mechanisms
-        access = Access(api_key or (), register_key or (), allowed_origins or (), allowed_hosts or ())
-        address = f"{host}:{claimed.getsockname()[1]}"
-        settings = Settings(*engine, data_dir, link, max_num_queued, address, link_key, access)
-        serving.run("the inference API", decode_service(settings), claimed, drain_seconds)
+        settings = Settings(
+            model=model,
+            served_model_name=served_model_name,
+            limits=Limits(
+                context=max_model_len,
+                sequences=max_num_seqs,
+                rows=max_num_batched_tokens,
+                pool_bytes=kv_cache_memory_bytes,
+                memory_share=gpu_memory_utilization,
+                grammar_bytes=grammar_cache_bytes,
+            ),
+            hardware=Hardware(kernels, dtype, ranks=tp),
+            mechanisms=Mechanisms(
+                prefix_caching=enable_prefix_caching,
+                shared_attention=enable_shared_attention,
+                jump_forward=enable_jump_forward,
+                drafts=enable_drafts,
+                cuda_graphs=enable_cuda_graphs,
+                overlap=enable_overlap,
+                overlapped_all_reduce=enable_overlapped_all_reduce,
+            ),
+            data_dir=common.data_dir,
+            link=common.link,
+            most_queued=max_num_queued,
+            address=f"{common.host}:{claimed.getsockname()[1]}",
+            link_key=common.link_key,
+            access=common.access(allowed_origins),
+        )
+        serving.run("the inference API", decode_service(settings), claimed, common.drain_seconds)
 
 
-# `serve` has the flags of both services, except that it picks the link itself.
-_both = {**inspect.signature(decode).parameters, **inspect.signature(compiler).parameters}
-serve.__signature__ = inspect.Signature([flag for flag in _both.values() if not flag.name.startswith("link")])  # type: ignore[attr-defined]
+@_with_flags_of(decode, compiler, but=("link", "link_key"))  # It picks the link itself.
+def serve(**options: Any) -> None:
+    """Start the compiler and a decoder, as two processes."""
+    with _service("serve"):
+        from shared import serving
+
+        if options["port"] == options["registry_port"] != 0:
+            fail(f"--port and --registry-port are both {options['port']}")
+        common = _Common(**{name: options[name] for name in _Common._fields if name in options})
+        common.check_host()
+        host = common.host
+        with serving.claim(host, options["port"]) as one, serving.claim(host, options["registry_port"]) as other:
+            port, registry_port = one.getsockname()[1], other.getsockname()[1]
+    name = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    own = [f"http://{each}:{registry_port}" for each in dict.fromkeys(("127.0.0.1", "localhost", name))]
+    options |= {
+        "port": port,
+        "registry_port": registry_port,
+        "allowed_origins": [*own, *(options["allowed_origins"] or ())],
+        "inference_url": options["inference_url"] or f"http://{name}:{port}",
+    }
+    texts = {name: " ".join(value) if isinstance(value, list) else value for name, value in options.items()}
+    settings = {f"GUIDERAIL_{name.upper()}": str(value) for name, value in texts.items() if value is not None}
+    raise typer.Exit(supervisor.run(settings, common.drain_seconds))
 
 
 @contextmanager
@@ -144,10 +193,3 @@ def _service(extra: str) -> Iterator[None]:
             yield
         except StartupError as error:
             fail(str(error))
-
-
-def _check_exposure(host: str, keys: object, is_allowed: bool, flag: str = "--api-key or --register-key") -> None:
-    from shared.access import is_loopback
-
-    if not (is_loopback(host) or keys or is_allowed):
-        fail(f"listening on {host or 'every address'} needs {flag}, or else --allow-unauthenticated")
