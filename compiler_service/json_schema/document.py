@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from referencing import Registry, Specification
+from referencing import Registry, Resource, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012, lookup_recursive_ref
 
 from compiler_service import limits
 from compiler_service.errors import GrammarError, located
+from compiler_service.json_schema.library import MALFORMED, Library, base_of
 from shared.validation import parse_json
-
-_MALFORMED = (AttributeError, TypeError, ValueError)  # What `referencing` raises on a document that is no schema.
 
 
 class Draft(NamedTuple):
@@ -62,16 +61,17 @@ class Schema:
             contents = contents[step]
         resolver = self.resolver
         if isinstance(contents, dict) and ("$id" in contents or "id" in contents):
-            with suppress(*_MALFORMED):  # An id that is no URI opens no scope.
+            with suppress(*MALFORMED):  # An id that is no URI opens no scope.
                 resolver = resolver.in_subresource(self.draft.specification.create_resource(contents))
         return self.document.schema(contents, self.at(*path), self.draft, resolver)
 
     def target(self, keyword: str, reference: str) -> "Schema":
         try:
-            found = (
-                lookup_recursive_ref(self.resolver) if keyword == "$recursiveRef" else self.resolver.lookup(reference)
-            )
-        except (Unresolvable, LookupError, *_MALFORMED):
+            if keyword == "$recursiveRef":
+                found = lookup_recursive_ref(self.resolver)
+            else:
+                found = self.document.look_up(self.resolver, reference)
+        except (Unresolvable, LookupError, *MALFORMED):
             reason = f"{keyword} {reference!r} names nothing in this schema, and other documents are never fetched"
             raise GrammarError(reason, self.at(keyword)) from None
         return self.document.schema(found.contents, self.at(keyword), self.draft, found.resolver)
@@ -79,26 +79,42 @@ class Schema:
 
 class _Document:
     def __init__(self) -> None:
-        self._places: dict[int, tuple[str, Draft]] = {}  # By the identity of each object.
+        self._places: dict[int, tuple[str, Draft, str]] = {}  # By each object's identity: pointer, draft and URI.
         self._schemas: dict[object, Schema] = {}
         self._is_dynamic = False
+        self._library: Library | None = None
 
-    def index(self, value: Any, pointer: str, draft: Draft, depth: int = 1) -> None:
+    def index(self, uri: str, value: Any, pointer: str, draft: Draft, depth: int = 1) -> None:
         limits.JSON_DEPTH.check(depth)
         if isinstance(value, dict):
             if "$schema" in value and (depth == 1 or "$id" in value):
                 draft = _draft_of(value, pointer, draft)
-            self._places[id(value)] = pointer, draft
+            self._places[id(value)] = pointer, draft, uri
             self._is_dynamic |= "$dynamicAnchor" in value or "$recursiveAnchor" in value
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, dict | list):
-                self.index(child, f"{pointer}/{_escape(step)}", draft, depth + 1)
+                self.index(uri, child, f"{pointer}/{_escape(step)}", draft, depth + 1)
+
+    def root_resolver(self, resources: Mapping[str, Resource[Any]]) -> Any:
+        if len(resources) == 1:  # Most schemas stand alone, and need not be searched for ids unless they use one.
+            root, registry = resources[""], Registry[Any]()
+            return registry.resolver_with_root(root) if isinstance(root.contents, dict) else registry.resolver()
+        self._library = Library(resources)
+        if self._is_dynamic and (contested := self._library.contested):
+            raise GrammarError(f"two schemas have the id '{contested[0]}', which makes dynamic anchors ambiguous", "")
+        return self._library.root_resolver()
+
+    def look_up(self, resolver: Any, reference: str) -> Any:
+        address, _, fragment = reference.partition("#")
+        if self._library and address and (place := self._places.get(id((found := resolver.lookup(address)).contents))):
+            return self._library.enter(place[2], found).lookup(f"#{fragment}")
+        return resolver.lookup(reference)
 
     def schema(self, contents: Any, pointer: str, draft: Draft, resolver: Any) -> Schema:
         """The pointer and draft are used unless the contents are known to stand elsewhere."""
         if not isinstance(contents, dict | bool):
             raise GrammarError("a schema must be an object or a boolean", pointer)
-        pointer, draft = self._places.get(id(contents), (pointer, draft))
+        pointer, draft, _ = self._places.get(id(contents), (pointer, draft, ""))
         scope = [uri for uri, _ in resolver.dynamic_scope()] if self._is_dynamic else []
         key = pointer, id(contents), *dict.fromkeys(reversed(scope))
         if key not in self._schemas:
@@ -114,16 +130,25 @@ def load(source: Any, references: Mapping[str, Any]) -> Schema:
         with located(pointer):
             contents = _as_json(contents)
             if isinstance(contents, dict):
-                document.index(contents, pointer, _LATEST)
-        draft = _draft_of(contents, pointer, _LATEST) if isinstance(contents, dict) else _LATEST
-        resources[uri] = draft.specification.create_resource(contents)
-    root = resources.pop("")
+                document.index(uri, contents, pointer, _LATEST)
+        resources[uri] = _resource(contents, pointer)
     try:
-        registry = Registry().with_resources(resources.items())
-        resolver = registry.resolver_with_root(root) if isinstance(root.contents, dict) else registry.resolver()
-    except _MALFORMED:
+        resolver = document.root_resolver(resources)
+    except GrammarError:
+        raise
+    except MALFORMED:
         raise GrammarError("the schema's id is not a URI", "") from None
-    return document.schema(root.contents, "", _LATEST, resolver)
+    return document.schema(resources[""].contents, "", _LATEST, resolver)
+
+
+def base_uri(uri: str, contents: Any) -> str:
+    """What references are relative to, in a document that is handed in under this URI."""
+    return base_of(uri, _resource(contents, ""))
+
+
+def _resource(contents: Any, pointer: str) -> Resource[Any]:
+    draft = _draft_of(contents, pointer, _LATEST) if isinstance(contents, dict) else _LATEST
+    return draft.specification.create_resource(contents)
 
 
 def _as_json(document: Any) -> Any:

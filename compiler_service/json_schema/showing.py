@@ -12,6 +12,7 @@ from compiler_service.json_schema.document import Schema
 from shared.plan import DATA_KEYWORDS, NAMED_SCHEMAS
 
 _PLUMBING = ("$defs", "definitions", "$schema", "$id", "$anchor")
+_DATA = (*DATA_KEYWORDS, "dependentRequired")
 
 
 def show(source: Any, references: Mapping[str, Any]) -> str:
@@ -45,11 +46,15 @@ def _expanded(schema: Schema, pointer: str, around: Mapping[Schema, str]) -> Any
         limits.spend(len(keyword) + 4)
         if keyword in _PLUMBING or (keyword == "$ref" and target):
             continue
+        if target and schema.draft.ref_hides_siblings and keyword not in ("title", "description"):
+            continue
         if keyword in NAMED_SCHEMAS and isinstance(value, dict):
             members = {_copied(name): inner(member, keyword, name) for name, member in value.items()}
             shown[keyword] = {**shown.get(keyword, {}), **members}
+        elif keyword == "required" and isinstance(value, list) and isinstance(named := shown.get(keyword), list):
+            shown[keyword] = named + [name for name in _copied(value) if name not in named]
         else:
-            shown[keyword] = _copied(value) if keyword in DATA_KEYWORDS else inner(value, keyword)
+            shown[keyword] = _copied(value) if keyword in _DATA else inner(value, keyword)
     return shown
 
 

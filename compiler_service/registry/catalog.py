@@ -4,13 +4,14 @@ Stored snapshots are a cache: a missing or damaged one is rebuilt from its sourc
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urldefrag, urljoin
 
 from compiler_service import warming
 from compiler_service.errors import GrammarError
+from compiler_service.json_schema.document import base_uri
 from compiler_service.registry.change import Content
 from compiler_service.registry.names import selector_of, subject_of
 from compiler_service.registry.reading import Link, Reading
@@ -86,9 +87,7 @@ class Catalog:
 
 def _documents(reading: Reading, content: Content) -> dict[str, str]:
     """By the URI under which the compiler will look for each."""
-    root = json.loads(content.source.text)
-    base = root.get("$id", root.get("id")) if isinstance(root, dict) else None
-    pending = [(base if isinstance(base, str) else "", link) for link in content.links]
+    pending = _based("", content.source, content.links)
     texts: dict[str, str] = {}
     found: dict[str, Version] = {}
     while pending:
@@ -105,5 +104,10 @@ def _documents(reading: Reading, content: Content) -> dict[str, str]:
         if uri not in texts:
             stored = reading.schema(target.digest)
             texts[uri] = stored.source.text
-            pending += [(uri, link) for link in stored.links]
+            pending += _based(uri, stored.source, stored.links)
     return texts
+
+
+def _based(uri: str, source: Source, links: Sequence[Link]) -> list[tuple[str, Link]]:
+    base = base_uri(uri, json.loads(source.text)) if links else ""
+    return [(base, link) for link in links]
