@@ -52,7 +52,7 @@ class Follower:
     async def stop(self) -> None:
         await self.background.stop()
         with suppress(SQLAlchemyError):  # The entry then expires.
-            await self._store.transact(partial(roster.leave, name=self._entry.connection))
+            await self._store.write(partial(roster.leave, name=self._entry.connection))
 
     def hear_of(self, head: int) -> None:
         if head != self._head:
@@ -112,6 +112,7 @@ class Follower:
                 if digest not in self._held:
                     await self._push(self._wanted[digest])
             except (SQLAlchemyError, TimeoutError, WorkerLostError):
+                self._wanted = {digest: self._wanted[digest], **self._wanted}  # One that always fails blocks no other.
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             except (GrammarError, RegistryError) as error:  # A request for it will be told why.
@@ -131,7 +132,7 @@ class Follower:
             stirred, held = self._stirred, set(self._held)
             entry = self._entry._replace(sequence=self._sent, pending=len(self._wanted))
             try:
-                await self._store.transact(partial(roster.attend, decoder=entry, held=held, recorded=recorded))
+                await self._store.write(partial(roster.attend, decoder=entry, held=held, recorded=recorded))
                 recorded = held
             except SQLAlchemyError:
                 await asyncio.sleep(_RETRY_SECONDS)

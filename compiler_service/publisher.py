@@ -61,6 +61,12 @@ class Publisher:
         for work in (self._listen, self._poll, self._greet, self._watch):
             self._background.start(work())
 
+    async def settle(self) -> None:
+        """Wait until no decoder's question is open."""
+        while answers := [answer for answer in self._answers.values() if not answer.done()]:
+            await asyncio.wait(answers)
+            await asyncio.sleep(_POLL_SECONDS)  # The answer has yet to leave, and its request may ask once more.
+
     async def stop(self) -> None:
         await self._background.stop()
         await asyncio.gather(*(follower.stop() for follower in self._followers.values()))

@@ -16,7 +16,7 @@ from compiler_service.registry.database import cause_of
 from compiler_service.registry.store import Store
 from compiler_service.workers import WorkerLostError, Workers
 from shared.access import NO_KEYS, Access
-from shared.serving import StartupError
+from shared.serving import SETTLE, StartupError
 
 
 @asynccontextmanager
@@ -36,12 +36,15 @@ async def compiler_service(
         pool = Workers(workers)
         stack.push_async_callback(pool.stop)
         catalog = Catalog(store, pool)
-        stack.push_async_callback(Publisher(catalog, link, link_key).stop)
+        publisher = Publisher(catalog, link, link_key)
+        stack.push_async_callback(publisher.stop)
         try:
             await pool.start()
         except WorkerLostError as error:
             raise StartupError(str(error)) from None
-        yield application(catalog, access, inference_url)
+        app = application(catalog, access, inference_url)
+        app[SETTLE] = publisher.settle
+        yield app
 
 
 def _open_store(data_dir: Path, url: str | None) -> Store:

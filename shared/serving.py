@@ -5,6 +5,7 @@ import errno
 import logging
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
 from typing import Any
@@ -16,6 +17,7 @@ from shared.logs import log_requests
 
 MAX_BODY = 32 << 20
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
+SETTLE = web.AppKey[Callable[[], Awaitable[None]]]("settle")  # Waits for the work that did not come by HTTP.
 _LINGER_SECONDS = 2  # For which a service that has failed says so to those who ask, before it ends.
 _log = logging.getLogger(__name__)
 
@@ -115,7 +117,10 @@ async def _serve(
             door.is_open = False
             _log.info("%s is draining %d requests", name, door.inside)
             with suppress(TimeoutError):
-                await asyncio.wait_for(door.empty.wait(), drain_seconds)
+                async with asyncio.timeout(drain_seconds):
+                    await door.empty.wait()
+                    if settle := app.get(SETTLE):
+                        await settle()
         finally:
             await runner.cleanup()
 

@@ -16,6 +16,7 @@ from decode_service.grammars.link import RefusedError
 from decode_service.grammars.plans import Constraint, Identity, Plans
 from shared import Snapshot, sockets, wire
 from shared.plan import Options, Source
+from shared.serving import SETTLE
 from tests.support.databases import KINDS, database
 from tests.support.matching import BYTES, accepts
 from tests.support.services import eventually, registry
@@ -144,6 +145,30 @@ async def test_identical_misses_compile_once_and_refusals_name_their_cause(folde
             with pytest.raises(RefusedError, match=cause) as caught:
                 await allows(plans, grammar, "")
             assert caught.value.reason == reason
+
+
+async def test_two_decoders_cannot_share_a_folder(folder):
+    async with decoder(folder):
+        with pytest.raises(OSError, match="another decoder"):
+            Disk(folder / "decoder")
+
+
+async def test_a_draining_compiler_first_answers_its_decoders(folder, monkeypatch):
+    asked, run = asyncio.Event(), Workers.run
+
+    async def run_slowly(self, job):
+        if "const" in job.source.text:
+            asked.set()
+            await asyncio.sleep(0.3)
+        return await run(self, job)
+
+    monkeypatch.setattr(Workers, "run", run_slowly)
+    async with decoder(folder) as plans:
+        async with registry(folder) as http:
+            request = asyncio.create_task(allows(plans, {"const": 1}, "1"))
+            await asked.wait()
+            await http.app[SETTLE]()
+        assert await request
 
 
 async def test_a_compile_is_cancelled_when_its_last_request_leaves(folder, monkeypatch):

@@ -33,6 +33,7 @@ class Registration(SchemaBody):
     """Confluent's imports and data contracts are refused, since ignoring them would lose what the caller meant."""
 
     id: Any = None
+    version: Any = None
     metadata: Any = None
     rule_set: Any = Field(None, alias="ruleSet")
 

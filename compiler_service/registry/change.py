@@ -9,8 +9,8 @@ from sqlalchemy import Connection, Table, delete, exists, func, insert, select, 
 from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import LATEST
 from compiler_service.registry.reading import Link, Reading, Setting
-from compiler_service.registry.tables import bindings, head, links, schemas, settings, versions
-from shared.plan import Source, Version
+from compiler_service.registry.tables import bindings, head, links, schemas, settings, snapshots, versions
+from shared.plan import EDITION, Options, Source, Version, plan_key
 
 
 class Content(NamedTuple):
@@ -31,12 +31,18 @@ class OvertakenError(Exception):
 class Change(Reading):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
+        self._connection = connection
         self.number: int = self._run(
             update(head).values(sequence=head.c.sequence + 1).returning(head.c.sequence)
         ).scalar_one()
 
     def add_version(
-        self, subject: str, content: Content, report: Mapping[str, Any], rivals: tuple[str, list[Version]]
+        self,
+        subject: str,
+        content: Content,
+        report: Mapping[str, Any],
+        rivals: tuple[str, list[Version]],
+        snapshot: bytes | None = None,
     ) -> Version:
         """The subject's version with this content, which is added if there is none."""
         digest = content.digest
@@ -49,6 +55,8 @@ class Change(Reading):
                 raise RegistryError(Code.INVALID_SCHEMA, f"the version '{target.reference}' has just been deleted")
         schema_id = self._run(select(schemas.c.id).where(schemas.c.digest == digest)).scalar()
         schema_id = schema_id or self._add_schema(content, report)
+        if snapshot:  # With the version, or its first push could find none and compile it again.
+            put_snapshot(self._connection, plan_key(digest, Options(), ""), digest, snapshot)
         highest = self._run(select(func.max(versions.c.version)).where(versions.c.subject == subject)).scalar()
         number = 1 + (highest or 0)
         self._run(insert(versions).values(subject=subject, version=number, schema_id=schema_id, is_deleted=False))
@@ -134,3 +142,9 @@ class Change(Reading):
     def _put(self, table: Table, key: Mapping[str, str], **values: object) -> None:
         if not self._run(update(table).filter_by(**key).values(values)).rowcount:
             self._run(insert(table).values(**key, **values))
+
+
+def put_snapshot(connection: Connection, key: str, digest: str, data: bytes) -> None:
+    schema_id = select(schemas.c.id).where(schemas.c.digest == digest).scalar_subquery()
+    connection.execute(delete(snapshots).where(snapshots.c.plan_key == key))
+    connection.execute(insert(snapshots).values(plan_key=key, schema_id=schema_id, edition=EDITION, data=data))

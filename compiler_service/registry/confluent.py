@@ -69,8 +69,10 @@ class ConfluentRoutes:
     async def _register(self, request: web.Request) -> web.Response:
         subject = asking.subject(request)
         body, source = await asking.schema(request, Registration, self._catalog.workers)
-        if body.id not in (None, 0, -1) or body.metadata or body.rule_set:
-            raise RegistryError(Code.NOT_PERMITTED, "a registration cannot give an id, metadata or a ruleSet")
+        if any(number not in (None, 0, -1) for number in (body.id, body.version)) or body.metadata or body.rule_set:
+            raise RegistryError(
+                Code.NOT_PERMITTED, "a registration cannot give an id, a version, metadata or a ruleSet"
+            )
         content = await self._registrar.link(source, body.references or ())
         version, doubts = await self._registrar.register(subject, content)
         stored = await self._store.read(Reading.schema, version.digest)

@@ -99,7 +99,7 @@ class ExtensionRoutes:
 
     async def _decoders(self, request: web.Request) -> web.Response:
         digest = (await self._addressed(request)).digest if "version" in request.match_info else None
-        return reply(await self._store.transact(partial(roster.listing, digest=digest)))
+        return reply(await self._store.query(partial(roster.listing, digest=digest)))
 
     async def _check_version(self, request: web.Request) -> web.Response:
         content = await self._catalog.content(await self._addressed(request))

@@ -15,7 +15,7 @@ from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import parse_id
 from compiler_service.registry.reading import Link, Reading
 from compiler_service.workers import Job
-from shared.plan import REGISTRY_SCHEME, Options, Source, Version, plan_key
+from shared.plan import REGISTRY_SCHEME, Options, Source, Version
 
 _log = logging.getLogger(__name__)
 
@@ -54,8 +54,7 @@ class Registrar:
 
     async def register(self, subject: str, content: Content) -> tuple[Version, list[str]]:
         """The version, and what could not be decided about its compatibility."""
-        digest = content.digest
-        if existing := await self._store.read(Reading.with_content, subject, digest):
+        if existing := await self._store.read(Reading.with_content, subject, content.digest):
             return existing, []
         job = await self._catalog.job(content, Options())
         snapshot, report = await self._workers.run(replace(job, with_report=True))
@@ -69,10 +68,13 @@ class Registrar:
             if assessment.conflicts:
                 raise IncompatibleError(level, assessment)
             with suppress(OvertakenError):
-                version = await self._store.change(Change.add_version, subject, content, report, (level, rivals))
+                version = await self._store.change(
+                    Change.add_version, subject, content, report, (level, rivals), snapshot
+                )
                 break
-        await self._store.put_snapshot(plan_key(digest, Options(), ""), digest, snapshot)
         _log.info("registered %s", version.reference)
+        for doubt in assessment.doubts:
+            _log.warning("%s: %s", version.reference, doubt)
         return version, assessment.doubts
 
     async def assess(self, job: Job, level: str, rivals: Sequence[Version]) -> Assessment:

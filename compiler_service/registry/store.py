@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, delete, insert, or_, select
+from sqlalchemy import URL, Connection, delete, or_
 from sqlalchemy.exc import IntegrityError
 
-from compiler_service.registry.change import Change
+from compiler_service.registry.change import Change, put_snapshot
 from compiler_service.registry.database import open_database
 from compiler_service.registry.reading import Reading
-from compiler_service.registry.tables import schemas, snapshots
+from compiler_service.registry.tables import snapshots
 from shared.plan import EDITION
 
 _Arguments = ParamSpec("_Arguments")
@@ -22,6 +23,8 @@ class Store:
     def __init__(self, url: str | URL) -> None:
         self.listeners: list[Callable[[int], Awaitable[None]]] = []  # Given the number of each change made here.
         self._engine = open_database(url)
+        # Writers may wait long for a lock, and must not take the threads of readers. Changes take turns anyway.
+        self._changing, self._writing = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
         with self._engine.begin() as connection:
             # Unlike `!=`, two ranges use the index.
             connection.execute(
@@ -29,6 +32,8 @@ class Store:
             )
 
     def close(self) -> None:
+        for threads in (self._changing, self._writing):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
     async def read(
@@ -37,7 +42,7 @@ class Store:
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
-        return await self.transact(lambda connection: query(Reading(connection), *arguments, **keywords))
+        return await self.query(lambda connection: query(Reading(connection), *arguments, **keywords))
 
     async def change(
         self,
@@ -49,25 +54,25 @@ class Store:
             change = Change(connection)
             return change.number, edit(change, *arguments, **keywords)
 
-        number, result = await self.transact(apply)
+        number, result = await self._transact(self._changing, apply)
         for listener in self.listeners:
             await listener(number)
         return result
 
     async def put_snapshot(self, plan_key: str, digest: str, data: bytes) -> None:
-        def put(connection: Connection) -> None:
-            schema_id = select(schemas.c.id).where(schemas.c.digest == digest).scalar_subquery()
-            connection.execute(delete(snapshots).where(snapshots.c.plan_key == plan_key))
-            connection.execute(
-                insert(snapshots).values(plan_key=plan_key, schema_id=schema_id, edition=EDITION, data=data)
-            )
-
         with suppress(IntegrityError):  # Another writer's copy is as good, or the schema has been deleted.
-            await self.transact(put)
+            await self.write(lambda connection: put_snapshot(connection, plan_key, digest, data))
 
-    async def transact(self, work: Callable[[Connection], _Result]) -> _Result:
+    async def query(self, work: Callable[[Connection], _Result]) -> _Result:
+        return await self._transact(None, work)
+
+    async def write(self, work: Callable[[Connection], _Result]) -> _Result:
+        """For what is no change to the registry, and so need not take turns."""
+        return await self._transact(self._writing, work)
+
+    async def _transact(self, threads: Executor | None, work: Callable[[Connection], _Result]) -> _Result:
         def run() -> _Result:
             with self._engine.begin() as connection:
                 return work(connection)
 
-        return await asyncio.to_thread(run)
+        return await asyncio.get_running_loop().run_in_executor(threads, run)

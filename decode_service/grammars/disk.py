@@ -3,6 +3,7 @@
 It is only a cache: what is missing, damaged or unwritable is a miss. The methods block.
 """
 
+import fcntl
 import logging
 import shutil
 import sqlite3
@@ -11,6 +12,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from shared.plan import Binding, Version
 from shared.snapshot import check_seal
@@ -34,6 +36,7 @@ class Disk:
     def __init__(self, folder: Path) -> None:
         self._snapshots = folder / "snapshots"
         self._snapshots.mkdir(parents=True, exist_ok=True)
+        self._claim = _claim(folder)
         self._lock = threading.Lock()
         try:
             self._database = _open(folder / "bindings.db")
@@ -46,10 +49,12 @@ class Disk:
     def close(self) -> None:
         with self._lock:
             self._database.close()
+        self._claim.close()
 
     def held(self, key_of: Callable[[str], str]) -> list[str]:
-        """The digests whose snapshot with this key is here."""
-        return [digest for digest in self._digests() if (self._snapshots / digest / key_of(digest)).exists()]
+        """The digests whose snapshot with this key is here. A power cut can leave an empty file."""
+        paths = {digest: self._snapshots / digest / key_of(digest) for digest in self._digests()}
+        return [digest for digest, path in paths.items() if path.exists() and path.stat().st_size]
 
     def snapshot(self, digest: str, key: str) -> bytes | None:
         try:
@@ -98,6 +103,17 @@ class Disk:
 
     def _rows(self, statement: str, *values: str) -> list[tuple[str]]:
         return self._database.execute(statement, values).fetchall()
+
+
+def _claim(folder: Path) -> BinaryIO:
+    """Another decoder may follow another registry, in which the same references name other grammars."""
+    file = (folder / "lock").open("wb")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise OSError(f"another decoder is using {folder}; give each its own --data-dir") from None
+    return file
 
 
 def _open(path: Path) -> sqlite3.Connection:

@@ -111,6 +111,7 @@ async def test_a_version_may_refer_to_a_fixed_version_only(http):
         ("/subjects/bad/versions", '{"schema": {}, "schemaType": "REGEX"}', 42201, "string"),
         ("/subjects/a%00b/versions", '{"schema": {}}', 42208, "printable"),
         ("/subjects/bad/versions", '{"schema": {}, "id": 7}', 42205, "id"),
+        ("/subjects/bad/versions", '{"schema": {}, "version": 7}', 42205, "version"),
         ("/subjects?limit=many", None, 400, "limit"),
     ],
 )
@@ -187,6 +188,15 @@ async def test_a_version_is_deleted_softly_and_then_for_good(http):
     ):
         assert await call(http, method, path) == expected, path
     assert (await register(http, "d", {"const": "d1"}))["id"] > second["id"]
+
+
+async def test_a_declared_name_is_relative_to_the_id_of_the_schema_that_declares_it(http):
+    await register(http, "geo", {"const": 1})
+    geo = [{"name": "geo.json", "subject": "geo", "version": 1}]
+    for number, key in enumerate(("$id", "id"), 1):  # The second means nothing after draft 4.
+        await register(http, "site", {key: "https://example.com/site", "items": {"$ref": "geo.json"}}, references=geo)
+        body = {"schema": {"items": {"$ref": f"registry:site/{number}"}}, "text": "[[1, 2]]"}
+        assert (await call(http, "POST", "/check", body))["match"]["offset"] == 5
 
 
 async def test_references_are_enforced_and_protect_what_they_name(http):

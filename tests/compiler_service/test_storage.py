@@ -7,6 +7,7 @@ a new revision adds one, made with SQLite's `.dump` and with `pg_dump --inserts 
 import asyncio
 import sqlite3
 import sys
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from alembic.migration import MigrationContext
 from benchmarks.cluster import Service, send
 from benchmarks.processes import Program, free_port
 from compiler_service.registry.database import open_database
+from compiler_service.registry.reading import Reading
+from compiler_service.registry.store import Store
 from compiler_service.registry.tables import metadata
 from shared.serving import StartupError
 from tests.support.databases import KINDS, database
@@ -96,3 +99,13 @@ async def test_two_compilers_that_start_and_register_at_once_give_gapless_distin
             )
     numbers = [reply["version"] for _, reply in replies]
     assert numbers[::2] == numbers[1::2] and sorted(numbers[::2]) == list(range(1, 31))
+
+
+async def test_reads_go_on_while_many_changes_wait(tmp_path):
+    store, gate = Store(f"sqlite:///{tmp_path}/db"), threading.Event()
+    changes = asyncio.gather(*(store.change(lambda _: gate.wait(20)) for _ in range(40)))
+    await asyncio.sleep(0.05)
+    assert await asyncio.wait_for(store.read(Reading.sequence), 10) == 0
+    gate.set()
+    assert all(await changes)
+    store.close()
