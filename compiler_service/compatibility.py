@@ -28,6 +28,7 @@ from compiler_service.rules.builder import Builder
 from compiler_service.samples import draw
 from compiler_service.speller import Speller
 from compiler_service.workers import Job
+from shared.closing import PostponedError
 from shared.parser import AmbiguityError
 from shared.plan import Options
 from shared.snapshot import Snapshot
@@ -35,7 +36,7 @@ from shared.validation import parse_json
 
 _SAMPLES = 64
 _ANY_KEYS = Options(extra_keys="allow")
-_GIVING_UP = GrammarError, AmbiguityError, RecursionError
+_GIVING_UP = GrammarError, AmbiguityError, PostponedError, RecursionError
 
 
 class Verdict(NamedTuple):
@@ -89,7 +90,7 @@ def _judge(job: Job) -> Callable[[str], bool]:
     """Whether the grammar may accept a text."""
     if job.source.kind != "json_schema":
         speller = Speller(_compiled(job))
-        # A sample spells a named token as text, which a snapshot does not read as that token.
+        # The name of a token may have been meant as text, or the reverse, so such a sample proves nothing.
         return lambda text: speller.accepts(text) or any(name in text for name in speller.names)
     root, membership = _root(job), Membership(Reader(Findings()))
 
@@ -108,4 +109,4 @@ def _root(job: Job) -> document.Schema:
 
 
 def _compiled(job: Job) -> Snapshot:
-    return compile_source(job.source.parsed(), job.source.kind, _ANY_KEYS, job.documents(), None, 0)
+    return compile_source(job.source.parsed(), job.source.kind, _ANY_KEYS, job.documents())

@@ -42,11 +42,11 @@ def compile_grammar(
         options = Options(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys)
     except ValidationError as error:
         raise GrammarError(describe(error)[1]) from None
-    return compile_source(source, kind, options, {}, vocabulary, warming.LIGHT)
+    return compile_source(source, kind, options, {}, vocabulary)
 
 
 def compile_source(
-    source: Any, kind: str, options: Options, references: Mapping[str, Any], vocabulary: Vocabulary | None, masks: int
+    source: Any, kind: str, options: Options, references: Mapping[str, Any], vocabulary: Vocabulary | None = None
 ) -> Compiled:
     """`references` are the other documents that a schema may refer to, by URI."""
     start, builder = time.perf_counter(), Builder()
@@ -57,7 +57,7 @@ def compile_source(
     except RecursionError:
         raise GrammarError("the grammar is past the limit on nesting") from None
     if vocabulary is not None:
-        snapshot = warming.warm(snapshot, vocabulary, masks)
+        snapshot = warming.warm(snapshot, vocabulary, warming.LIGHT)
     seconds = time.perf_counter() - start
     fields = snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, seconds
     return Compiled(*fields, relaxed=snapshot.relaxed, checks=snapshot.checks, shown=shown)

@@ -25,6 +25,11 @@ class GrammarError(ValueError):
         return self.reason if self.place is None else f"{self.reason} (at {describe_place(self.place)})"
 
 
+def place_in(text: str, offset: int) -> tuple[int, int]:
+    """The line and column, from 1."""
+    return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+
+
 def describe_place(place: Place) -> str:
     return f"#{place}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 

@@ -7,8 +7,8 @@ from random import Random
 from typing import Any
 
 from compiler_service.compiler import compile_source
+from compiler_service.errors import place_in
 from compiler_service.samples import draw
-from compiler_service.sources import place_in
 from compiler_service.speller import END, Speller
 from compiler_service.warming import refusing_ambiguity
 from shared.plan import Options, Source
@@ -30,7 +30,7 @@ def inspect(
 ) -> dict[str, Any]:
     """`references` are the texts of other schemas, by URI. Raises `GrammarError`."""
     documents = {uri: json.loads(other) for uri, other in (references or {}).items()}
-    snapshot = compile_source(source.parsed(), source.kind, options, documents, None, 0)
+    snapshot = compile_source(source.parsed(), source.kind, options, documents)
     speller, random = Speller(snapshot), Random(seed)
     drawn = (draw(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
     return {
@@ -42,8 +42,8 @@ def inspect(
 
 def _match(speller: Speller, text: str) -> dict[str, Any]:
     state, offset = speller.start, 0
-    while offset < len(text) and (onward := speller.after(state, text[offset].encode(errors="surrogatepass"))):
-        state, offset = onward, offset + 1
+    while offset < len(text) and (onward := speller.read(state, text, offset)):
+        state, offset = onward
     line, column = place_in(text, offset)
     matches = offset == len(text) and state.row.complete
     return {"matches": matches, "offset": offset, "line": line, "column": column, "expected": _expected(speller, state)}

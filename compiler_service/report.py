@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from compiler_service.errors import Place, describe_place
-from compiler_service.speller import byte_vocabulary
+from compiler_service.speller import END, byte_vocabulary
 from shared.grammar import Lexeme
 from shared.matcher import Matcher
 from shared.parser import AmbiguityError
@@ -101,10 +101,10 @@ def _sample(snapshot: Snapshot, vocabulary: Vocabulary, random: Random) -> Itera
             allowed = [token for token in range(len(vocabulary)) if bits >> token & 1]
             # Escapes are another spelling of a character, not another character.
             plain = [token for token in allowed if token != ord("\\")] or allowed
-            usual = [token for token in plain if not 0x7F <= token < 256] or plain
-            closers = [token for token in usual if token == 256 or (token < 256 and token in _CLOSERS)]
+            usual = [token for token in plain if not 0x7F <= token < END] or plain
+            closers = [token for token in usual if token == END or (token < END and token in _CLOSERS)]
             token = random.choice(closers if closers and random.random() < 1 / _FREE_RUN else usual)
-            if token == 256:
+            if token == END:
                 break
             matcher.accept(token)
             yield len(plain) == 1

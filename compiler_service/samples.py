@@ -4,6 +4,7 @@ from random import Random
 from string import ascii_lowercase, digits, whitespace
 
 from compiler_service.speller import END, Speller
+from shared.closing import PostponedError
 
 _WORDS = (
     *("amber", "birch", "cedar", "delta", "ember", "field", "garden", "harbor", "island", "juniper", "kite", "lemon"),
@@ -14,12 +15,16 @@ _OPENERS, _CLOSERS = frozenset(b"[{("), frozenset((*b"]})", END))
 _SPACE, _TIGHT = ord(" "), frozenset((*b" (),.;:", *_CLOSERS))
 _COMFORTABLE = 25  # Choices after which a text would rather end than grow.
 _MOST = 400  # Choices after which it is closed in the shortest way.
+_LONGEST = 4_000  # Bytes after which a least length is filled by the closing, not with words.
 _FEW_MARKS = 20  # Where more punctuation than this is allowed, it is the text's own and not the grammar's.
 
 
 def draw(speller: Speller, random: Random, *, is_json: bool) -> str | None:
     """None if no way to finish the text was found."""
-    return _Sample(speller, random, is_json).finish()
+    try:
+        return _Sample(speller, random, is_json).finish()
+    except PostponedError:
+        return None
 
 
 class _Sample:
@@ -45,15 +50,22 @@ class _Sample:
             return False
         for _ in range(self._random.randrange(3) if self._is_free_text() else 0):
             self._add_word(b" ")
-        while (closing := self._speller.closing(self._state)) and _is_alphanumeric(closing[0]) and self._is_free_text():
-            if len(self._tokens) > 100 * _MOST or not self._add_word(b" "):  # It is short of a least length.
-                break
+        closing = self._fill_least_length()
         allowed = self._speller.allowed(self._state)
         if (self._is_free_text() or self._is_json) and closing is not None:
             self._take(closing[0] if closing else END)
         else:
             self._step([token for token in allowed if not _is_alphanumeric(token)] or allowed)
         return True
+
+    def _fill_least_length(self) -> tuple[int, ...] | None:
+        """Add words for as long as they bring the end nearer. Returns the closing from there."""
+        before = None
+        while (closing := self._speller.closing(self._state)) and _is_alphanumeric(closing[0]) and self._is_free_text():
+            if len(self._tokens) > _LONGEST or (before and len(closing) >= len(before)) or not self._add_word(b" "):
+                break
+            before = closing
+        return closing
 
     def _is_free_text(self) -> bool:
         allowed = self._speller.allowed(self._state)

@@ -5,12 +5,8 @@ import re
 from collections import Counter
 from typing import Any, Literal
 
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
-from compiler_service import limits
-from compiler_service.errors import GrammarError
+from compiler_service import yaml_text
+from compiler_service.errors import GrammarError, place_in
 from shared.plan import Kind, Source, escape_surrogates
 from shared.validation import parse_json
 
@@ -56,15 +52,11 @@ def may_be_yaml(text: str) -> bool:
     return not _LIKE_JSON.match(text)
 
 
-def place_in(text: str, offset: int) -> tuple[int, int]:
-    """The line and column, from 1."""
-    return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-
-
 def _schema(content: Any) -> Source:
     try:
         if isinstance(content, str):
-            content = (_from_yaml if may_be_yaml(content) else _from_json)(content.lstrip(_BOM))
+            text = content.lstrip(_BOM)
+            content = _from_json(yaml_text.as_json(text) if may_be_yaml(text) else text)
         if not isinstance(content, dict | bool):
             raise GrammarError("a schema must be an object or a boolean, in JSON or YAML", "")
         if isinstance(content, dict) and "schema" in content and _WRAPPER_KEYS.issuperset(content):
@@ -93,40 +85,3 @@ def _refuse_repeats(members: list[tuple[str, Any]]) -> None:
     if len(dict(members)) < len(members):
         ((key, _),) = Counter(key for key, _ in members).most_common(1)
         raise GrammarError(f"an object has the key {json.dumps(key)} twice; keep one")
-
-
-class _JsonValues(SafeConstructor):
-    """JSON has no dates, and a bound must not be rounded."""
-
-    def construct_exact_float(self, node: Any) -> Any:
-        try:
-            return parse_json(node.value)
-        except json.JSONDecodeError:  # A spelling that only YAML has, such as `.5`.
-            return self.construct_yaml_float(node)
-
-
-_JsonValues.add_constructor("tag:yaml.org,2002:float", _JsonValues.construct_exact_float)
-for _tag in ("timestamp", "value"):
-    _JsonValues.add_constructor(f"tag:yaml.org,2002:{_tag}", _JsonValues.construct_yaml_str)
-
-
-def _from_yaml(text: str) -> Any:
-    """YAML 1.2, in which `no` and `on` are strings."""
-    limits.YAML_SOURCE.check(len(text))
-    reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _JsonValues
-    try:
-        parts, length = [], 0
-        for part in json.JSONEncoder(allow_nan=False).iterencode(reader.load(text)):
-            parts.append(part)
-            limits.YAML_SOURCE.check(length := length + len(part))  # Aliases can make a short text huge.
-    except MarkedYAMLError as error:
-        mark, cause = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
-        place = (mark.line + 1, mark.column + 1) if mark else None
-        raise GrammarError(f"the schema is neither JSON nor valid YAML: {cause}", place) from None
-    except GrammarError:
-        raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise GrammarError(f"the schema is not valid JSON, nor YAML that JSON can hold: {cause}") from None
-    return _from_json("".join(parts))

@@ -15,7 +15,7 @@ from shared.vocabulary import Vocabulary
 
 END = 256
 _LONGEST_CLOSING = 100_000
-_WORK = 2**62  # The worker's time limit bounds it.
+_WORK = 20_000  # Lexemes and used texts that one search for a closing may weigh.
 
 
 def byte_vocabulary(snapshot: Snapshot) -> Vocabulary:
@@ -43,6 +43,14 @@ class Speller:
             state = following
         return state
 
+    def read(self, state: State, text: str, offset: int) -> tuple[State, int] | None:
+        """The state and offset after the token that is named there, or else after one character."""
+        for name, token in self._vocabulary.named.items():
+            if text.startswith(name, offset) and (onward := self.after(state, [token])):
+                return onward, offset + len(name)
+        onward = self.after(state, text[offset].encode(errors="surrogatepass"))
+        return (onward, offset + 1) if onward else None
+
     def accepts(self, text: str) -> bool:
         return self.after(self.start, [*text.encode(errors="surrogatepass"), END]) is not None
 
@@ -63,7 +71,7 @@ class Speller:
         return forced_text(self._states.parser, state.threads, state.row, most)
 
     def closing(self, state: State) -> tuple[int, ...] | None:
-        """A short way to finish the text, if one is found."""
+        """A short way to finish the text, if one is found. Raises `PostponedError` if the search is long."""
         return self._states.closing(state, _LONGEST_CLOSING, _WORK)
 
     def text(self, tokens: Iterable[int]) -> str:

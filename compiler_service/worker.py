@@ -13,6 +13,7 @@ from compiler_service.workers import Job, Product
 from shared.cache import Cache
 from shared.child import Parent
 from shared.frame import Frame
+from shared.logs import start_logging
 from shared.plan import Options, Source
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
@@ -34,9 +35,7 @@ def work(job: Job) -> Product:
         parts = {key: Snapshot.from_bytes(data) for key, data in job.parts.items()}
         snapshot, report = link(Frame.model_validate_json(job.source.text), parts), None
     else:
-        snapshot = compiled = compile_source(
-            job.source.parsed(), job.source.kind, job.options, job.documents(), None, 0
-        )
+        snapshot = compiled = compile_source(job.source.parsed(), job.source.kind, job.options, job.documents())
         report = compiled.report.as_json() if job.with_report else None
     if job.vocabulary is not None:
         snapshot = warming.for_serving(snapshot, _vocabulary(job.vocabulary), job.warm_masks)
@@ -45,6 +44,7 @@ def work(job: Job) -> Product:
 
 def main() -> None:
     parent = Parent()
+    start_logging()
     # One small job loads the kernels, so that no real job spends its time limit on that.
     letters = Vocabulary([b"", b"a"], [0]).to_bytes()
     work(

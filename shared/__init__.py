@@ -1,4 +1,4 @@
-"""What both services need: the vocabulary, the snapshot format, the matcher and the wire messages.
+"""What both services need: the snapshot format and its matcher, the wire messages, and HTTP serving, access and logs.
 
 The names exported here are public. The modules behind them are not.
 """

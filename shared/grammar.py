@@ -64,7 +64,7 @@ class Rule:
     finals: frozenset[int]
     count: Bounds | None = None
     required: frozenset[int] = frozenset()
-    is_plain: bool = field(init=False)  # Whether the graph alone says which edges are open, until a distinct text.
+    is_plain: bool = field(init=False)  # Whether it has no count and no marks, which could close an edge.
 
     def __post_init__(self) -> None:
         has_marks = self.required or any(edge.mark for row in self.edges for edge in row)

@@ -44,6 +44,7 @@ def start_logging() -> None:
     handler.addFilter(_add_request_id)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    sys.excepthook = lambda *error: _log.critical("the process failed", exc_info=error)
     for package in ("compiler_service", "decode_service", "guiderail", "shared"):
         logging.getLogger(package).setLevel(logging.INFO)
 

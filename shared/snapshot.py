@@ -152,6 +152,7 @@ def _below(index: Any, end: int) -> int:
 
 def _unpack_preface(warnings: Any, shortest: Any, relaxed: Any, checks: Any, shown: Any) -> Preface:
     tokens = None if shortest is None else tuple(map(int, shortest))
+    # Adding to "" or b"" raises `TypeError` for any other type.
     warnings, relaxed = (tuple("" + text for text in texts) for texts in (warnings, relaxed))
     return Preface(warnings, tokens, relaxed, tuple(Check(*check) for check in checks), "" + shown)
 

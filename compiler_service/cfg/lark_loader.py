@@ -9,7 +9,7 @@ from lark.load_grammar import PackageResource, _parse_grammar, load_grammar, std
 
 from compiler_service import limits
 from compiler_service.cfg.lark_size import check_rules, check_terminals
-from compiler_service.errors import GrammarError, Place
+from compiler_service.errors import GrammarError, Place, place_in
 
 _POSITION = re.compile(r"line (\d+),? col(?:umn)? (\d+)")
 
@@ -24,7 +24,7 @@ class Bnf(NamedTuple):
 
 def load(source: str) -> Bnf:
     if gbnf := re.search(r"^[\w-]+[ \t]*::=", source, re.MULTILINE):
-        raise GrammarError("'::=' is GBNF, not Lark", position(source, gbnf.end() - 3))
+        raise GrammarError("'::=' is GBNF, not Lark", place_in(source, gbnf.end() - 3))
     try:
         check_terminals(_parse_grammar(source, "<string>"))  # type: ignore[no-untyped-call]
         grammar, _ = load_grammar(source, "<string>", [partial(_bundled, source)], False)  # type: ignore[no-untyped-call]
@@ -45,10 +45,6 @@ def load(source: str) -> Bnf:
     return Bnf(alternatives, {terminal.name: terminal.pattern.to_regexp() for terminal in terminals}, ignored)
 
 
-def position(source: str, offset: int) -> Place:
-    return source.count("\n", 0, offset) + 1, offset - source.rfind("\n", 0, offset)
-
-
 def place_of(source: str, name: str, regex: str | None = None) -> Place | None:
     """Where a symbol is defined or, failing that, first written. Lark keeps no positions."""
     name = re.escape(name)
@@ -58,7 +54,7 @@ def place_of(source: str, name: str, regex: str | None = None) -> Place | None:
         *([f"({re.escape(regex)})"] if regex else []),
     ):
         if found := re.search(pattern, source, re.MULTILINE):
-            return position(source, found.start(1))
+            return place_in(source, found.start(1))
     return None
 
 

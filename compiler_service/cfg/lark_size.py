@@ -19,7 +19,7 @@ _NODES_PER_LEVEL = 3  # Lark's tree has this many for each pair of brackets.
 
 
 def check_terminals(statements: Tree[Any]) -> None:
-    """Of the grammar as it was parsed: loading it already follows the references between terminals."""
+    """Limit the expanded size of terminals. It runs before Lark's loader, which already expands their references."""
     bodies = defaultdict(list)
     for term in statements.find_data("term"):
         bodies[str(term.children[0])].append(term.children[-1])

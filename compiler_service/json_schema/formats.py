@@ -122,5 +122,5 @@ FORMATS = {
 
 @cache
 def format_dfa(name: str, loose: bool) -> Dfa:
-    """All but the limit on length."""
+    """Its `longest` is left to be enforced as a length."""
     return regex_dfa(FORMATS[name].possible if loose else FORMATS[name].certain)

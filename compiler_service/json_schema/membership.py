@@ -58,7 +58,7 @@ class Membership:
         return formulas
 
     def admits(self, shape: Typed, value: Any, loose: bool) -> bool:
-        """The value is of the shape's type."""
+        """Whether the shape accepts a value that is known to be of its type."""
         match shape:
             case Number():
                 # In draft 4, 1.0 is no integer.

@@ -20,9 +20,8 @@ _ALPHABET = "0123456789.-+eE"
 
 class Numbers(NamedTuple):
     dfa: Dfa
-    longest: int = (
-        UNBOUNDED  # In characters. Beside remainders, counting digits in the automaton would multiply states.
-    )
+    # In characters. Beside remainders, counting digits in the automaton would multiply states.
+    longest: int = UNBOUNDED
 
 
 @lru_cache(maxsize=512)

@@ -89,9 +89,8 @@ class Reader:
 
     def _exactly_one(self, branches: AllOf) -> Formula:
         depth = 1 + max(map(self._one_of_depth, branches))
-        limits.ONE_OF_DEPTH.check(
-            depth
-        )  # A branch is solved both as it is and negated, so each level doubles the work.
+        # A branch is solved both as it is and negated, so each level doubles the work.
+        limits.ONE_OF_DEPTH.check(depth)
         alone = (
             Every((branch, Not((Either(rest),)))) for branch, rest in zip(branches, _rivals(branches), strict=True)
         )
@@ -142,7 +141,7 @@ class Reader:
         return result
 
     def _ways(self, formula: Formula) -> Ways:
-        """Given that the formula holds."""
+        """What a formula that holds may have evaluated, each with its condition."""
         if formula not in self._ways_of:
             ways: Ways = {formula.evaluated if isinstance(formula, Leaf) else UNEVALUATED: ALWAYS}
             if isinstance(formula, Every):

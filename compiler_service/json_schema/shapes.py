@@ -193,9 +193,9 @@ class Leaf:
     evaluated: Evaluated = UNEVALUATED
 
     @classmethod
-    def only_for_its_type(cls, shape: Typed, evaluated: Evaluated = UNEVALUATED) -> Self:
+    def only_for_its_type(cls, shape: Typed) -> Self:
         """Values of the other types all pass."""
-        return cls(tuple(shape if type(other) is type(shape) else other for other in ANYTHING), evaluated)
+        return cls(tuple(shape if type(other) is type(shape) else other for other in ANYTHING))
 
     @cached_property
     def typed(self) -> dict[type | None, Any]:

@@ -38,7 +38,7 @@ def regex_dfa(source: str) -> Dfa:
 
 
 @lru_cache(maxsize=512)
-def pattern_dfa(source: str, loose: bool = False) -> Dfa:
+def pattern_dfa(source: str, loose: bool) -> Dfa:
     """The texts in which a JSON Schema `pattern` certainly finds a match or, if `loose`, those in which it may."""
     translated = ecma.to_python(source)
     tree = _parse(translated, with_position=translated == source)

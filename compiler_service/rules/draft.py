@@ -45,11 +45,11 @@ class Draft:
             self.edges[source].append(edge._replace(symbol=None))
         return target
 
-    def path(self, source: int, *symbols: Symbol, to: int | None = None) -> int:
-        """Add edges that read the symbols in turn, and return where they lead."""
+    def path(self, source: int, *symbols: Symbol, to: int) -> None:
+        """Add edges that read the symbols in turn."""
         for symbol in symbols[:-1]:
             source = self.edge(source, symbol)
-        return self.edge(source, symbols[-1] if symbols else None, to)
+        self.edge(source, symbols[-1] if symbols else None, to)
 
 
 def _matches_empty_text(lexeme: Lexeme) -> bool:

@@ -27,7 +27,7 @@ def next_bytes(drafts: list[Draft]) -> dict[Lexeme, int]:
                     sources[symbol.rule, START].append((index, node))
                     sources[index, target].append((symbol.rule, _END))
                 elif isinstance(symbol, Lexeme):
-                    ahead[index, node] |= sum((2 << high) - (1 << low) for low, high, _ in symbol.automaton.arcs(0))
+                    ahead[index, node] |= symbol.automaton.first_bytes
                     ends[symbol].append((index, target))
     pending = list(ahead)
     while pending:

@@ -183,7 +183,7 @@ class Engine:
             except PostponedError:
                 self._pacer.defer(request.id)
             except Exception as error:
-                _log.warning("a request failed: %r", error)
+                _log.warning("a request failed", exc_info=error)
                 self._events.append(Failure(request.id, str(error)))
                 self.remove(request.id)
 

@@ -12,14 +12,13 @@ from benchmarks.judge import Judge
 from compiler_service import compile_grammar
 
 
-def run_suite(folder, monkeypatch, tests, *flags):
+def run_suite(folder, tests, **flags):
     contents = json.dumps([{"description": "", "schema": {"type": "integer"}, "tests": tests}]).encode()
     member = tarfile.TarInfo("suite/tests/draft2020-12/type.json")
     member.size = len(contents)
     with tarfile.open(folder / "suite.tar.xz", "w:xz") as archive:
         archive.addfile(member, io.BytesIO(contents))
-    monkeypatch.setattr("sys.argv", ["conformance", str(folder / "suite.tar.xz"), *flags])
-    conformance.main()
+    conformance.main(folder / "suite.tar.xz", **flags)
 
 
 def instance(data, *, valid):
@@ -30,11 +29,11 @@ def test_the_baseline_only_rises_and_an_allowed_invalid_instance_fails(tmp_path,
     baseline = tmp_path / "baseline.json"
     baseline.write_text("{}")
     monkeypatch.setattr(conformance, "BASELINE", baseline)
-    run_suite(tmp_path, monkeypatch, [instance(1, valid=True), instance("a", valid=False)], "--update")
+    run_suite(tmp_path, [instance(1, valid=True), instance("a", valid=False)], update=True)
     with pytest.raises(SystemExit, match="0 valid allowed, down from 1"):
-        run_suite(tmp_path, monkeypatch, [instance(1.0, valid=True)], "--update")
+        run_suite(tmp_path, [instance(1.0, valid=True)], update=True)
     with pytest.raises(SystemExit, match="1 invalid allowed"):
-        run_suite(tmp_path, monkeypatch, [instance(1, valid=True), instance(2, valid=False)])
+        run_suite(tmp_path, [instance(1, valid=True), instance(2, valid=False)])
     assert json.loads(baseline.read_text()) == {"type.json": 1}
 
 

@@ -59,3 +59,15 @@ def test_samples_of_a_regex_match_and_are_short():
 def test_a_match_says_where_the_text_stops_and_what_was_expected(text, matches, offset, line, column, expected):
     match = inspect(Source(kind="regex", text=r"猫\nid [0-9]+"), Options(), text=text, samples=0, seed=0)["match"]
     assert match == {"matches": matches, "offset": offset, "line": line, "column": column, "expected": expected}
+
+
+def test_a_sample_that_names_a_token_matches():
+    source = Source(kind="gbnf", text='root ::= <think> "a"')
+    (sample,) = inspect(source, Options(), samples=1)["samples"]
+    assert sample == "<think>a" and inspect(source, Options(), text=sample)["match"]["matches"]
+
+
+def test_a_sample_that_takes_too_much_work_is_left_out(monkeypatch):
+    monkeypatch.setattr("compiler_service.speller._WORK", 5)
+    source = Source.of_schema({"type": "array", "items": {"type": "string"}, "minItems": 500})
+    assert inspect(source, Options(), samples=1)["samples"] == []

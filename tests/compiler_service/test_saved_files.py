@@ -37,6 +37,18 @@ def test_every_encoding_and_line_end_gives_the_same_source(schema_type, text, so
 
 
 @pytest.mark.parametrize(
+    ("yaml", "schema"),
+    [
+        ("properties: {1.10: {}, 010: {}, True: {}}", {"properties": {"1.10": {}, "010": {}, "True": {}}}),
+        ("enum: [2024_01, 0b11, 1_0.5, 0x1F, +.5, -3]", {"enum": ["2024_01", "0b11", "1_0.5", 31, 0.5, -3]}),
+        ("x: &x {b: 1, c: 1}\ny: {a: 0, <<: *x, c: 2}", {"x": {"b": 1, "c": 1}, "y": {"a": 0, "b": 1, "c": 2}}),
+    ],
+)
+def test_yaml_keeps_the_spelling_and_order_of_names(yaml, schema):
+    assert read_source(yaml.encode(), "JSON") == Source.of_schema(schema)
+
+
+@pytest.mark.parametrize(
     ("data", "cause", "line"),
     [
         ('{\n"const": "café"}'.encode("cp1252"), "save it as UTF-8", 2),
@@ -48,6 +60,9 @@ def test_every_encoding_and_line_end_gives_the_same_source(schema_type, text, so
         (b"type: object\n---\ntype: array", "single document", 2),
         (b"maximum: .inf", "JSON can hold", None),
         (b"maximum: 0.12345678901234567891", "more precise", None),
+        (b"maximum: +0.12345678901234567891", "more precise", None),
+        (b"not: {<<: 1}", "only a mapping", 1),
+        (b"? [a]\n: 1", "JSON can hold", None),
         (b"not: &a {not: *a}", "JSON can hold", None),
         (b"const: !!python/name:os.sep ''", "constructor", 1),
         (b"const: !!binary AA==", "JSON can hold", None),

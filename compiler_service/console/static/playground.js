@@ -5,6 +5,7 @@ import { byId, figures, fill, h, widthReport } from "./dom.js";
 import { locate } from "./json.js";
 
 const TYPING_PAUSE = 350;
+const ONLY_JSON = "A request takes its schema as JSON. Register this YAML, and open it from the registry.";
 const [source, kind] = [byId("source"), byId("kind")];
 let [timer, running, checks] = [null, null, 0];
 
@@ -29,6 +30,7 @@ export async function show() {
   mark();
   try {
     const { report, samples } = await registry("check", { schema: text, schemaType: kind.value, samples: 1 });
+    if (kind.value === "JSON" && !/^\s*(\{|true)/.test(text)) throw new Error(ONLY_JSON);
     const sample = samples.map((one) => h("p", { class: "faint" }, "A random text: ", h("code", {}, one)));
     if (turn === checks) fill(byId("verdict"), widthReport(report), sample);
   } catch (error) {

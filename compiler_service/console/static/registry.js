@@ -59,6 +59,7 @@ export async function show(subject, selector = "latest", against = "") {
 }
 
 export async function refresh() {
+  if (!shown) await show();
   const decoders = await registry("decoders");
   const state = (one) => h("b", { class: one.in_step ? "good" : "warning" }, one.in_step ? "in step" : "catching up");
   const rows = decoders.map((one) => h("li", {}, state(one), ` ${one.model} `, h("span", { class: "faint" }, one.id)));
