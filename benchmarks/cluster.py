@@ -86,7 +86,7 @@ async def send(http: aiohttp.ClientSession, method: str, url: str, body: object 
 
 
 async def metrics(http: aiohttp.ClientSession, decoder: Service) -> dict[str, float]:
-    """Of those without labels."""
+    """By name. Of a metric with labels, only the last sample is kept."""
     async with http.get(f"{decoder.url}/metrics") as response:
         families = text_string_to_metric_families(await response.text())
     return {sample.name.removeprefix("guiderail_"): sample.value for one in families for sample in one.samples}

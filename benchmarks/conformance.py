@@ -3,14 +3,15 @@
 python -m benchmarks.conformance json-schema-test-suite-2020-12.tar.xz
 """
 
-import argparse
 import json
 import sys
 import tarfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from compiler_service import GrammarError, compile_grammar
 from shared import BannedTokenError, Matcher, Snapshot, Vocabulary
@@ -71,13 +72,12 @@ def _allows(snapshot: Snapshot, value: Any) -> bool:
     return matcher.is_complete
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", type=Path)
-    parser.add_argument("--update", action="store_true", help="raise the baseline to the counts of a passing run")
-    parser.add_argument("--verbose", action="store_true", help="list the valid instances that are rejected")
-    arguments = parser.parse_args()
-    results = {name: run(groups, verbose=arguments.verbose) for name, groups in sorted(files(arguments.suite))}
+def main(
+    suite: Path,
+    update: Annotated[bool, typer.Option(help="Raise the baseline to the counts of a passing run.")] = False,
+    verbose: Annotated[bool, typer.Option(help="List the valid instances that are rejected.")] = False,
+) -> None:
+    results = {name: run(groups, verbose=verbose) for name, groups in sorted(files(suite))}
     for part, is_optional in (("required", False), ("optional", True)):
         total: Counter[str] = Counter()
         for name in (name for name in results if name.startswith("optional/") == is_optional):
@@ -87,10 +87,10 @@ def main() -> None:
         )
     if problems := list(failures(results, json.loads(BASELINE.read_text()))):
         sys.exit("\n".join(problems))
-    if arguments.update:
+    if update:
         counts = {name: counts["valid_allowed"] for name, counts in results.items()}
         BASELINE.write_text(json.dumps(counts, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -153,7 +153,15 @@ def main(
     for name in shape or ["1B", "8B"]:
         description, ours = _apart(_ours, name, batches)
         print(f"{name}: {description}", flush=True)
-        headings = "floor ms", "step ms", "to floor", "constrained to plain", "tok/s", "generate_batch", "to that"
+        headings = (
+            "floor ms",
+            "step ms",
+            "to floor",
+            "constrained to plain",
+            "tok/s",
+            "generate_batch",
+            "to generate_batch",
+        )
         table = Table("batch", *headings, box=None)
         for size, own, theirs in zip(batches, ours, _apart(_theirs, name, batches), strict=True):
             steps = 1e3 * own.floor, 1e3 * own.plain, own.plain / own.floor, own.constrained / own.plain

@@ -42,6 +42,14 @@ class Judge:
         return int(number) if self._has_whole_floats and number == int(number) else number
 
 
+def verdict(schema: Any, text: str) -> tuple[str, str]:
+    try:
+        fault = Judge(schema).fault(text)
+    except (re.error, AttributeError, TypeError) as error:  # ECMA's own syntax, or keywords in an older draft's form.
+        return "beyond the judge", repr(error)
+    return ("valid", "") if fault is None else ("invalid", f"{fault} in {text}")
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) < len(pairs):
         raise _RepeatedKeyError("a key is repeated")

@@ -10,5 +10,5 @@ from shared.plan import Options, Source
 
 
 def plan_of(schema: Any, vocabulary: Vocabulary) -> Plan:
-    source = Source.of_schema(schema, "json_schema")
+    source = Source.of_schema(schema)
     return Plan(source.text, work(Job(source, Options(), vocabulary=vocabulary.to_bytes(), warm_masks=1)).snapshot)

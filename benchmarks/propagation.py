@@ -149,7 +149,9 @@ def main(
     versions: int = 10_000,
     used: int = 1_000,
 ) -> None:
-    with cluster(model, pairs, postgres_bin, "--grammar-cache-bytes", _CACHE_BYTES, "--max-model-len", 512) as parts:
+    # A small KV pool is full at once, so that what grows is the grammars' memory.
+    limits = "--grammar-cache-bytes", _CACHE_BYTES, "--kv-cache-memory-bytes", 1 << 20
+    with cluster(model, pairs, postgres_bin, *limits) as parts:
         asyncio.run(run(parts, registrations, versions, used))
 
 

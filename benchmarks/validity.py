@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import aiohttp
 import typer
 
+from benchmarks.judge import verdict
 from benchmarks.maskbench import Case, cases
-from benchmarks.walks import OPTIONS, verdict
+from benchmarks.walks import OPTIONS
 
 _BUDGETS = (8, 16, 24, 40, 64, 100, 200)
 

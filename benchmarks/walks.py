@@ -3,19 +3,18 @@
 python -m benchmarks.walks maskbench-open.jsonl.xz
 """
 
-import argparse
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import cycle, islice, product
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
-from benchmarks.judge import Judge
+from benchmarks.judge import verdict
 from benchmarks.maskbench import cases
 from compiler_service import GrammarError, compile_grammar
 from shared import Matcher, Snapshot, Vocabulary
@@ -76,28 +75,17 @@ def outcomes(schema: Any, options: dict[str, Any], random: Random, walks: int) -
             yield ("unfinished", "") if text is None else verdict(schema, text)
 
 
-def verdict(schema: Any, text: str) -> tuple[str, str]:
-    try:
-        fault = Judge(schema).fault(text)
-    except (re.error, AttributeError, TypeError) as error:  # ECMA's own syntax, or keywords in an older draft's form.
-        return "beyond the judge", repr(error)
-    return ("valid", "") if fault is None else ("invalid", f"{fault} in {text}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--walks", type=int, default=4, help="for each schema")
-    parser.add_argument("--every", type=int, default=1, help="take every n-th schema")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+def main(
+    corpus: Path,
+    walks: Annotated[int, typer.Option(help="For each schema.")] = 4,
+    every: Annotated[int, typer.Option(min=1, help="Take one schema in so many.")] = 1,
+    seed: int = 0,
+) -> None:
     counts: Counter[str] = Counter()
-    rotation = islice(cycle(OPTIONS), arguments.seed % len(OPTIONS), None)
-    for case, options in zip(cases(arguments.corpus, arguments.every), rotation, strict=False):
+    rotation = islice(cycle(OPTIONS), seed % len(OPTIONS), None)
+    for case, options in zip(cases(corpus, every), rotation, strict=False):
         counts["schemas"] += 1
-        for outcome, details in outcomes(
-            case.schema, options, Random(f"{arguments.seed} {case.name}"), arguments.walks
-        ):
+        for outcome, details in outcomes(case.schema, options, Random(f"{seed} {case.name}"), walks):
             counts[outcome] += 1
             if details:
                 print(f"{outcome}: {case.name} {' '.join(options.values())}: {details[:400]!a}", flush=True)
@@ -106,4 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -52,7 +52,9 @@ def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) ->
     """Typer reads flags from a signature. This adds those of others, which arrive in the command's `**` parameter."""
 
     def extend(command: _Command) -> _Command:
-        found = {name: one for each in (command, *others) for name, one in inspect.signature(each).parameters.items()}
+        found = dict(inspect.signature(command).parameters)
+        for other in others:
+            found |= inspect.signature(other).parameters
         kept = [one for name, one in found.items() if one.kind is not one.VAR_KEYWORD and name not in but]
         command.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
         return command
