@@ -75,8 +75,11 @@ def _judge(path: Path) -> tuple[Json, Callable[[str], bool]]:
         schema = json.loads(constraint_of(path, None)["json"])
         kind = validators.validator_for(schema, Draft202012Validator)
         kind.check_schema(schema)
-    except (KeyError, TypeError, ValueError, SchemaError) as error:
-        raise CommandError(f"{path} is not a JSON Schema: {getattr(error, 'message', error)}") from None
+    except SchemaError as error:
+        place = "".join(f"/{step}" for step in error.path)
+        raise CommandError(f"{path} is not a JSON Schema: {error.message} (at #{place})") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise CommandError(f"{path} is not a JSON Schema: {error}") from None
     validator = kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)  # It fetches nothing.
 
     def is_valid(text: str) -> bool:
