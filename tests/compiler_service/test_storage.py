@@ -71,7 +71,7 @@ async def test_a_database_of_each_released_revision_is_taken_up(url, revision, t
 
         production = await reply("GET", "/versions/production")
         assert list((await reply("GET", "/versions/1/schema"))["properties"]) == ["why", "answer"]
-        assert (await reply("POST", "/versions", production | {"id": None}))["version"] == 1
+        assert (await reply("POST", "/versions", production | {"id": None, "version": None}))["version"] == 1
         assert (await reply("POST", "/versions/1/check", {"text": '{"why": "a", "answer": 7}'}))["match"]["matches"]
         assert await reply("GET", "/versions?deletedOnly=true") == [2]
         assert (await reply("POST", "/versions", {"schema": {"type": "null"}}))["error_code"] == 40901
