@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urldefrag, urljoin
 
 import attrs
@@ -49,12 +49,12 @@ def base_of(uri: str, resource: Resource[Any]) -> str:
 
 def _unsearched(resources: Mapping[str, Resource[Any]]) -> Registry[Any]:
     """Unlike `with_resources`, this never goes on to register their ids."""
-    return Registry[Any](resources=dict(resources))  # type: ignore[call-arg, no-any-return]
+    return Registry(resources=dict(resources))  # type: ignore[call-arg]
 
 
 def _crawled(uri: str, resource: Resource[Any]) -> Registry[Any]:
     whole = _unsearched({uri: resource, base_of(uri, resource): resource})
     try:
-        return whole.with_resource(uri, resource).crawl()
+        return cast(Registry[Any], whole.with_resource(uri, resource).crawl())
     except MALFORMED:  # Its inner ids and anchors then name nothing.
         return whole
