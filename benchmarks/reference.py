@@ -136,6 +136,8 @@ def main(
     save: Annotated[Path | None, typer.Option(help="Write the figures as JSON, for benchmarks.chart.")] = None,
 ) -> None:
     targets = {name: (url.rstrip("/"), extra or "{}") for name, url, extra in map(_parts, servers)}
+    if len({url for url, _ in targets.values()}) < len(servers):
+        raise typer.BadParameter("each needs its own name and URL, or one finds the other's prompts in the cache")
     traffics = {kind: Traffic(kind, WORKLOADS[workload], examples) for kind in variant or Variant}
     warm_up = Traffic(Variant.MIXED, WORKLOADS[workload], examples), requests if warming is None else warming
     # No case is sent to a server twice, in this run or the next, so that only the examples can come from its cache.
