@@ -25,6 +25,7 @@ from decode_service.engine.grammar import plain_encoder
 from decode_service.engine.mask_pool import MaskPool
 from decode_service.engine.messages import Capacity, Progress, Request, Sampling
 from decode_service.engine.overlap import Overlap
+from decode_service.execution.device import mask_rows
 from decode_service.kernels.gpu.backend import TritonKernels
 from decode_service.model.batch import Batch
 from decode_service.model.pool import Pool
@@ -55,7 +56,7 @@ class StandIn:
         return _Pass(self, self._scripts[requests, batch.positions[batch.wanted] + 1].tolist(), self._free_at)
 
     def sample(self, draws: list[Draw]) -> None:
-        rows = np.array([self.masks.index(draw.mask) if draw.mask else -1 for draw in draws], np.int32)
+        rows = mask_rows(self.masks, draws)
         upload([rows, np.array([draw.settings for draw in draws], np.float32)], self._buffer.device, self._buffer)
         self._free_at = max(self._free_at, time.perf_counter())
 
@@ -72,7 +73,7 @@ class _Pass:
             pass
 
     def outcome(self, row: int) -> Outcome:
-        return Outcome(self._tokens[row])
+        return Outcome(self._tokens[row], wish=self._tokens[row])
 
 
 def _traffic(tokenizer: Any, count: int) -> tuple[list[list[int]], list[list[int]], int]:

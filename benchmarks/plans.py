@@ -6,9 +6,9 @@ from compiler_service.worker import work
 from compiler_service.workers import Job
 from decode_service.engine.messages import Plan
 from shared import Vocabulary
-from shared.plan import Options, Source
+from shared.plan import SERVED, Source
 
 
 def plan_of(schema: Any, vocabulary: Vocabulary) -> Plan:
     source = Source.of_schema(schema)
-    return Plan(source.text, work(Job(source, Options(), vocabulary=vocabulary.to_bytes(), warm_masks=1)).snapshot)
+    return Plan(source.text, work(Job(source, SERVED, vocabulary=vocabulary.to_bytes(), warm_masks=1)).snapshot)

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import routing, tickets
 from benchmarks.memory import PeakMemory
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, server_parts
 
 WORKLOADS = {"tickets": tickets.WORKLOAD, "routing": routing.WORKLOAD}
 _COLUMNS = {
@@ -135,7 +135,7 @@ def main(
     pid: Annotated[int | None, typer.Option(help="Report the peak memory of this process and its children.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write the figures as JSON, for benchmarks.chart.")] = None,
 ) -> None:
-    targets = {name: (url.rstrip("/"), extra or "{}") for name, url, extra in map(_parts, servers)}
+    targets = {name: (url, extra) for name, url, extra in map(server_parts, servers)}
     if len({url for url, _ in targets.values()}) < len(servers):
         raise typer.BadParameter("each needs its own name and URL, or one finds the other's prompts in the cache")
     traffics = {kind: Traffic(kind, WORKLOADS[workload], examples) for kind in variant or Variant}
@@ -168,12 +168,6 @@ def _show(figures: dict[Variant, dict[str, dict[str, float]]]) -> None:
             ratios = {"ratio": own["rate"] / next(iter(by_server.values()))["rate"], "to_plain": own["rate"] / plain}
             table.add_row(kind, name, *(cell.format(**own, **ratios).replace("nan", "") for cell in _COLUMNS.values()))
     Console(width=140).print(table)
-
-
-def _parts(server: str) -> tuple[str, str, str]:
-    address, _, extra = server.partition(" ")
-    name, _, url = address.partition("=")
-    return name, url or name, extra
 
 
 if __name__ == "__main__":

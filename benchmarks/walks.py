@@ -22,7 +22,7 @@ from shared import Matcher, Snapshot, Vocabulary
 OPTIONS: list[dict[str, Any]] = [
     {"whitespace": whitespace, "key_order": key_order, "extra_keys": extra_keys}
     for whitespace, key_order, extra_keys in product(
-        ("flexible", "spaced", "compact"), ("declared", "any"), ("allow", "auto", "declared")
+        ("flexible", "spaced", "compact"), ("declared", "any", "auto"), ("allow", "auto", "declared")
     )
 ]
 

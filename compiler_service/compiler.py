@@ -60,7 +60,7 @@ def compile_source(
         snapshot = warming.warm(snapshot, vocabulary, warming.LIGHT)
     seconds = time.perf_counter() - start
     fields = snapshot.rules, snapshot.warnings, snapshot.warm, builder.findings, seconds
-    return Compiled(*fields, relaxed=snapshot.relaxed, checks=snapshot.checks, shown=shown)
+    return Compiled(*fields, relaxed=snapshot.relaxed, checks=snapshot.checks, shown=shown, outline=snapshot.outline)
 
 
 def _shown(source: Any, kind: str, references: Mapping[str, Any]) -> str:

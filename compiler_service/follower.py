@@ -19,7 +19,7 @@ from compiler_service.registry.errors import RegistryError
 from compiler_service.registry.reading import Reading
 from compiler_service.workers import WorkerLostError
 from shared import wire
-from shared.plan import Options, Source, Version
+from shared.plan import Source, Version
 from shared.tasks import Background
 from shared.vocabulary import Vocabulary
 
@@ -35,6 +35,7 @@ class Follower:
         """Raises `ValueError` if the hello has no vocabulary."""
         self.id, self.vocabulary = hello.id, Vocabulary.from_bytes(hello.vocabulary)
         self.background = Background()
+        self._options = hello.options
         self._catalog, self._store, self._send = catalog, catalog.store, send
         self._entry = roster.Attendance(uuid.uuid4().hex, hello.id, hello.model, hello.revision, None, 0)
         self._head: int | None = None  # The last change, as far as this compiler has heard.
@@ -103,7 +104,7 @@ class Follower:
     async def _push_snapshots(self) -> None:
         with suppress(GrammarError, WorkerLostError):  # A worker's first use of a vocabulary is slow, so it is now.
             await self._catalog.inline_snapshot(
-                Source.of_schema({"type": "string"}), {}, Options(), self.vocabulary, {}
+                Source.of_schema({"type": "string"}), {}, self._options, self.vocabulary, {}
             )
         while True:
             await self._until(lambda: self._wanted)
@@ -121,7 +122,7 @@ class Follower:
             self._stir()
 
     async def _push(self, version: Version) -> None:
-        snapshot = await self._catalog.registered_snapshot(version, Options(), self.vocabulary)
+        snapshot = await self._catalog.registered_snapshot(version, self._options, self.vocabulary)
         self._awaited = version.digest
         await self._send(wire.Push(digest=version.digest, snapshot=snapshot))
         await asyncio.wait_for(self._until(lambda: self._awaited is None), _ACK_SECONDS)

@@ -56,6 +56,9 @@ SCHEMA_STEPS = 100_000  # Once a whole schema has, a product or a negation keeps
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512
 
+# With `key_order="auto"`, an optional key is written once for each gap between the required ones.
+KEY_PLACES = 10_000
+
 # A proof that a subschema is empty only saves work, and is given up past these.
 PROOF_DEPTH = 5
 PROOF_STEPS = 2_000

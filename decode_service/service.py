@@ -20,6 +20,7 @@ from decode_service.grammars.plans import Identity, Plans
 from decode_service.metrics import Metrics
 from decode_service.model.checkpoint import Checkpoint
 from shared.access import NO_KEYS, Access, protect
+from shared.plan import SERVED, Options
 from shared.serving import FAILURE, StartupError
 
 
@@ -36,6 +37,7 @@ class Settings:
     address: str = ""  # Where it listens.
     link_key: str | None = field(default=None, repr=False)
     access: Access = NO_KEYS
+    style: Options = SERVED  # How JSON is written where a request does not say.
 
 
 def decode_service(settings: Settings) -> AbstractAsyncContextManager[web.Application]:
@@ -59,7 +61,9 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         revision, plan_bytes = checkpoint.folder.name, settings.limits.grammar_bytes // 4
         identity = Identity(f"{socket.gethostname()}/{settings.address}", name, revision, vocabulary)
         stack.callback(disk.close)
-        plans = Plans(settings.link, settings.link_key, disk, identity, metrics.count_plan_lookup, plan_bytes)
+        plans = Plans(
+            settings.link, settings.link_key, disk, identity, metrics.count_plan_lookup, plan_bytes, settings.style
+        )
         stack.push_async_callback(plans.link.stop)
         metrics.compiler_connected.set_function(plans.link.up.is_set)
         options = settings.limits, settings.hardware, settings.mechanisms

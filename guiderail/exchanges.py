@@ -57,6 +57,11 @@ class Reply(Generic[T]):
     details: Json
     _schema: Schema | None = field(repr=False)
 
+    @property
+    def overruled_fields(self) -> list[dict[str, str]]:
+        """A `field` and a `keyword` for each value that the schema ended or bent. It is valid, but may be wrong."""
+        return self.details.get("overruled_fields") or []
+
     @cached_property
     def value(self) -> T:
         """A pydantic model raises here if a relaxed field breaks its constraints."""

@@ -20,7 +20,7 @@ NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSc
 
 Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf", "frame"]
 Whitespace = Literal["flexible", "spaced", "compact"]
-KeyOrder = Literal["declared", "any"]
+KeyOrder = Literal["declared", "any", "auto"]
 ExtraKeys = Literal["allow", "declared", "auto"]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -37,13 +37,17 @@ class Tail(Value):
 
 
 class Options(Value):
-    """How JSON is written. The defaults are the server's."""
+    """How JSON is written. The defaults are those under which the registry judges and measures a schema."""
 
     whitespace: Whitespace = "spaced"
     key_order: KeyOrder = "declared"
     extra_keys: ExtraKeys = "auto"
     tail: Tail | None = None
     is_shown: bool = False  # Whether the snapshot also holds its source, for a prompt.
+    is_served: bool = False  # If so, a pattern or a format allows no needless escape, and the snapshot has an outline.
+
+
+SERVED = Options(whitespace="flexible", key_order="auto", is_served=True)  # A decoder's defaults.
 
 
 class Source(Value):
@@ -91,7 +95,8 @@ class Binding(Value):
 
 def plan_key(digest: str, options: Options, fingerprint: str) -> str:
     """Names a snapshot. Of the model, only the vocabulary's fingerprint bears on it; none gives the bare automata."""
-    return _hash(digest, options.model_dump_json(), fingerprint, EDITION)
+    unset = set() if options.is_served else {"is_served"}  # Snapshots that were stored without it keep their names.
+    return _hash(digest, options.model_dump_json(exclude=unset), fingerprint, EDITION)
 
 
 def escape_surrogates(text: str) -> str:

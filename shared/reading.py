@@ -25,10 +25,14 @@ def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple
         threads, text = row.threads, text[-left:]
 
 
-def forced_text(parser: Parser, threads: tuple[Thread, ...], row: Row, most: int) -> bytes:
-    """Up to `most` bytes with which every completion starts."""
+def forced_text(
+    parser: Parser, threads: tuple[Thread, ...], row: Row, most: int, *, ends_strings: bool = True
+) -> bytes:
+    """Up to `most` bytes with which every completion starts. Unless it `ends_strings`, its quotes are in literals."""
     text = b""
     while len(text) < most and not row.complete and not row.specials and (byte := _only_byte(threads)):
+        if byte == b'"' and not ends_strings and not all(item.lexeme.automaton.is_tree for item, *_ in threads):
+            break
         threads, row = read_text(parser, threads, byte)
         text += byte
     return text

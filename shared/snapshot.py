@@ -56,6 +56,7 @@ class Preface(NamedTuple):
     relaxed: tuple[str, ...] = ()  # The properties of its relaxed tail.
     checks: tuple[Check, ...] = ()
     shown: str = ""  # The source as a model may be shown it, if that was asked for.
+    outline: str = ""  # The keywords that limit each value of a served schema, as JSON.
 
     @classmethod
     def read(cls, data: bytes) -> "Preface":
@@ -64,7 +65,8 @@ class Preface(NamedTuple):
         unpacker.read_bytes(_PAYLOAD)
         unpacker.read_map_header()
         unpacker.skip()
-        return _unpack_preface(*unpacker.unpack())
+        preface = unpacker.unpack()
+        return _unpack_preface(*preface, unpacker.unpack() if unpacker.unpack() == "outline" else "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +81,7 @@ class Snapshot:
     relaxed: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     shown: str = ""
+    outline: str = ""
     costs: tuple[int, ...] = ()  # Of each rule, as `estimates` needs them. Only a snapshot that is served has them.
 
     @cached_property
@@ -100,7 +103,8 @@ class Snapshot:
         automata = _number(symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme))
         payload = msgpack.packb(
             {
-                "preface": [getattr(self, name) for name in Preface._fields],
+                "preface": [self.warnings, self.shortest, self.relaxed, self.checks, self.shown],
+                **({"outline": self.outline} if self.outline else {}),  # Apart, so that a reader may skip it.
                 "costs": self.costs,
                 "automata": [automaton.data for automaton in automata],
                 "symbols": [_pack_symbol(symbol, automata) for symbol in symbols],
@@ -122,7 +126,7 @@ class Snapshot:
             symbols = [_unpack_symbol(symbol, automata, len(fields["rules"])) for symbol in fields["symbols"]]
             rules = tuple(_unpack_rule(rule, symbols) for rule in fields["rules"])
             warm = {key: tuple(_unpack_warm(*mask) for mask in masks) for key, masks in fields["warm"].items()}
-            preface = _unpack_preface(*fields["preface"])
+            preface = _unpack_preface(*fields["preface"], fields.get("outline", ""))
             costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -150,11 +154,12 @@ def _below(index: Any, end: int) -> int:
     return index
 
 
-def _unpack_preface(warnings: Any, shortest: Any, relaxed: Any, checks: Any, shown: Any) -> Preface:
+def _unpack_preface(*fields: Any) -> Preface:
+    warnings, shortest, relaxed, checks, shown, outline = fields
     tokens = None if shortest is None else tuple(map(int, shortest))
     # Adding to "" or b"" raises `TypeError` for any other type.
     warnings, relaxed = (tuple("" + text for text in texts) for texts in (warnings, relaxed))
-    return Preface(warnings, tokens, relaxed, tuple(Check(*check) for check in checks), "" + shown)
+    return Preface(warnings, tokens, relaxed, tuple(Check(*check) for check in checks), "" + shown, "" + outline)
 
 
 def _pack_bounds(bounds: Bounds | None) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shared.closing import Closer
+from shared.intent import Intent, intent_at
 from shared.masks import Mask, Masks
 from shared.parser import Parser, Row, Thread
 from shared.reading import MID_LEXEME, read_text
@@ -14,7 +15,7 @@ from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
 _ENDED = Row(complete=True)
-_BYTES_PER_STATE, _BYTES_PER_STEP, _BYTES_PER_TOKEN = 600, 80, 40
+_BYTES_PER_STATE, _BYTES_PER_STEP, _BYTES_PER_TOKEN, _BYTES_PER_INTENT = 600, 80, 40, 500
 
 
 class Jump(NamedTuple):
@@ -33,6 +34,8 @@ class State:
     mask: Mask | None = None
     jump: Jump | None = None
     closing: tuple[int, ...] | None = None
+    intents: dict[int, Intent] | None = None  # By the run that the text ends in.
+    signature: tuple[int, int] | None = None  # Hashes of its lexemes and of their places, for drafts to learn by.
     onward: dict[int, "State"] = field(default_factory=dict)
 
     @property
@@ -95,13 +98,20 @@ class States:
         self._size += _BYTES_PER_TOKEN * len(state.closing or ())
         return state.closing
 
+    def intent(self, state: State, run: int) -> Intent:
+        state.intents = intents = state.intents or {}
+        if run not in intents:
+            intents[run] = intent_at(state.threads, run, self._masks.reaches)
+            self._size += _BYTES_PER_INTENT
+        return intents[run]
+
     def remember(self, state: State, jump: Jump) -> None:
         state.jump = jump
         self._size += _BYTES_PER_TOKEN * (len(jump.tokens) + len(jump.tail))
 
     def _unlink(self) -> None:
         for state in self._states.values():
-            state.mask = state.jump = state.closing = None
+            state.mask = state.jump = state.closing = state.intents = None
             state.onward.clear()
 
     def _state(self, threads: tuple[Thread, ...], row: Row) -> State:

@@ -25,7 +25,7 @@ _Sequence = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Hello(Value):
-    """A decoder's first message on each connection. It `held` these schemas' snapshots under the default options."""
+    """A decoder's first message on each connection. It `held` these schemas' snapshots under its `options`."""
 
     type: Literal["hello"] = "hello"
     protocol: int = PROTOCOL
@@ -34,6 +34,7 @@ class Hello(Value):
     revision: _Name
     vocabulary: bytes
     held: list[Digest]
+    options: Options = Options()
 
 
 class Welcome(Value):
@@ -57,7 +58,7 @@ class Ack(Value):
 
 
 class Push(Value):
-    """A schema's snapshot under the default options."""
+    """A schema's snapshot under the options of the decoder's hello."""
 
     type: Literal["push"] = "push"
     digest: Digest

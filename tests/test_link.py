@@ -15,7 +15,7 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import RefusedError
 from decode_service.grammars.plans import Constraint, Identity, Plans
 from shared import Snapshot, sockets, wire
-from shared.plan import Options, Source
+from shared.plan import SERVED, Options, Source
 from shared.serving import SETTLE
 from tests.support.databases import KINDS, database
 from tests.support.matching import BYTES, accepts
@@ -69,7 +69,9 @@ async def register(http, subject, schema):
 
 async def allows(plans, grammar, text, **options):
     enforced = await plans.get(
-        Constraint(grammar if isinstance(grammar, str) else Source.of_schema(grammar), Options(**options))
+        Constraint(
+            grammar if isinstance(grammar, str) else Source.of_schema(grammar), SERVED.model_copy(update=options)
+        )
     )
     return accepts(Snapshot.from_bytes(enforced.plan.snapshot), text)
 

@@ -1,6 +1,6 @@
 """Writes the rules for a whole schema, value by value."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from compiler_service.errors import GrammarError, located
 from compiler_service.json_schema import document
 from compiler_service.json_schema.arrays import write_array
 from compiler_service.json_schema.objects import write_object
+from compiler_service.json_schema.outline import outline
 from compiler_service.json_schema.relaxed import relax
 from compiler_service.json_schema.shapes import ANYTHING, AllOf, Array, Constant, Number, Object, Shape, String
 from compiler_service.json_schema.values import Values, place_of
@@ -31,23 +32,28 @@ def lower_schema(builder: Builder, source: Any, options: Options, references: Ma
     checks = (
         Check(*one[:3], lower_formulas(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes()) for one in given_up
     )
-    return replace(lower_formulas(values, loosened), relaxed=names, checks=tuple(checks))
+    return replace(lower_formulas(values, loosened, names), relaxed=names, checks=tuple(checks))
 
 
-def lower_formulas(values: Values, root: AllOf) -> Snapshot:
+def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
+    """`tail` names the properties of the root that stay last."""
     containers: dict[Shape, Call] = {}
+    values.solved.clear()
     values.call(root)
     while values.unwritten:
         formulas, rule, values.place = values.unwritten.popleft()
         with located(values.place):
-            _write_value(values, formulas, rule, containers)
+            _write_value(values, formulas, rule, containers, tail if formulas is root else ())
     try:
-        return values.builder.build()
+        snapshot = values.builder.build()
     except EmptyGrammarError as error:
         raise _unsatisfiable(values, root, error.productive) from None
+    return replace(snapshot, outline=outline(values)) if values.options.is_served else snapshot
 
 
-def _write_value(values: Values, formulas: AllOf, rule: Draft, containers: dict[Shape, Call]) -> None:
+def _write_value(
+    values: Values, formulas: AllOf, rule: Draft, containers: dict[Shape, Call], tail: Collection[str]
+) -> None:
     shapes, end = values.shapes(formulas), rule.node(final=True)
     for lexemes in values.notation.constants([shape.value for shape in shapes if isinstance(shape, Constant)]):
         rule.path(START, *lexemes, to=end)
@@ -69,7 +75,7 @@ def _write_value(values: Values, formulas: AllOf, rule: Draft, containers: dict[
                 if isinstance(shape, Array):
                     write_array(values, shape, inner)
                 else:
-                    write_object(values, shape, inner)
+                    write_object(values, shape, inner, tail)
                 values.builder.count_edges(inner)
             rule.edge(START, containers[shape], end)
 

@@ -13,15 +13,15 @@ from compiler_service.regex.lower import regex_dfa
 from compiler_service.rules.builder import Builder
 from shared.bounds import UNBOUNDED
 from shared.grammar import Lexeme
-from shared.plan import Whitespace
+from shared.plan import Options
 
 GAP = 32  # The most whitespace between two JSON tokens.
 
 
 class Notation:
-    def __init__(self, builder: Builder, whitespace: Whitespace) -> None:
+    def __init__(self, builder: Builder, options: Options) -> None:
         self._builder = builder
-        self._whitespace = whitespace
+        self._whitespace, self._is_served = options.whitespace, options.is_served
         self.open_object, self.close_object = builder.literal(b"{"), self._punctuation("~}")
         self.open_array, self.close_array = self._punctuation("[~"), self._punctuation("~]")
         self.close_empty_array = builder.literal(b"]")
@@ -40,7 +40,9 @@ class Notation:
         if isinstance(shape, Number):
             texts, longest = numbers(shape, one_spelling=False)
             return [self._builder.lexeme(as_utf8(texts), most=longest)]
-        inside = as_json_string(string_dfa(shape, loose=False))
+        # An escape is always at hand, so a model would take it as the way out when the character it wants is banned.
+        is_plain = self._is_served and bool(shape.languages)
+        inside = as_json_string(string_dfa(shape, loose=False), one_spelling=is_plain)
         return [
             self._builder.literal(b'"'),
             self._builder.lexeme(inside, least=shape.length.least, most=shape.length.most),

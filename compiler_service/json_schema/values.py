@@ -21,12 +21,13 @@ class Values:
     def __init__(self, builder: Builder, options: Options) -> None:
         self.builder = builder
         self.options = options
-        self.notation = Notation(builder, options.whitespace)
+        self.notation = Notation(builder, options)
         self.membership = Membership(Reader(builder.findings))
         self.solver = Solver(self.membership)
         self.unwritten: deque[tuple[AllOf, Draft, str]] = deque()
         self.place = ""  # The pointer of the value being written.
         self.is_open = False  # Whether it can be anything, which needs one piece of advice and not one for each type.
+        self.solved: dict[frozenset[Formula], Shapes] = {}  # Each value that has been written, in that order.
         self._calls: dict[frozenset[Formula], Call] = {}
 
     def call(self, formulas: AllOf) -> Call:
@@ -41,6 +42,7 @@ class Values:
         shapes, is_exact = self.solver.solve(formulas)
         if not is_exact:
             self.warn("the combinators here cannot be enforced exactly, so some valid values are never generated")
+        self.solved[frozenset(formulas)] = shapes
         return shapes
 
     def check_digits(self, shape: Number | String, *, one_spelling: bool = False) -> None:

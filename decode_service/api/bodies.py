@@ -31,7 +31,7 @@ class StructuredOutputs(Fields):
     whitespace: Whitespace | None = None
     key_order: KeyOrder | None = None
     extra_keys: ExtraKeys | None = None
-    disable_any_whitespace: bool = False  # vLLM's way to ask for the default.
+    disable_any_whitespace: bool = False  # vLLM's way to ask for `spaced`.
     disable_additional_properties: bool = False
 
 
@@ -82,6 +82,7 @@ class Body(Fields):
     tail: Literal["text"] | None = None
     on_budget: Literal["close", "close_as_stop", "cut"] = "close"
     schema_in_prompt: bool = False
+    overruled_fields: bool = True
 
     @property
     def others(self) -> dict[str, Any]:

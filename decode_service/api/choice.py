@@ -8,12 +8,14 @@ from typing import Literal
 from decode_service.api import fields
 from decode_service.api.bodies import Body
 from decode_service.api.guide import Guide
+from decode_service.api.overruled import Wish, overruled_fields
 from decode_service.api.parsing import Json
 from decode_service.api.text import TextStream
 from decode_service.api.tools.format import token_as_read
 from decode_service.api.tools.reader import Call, CallReader
 from decode_service.api.watcher import Watcher
 from decode_service.engine.messages import Finish, Origin, Part, Progress, Request, Token
+from decode_service.grammars.plans import Enforced
 from shared.vocabulary import Vocabulary
 
 
@@ -61,6 +63,7 @@ class Choice:
         self._stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
         self._thoughts = TextStream(())
         self._structure, self._own = bytearray(), 0  # The answer, and how much of it came before any closing.
+        self._read, self._wishes = bytearray(), list[Wish]()  # All that follows the thoughts, calls included.
         options = body.stream_options
         is_watched = body.stream and (options.include_fields or options.include_tokens)
         self._watcher = Watcher(options, guide) if is_watched else None
@@ -94,6 +97,8 @@ class Choice:
 
     def _take(self, token: Token, delta: Delta) -> None:
         self._origins[token.origin] += 1
+        if token.wish is not None:
+            self._wishes.append(Wish(len(self._read), self._vocabulary.tokens[token.wish]))
         if token.part == Part.STOP:
             delta.stopped_by = token.id
             return
@@ -106,8 +111,8 @@ class Choice:
             self.reasoning_tokens += 1
             delta.reasoning += self._thoughts.push(data) if token.part == Part.REASONING else ""
             return
+        self._read += (read := token_as_read(token.id, self._vocabulary) if self._reader else data)
         if self._reader:
-            read = token_as_read(token.id, self._vocabulary)
             data, calls = self._reader.push(read, is_closing=token.part == Part.CLOSING)
             delta.add_calls(calls)
         self._say(data, token.part, delta)
@@ -149,10 +154,23 @@ class Choice:
             "grammar": self._grammar(is_answer=bool(answer)),
             "closed_early": is_closed,
             "closed_fields": closed,
+            "overruled_fields": await asyncio.to_thread(self._overruled, answer) if self._wishes else [],
             "relaxed_violations": await asyncio.to_thread(fields.violations, structure, checks) if checks else [],
             **{f"{origin}_tokens": self._origins[origin] for origin in Origin},
         }
+        if not self._body.overruled_fields:
+            details["overruled_fields"] = None
         return details | {"structure_end": len(structure.decode(errors="ignore"))} if self._body.tail else details
+
+    def _overruled(self, answer: Enforced | None) -> list[dict[str, str]]:
+        text, toolbox = bytes(self._read), self._guide.toolbox
+        if answer or not (toolbox and self._reader):
+            return overruled_fields(text, self._wishes, answer.preface.outline if answer else "")
+        return [
+            {**one, "field": f"/tool_calls/{call}{one['field']}"}
+            for call, tool, start, end in self._reader.finished
+            for one in overruled_fields(text[:end], self._wishes, toolbox.outlines[tool], start)
+        ]
 
     def _grammar(self, is_answer: bool) -> Json | None:
         guide = self._guide

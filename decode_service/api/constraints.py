@@ -40,7 +40,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def constraint_of(body: Body, *, has_tools: bool = False) -> Constraint | None:
+def constraint_of(body: Body, defaults: Options, *, has_tools: bool = False) -> Constraint | None:
     for name, harmless in _UNSUPPORTED.items():
         if name in body.others and body.others[name] not in harmless:
             raise unsupported(name)
@@ -63,13 +63,17 @@ def constraint_of(body: Body, *, has_tools: bool = False) -> Constraint | None:
     if body.task_kind == "mixed" or body.relaxed_fields:
         fields = sorted(set(map(escape_surrogates, body.relaxed_fields)))
         options["tail"] = Tail(fields=tuple(fields), is_needed=body.tail is None)
-    return Constraint(_grammar(*asked[0]), style_of(body).model_copy(update=options))
+        if defaults.key_order == "any":  # Only a request that asks for both is refused.
+            defaults = defaults.model_copy(update={"key_order": "auto"})
+    return Constraint(_grammar(*asked[0]), style_of(body, defaults).model_copy(update=options))
 
 
-def style_of(body: Body) -> Options:
+def style_of(body: Body, defaults: Options) -> Options:
+    """How the request wants its JSON written. Where it is silent, the server's defaults hold."""
     given = body.structured_outputs
-    closed: dict[str, Any] = {"extra_keys": "declared"} if given.disable_additional_properties else {}
-    return Options(**closed | given.model_dump(include=_STYLE, exclude_none=True))
+    implied = {"extra_keys": "declared"} if given.disable_additional_properties else {}
+    implied |= {"whitespace": "spaced"} if given.disable_any_whitespace else {}
+    return defaults.model_copy(update=implied | given.model_dump(include=_STYLE, exclude_none=True))
 
 
 def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:

@@ -26,6 +26,7 @@ class Toolbox(NamedTuple):
     functions: list[Json]  # As the model is shown them.
     custom: frozenset[str]
     warnings: tuple[str, ...]
+    outlines: dict[str, str]  # Of each tool's arguments, by its name.
 
 
 class Guide(NamedTuple):
@@ -34,10 +35,14 @@ class Guide(NamedTuple):
     answer: Enforced | None = None  # The request's own constraint.
     toolbox: Toolbox | None = None
 
+    @property
+    def holds_json(self) -> bool:
+        return bool(self.toolbox or (self.answer and self.answer.is_json))
+
 
 async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocabulary) -> Guide:
     demand = _demand(body) if isinstance(body, ChatBody) else None
-    constraint = await asyncio.to_thread(constraint_of, body, has_tools=bool(demand))
+    constraint = await asyncio.to_thread(constraint_of, body, plans.defaults, has_tools=bool(demand))
     answer = await plans.get(constraint) if constraint else None
     mode: Mode = "relaxed" if constraint and (body.tail or constraint.options.tail) else "strict"
     if not (demand and isinstance(body, ChatBody)):
@@ -51,7 +56,8 @@ async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocab
     whole = await plans.get(Constraint(Source(kind="frame", text=frame.model_dump_json()), Options(), tuple(parts)))
     custom = frozenset(tool.content.name for tool in body.tools if tool.type == "custom")
     warnings = (f"tool '{name}': {text}" for name in demand.names for text in tools[name].enforced.preface.warnings)
-    toolbox = Toolbox(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings))
+    outlines = {name: tools[name].enforced.preface.outline for name in demand.names}
+    toolbox = Toolbox(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings), outlines)
     return Guide(mode, whole, answer, toolbox)
 
 
@@ -83,7 +89,9 @@ class _Compiled(NamedTuple):
 
 async def _compile(tool: Tool, index: int, body: ChatBody, plans: Plans) -> _Compiled:
     content, param = tool.content, f"tools.{index}"
-    parameters, constraint = await asyncio.to_thread(_parameters, content, param, style_of(body))
+    if (style := style_of(body, plans.defaults)).key_order == "auto":  # No argument is reasoning for a later one.
+        style = style.model_copy(update={"key_order": "any"})
+    parameters, constraint = await asyncio.to_thread(_parameters, content, param, style)
     try:
         enforced = await plans.get(constraint)
     except RefusedError as error:

@@ -79,6 +79,7 @@ def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, group: int, fi
             has_prose=grammar is None or body.tail is not None,
             reasoning=reasoning,
             scored_from=None if ask.scored_after is None else ask.scored_after + 1,
+            reports_wishes=body.overruled_fields and guide.holds_json,
         )
         yield Choice(first + choice, request, body, guide, backend.vocabulary, is_mute=ask.max_tokens == 0)
 

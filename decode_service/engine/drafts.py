@@ -6,12 +6,10 @@ scored against the sample, also those that were not run, so backing off never st
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from cachetools import LRUCache
-
+from decode_service.engine.habits import Guess, Habits, Odds
 from decode_service.engine.lookup import Lookup
 from decode_service.engine.sequence import Sequence
 from shared.cache import Cache
@@ -20,20 +18,13 @@ from shared.vocabulary import Vocabulary
 
 _MOST_TOKENS = 48
 _LOGIT_ROWS = 0.3  # What a row's logits cost, in rows.
-_MEMORY = 0.98  # The weight of a trial, each time that another follows it.
-_PRIOR_TRIALS = 2
-
-
-class Guess(NamedTuple):
-    token: int
-    kind: Hashable  # Guesses of one kind are taken to be right about equally often,
-    previous: int  # and more so if they follow the same token.
 
 
 class Place(NamedTuple):
     """Where logits are needed."""
 
     guesses: tuple[Guess, ...] = ()
+    situations: tuple[int, ...] = ()  # Under which the token that comes there is remembered.
 
 
 class Draft(NamedTuple):
@@ -52,29 +43,11 @@ class Draft(NamedTuple):
         )
 
 
-class Odds:
-    def __init__(self) -> None:
-        self._trials: LRUCache[Hashable, tuple[float, float]] = LRUCache(20_000)
-
-    def of(self, guess: Guess) -> float:
-        chance = 0.5
-        for key in (guess.kind, guess[1:]):
-            right, count = self._trials.get(key, (0, 0))
-            chance = (right + _PRIOR_TRIALS * chance) / (count + _PRIOR_TRIALS)
-        return chance
-
-    def learn(self, guesses: tuple[Guess, ...], sample: int) -> None:
-        for guess in guesses:
-            for key in (guess.kind, guess[1:]):
-                right, count = self._trials.get(key, (0, 0))
-                self._trials[key] = _MEMORY * right + (guess.token == sample), _MEMORY * count + 1
-
-
 class Drafter:
     """`free_rows` cost as much as a step of one row does. With none, nothing is guessed."""
 
     def __init__(self, vocabulary: Vocabulary, free_rows: float, counts: Counter[str]) -> None:
-        self.odds = Odds()
+        self._odds, self._habits = Odds(), Habits()
         self._vocabulary, self._free_rows, self._counts = vocabulary, free_rows, counts
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
 
@@ -95,21 +68,24 @@ class Drafter:
             draft = Draft(draft.tokens, places).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
         return draft
 
+    def learn(self, place: Place, written: int) -> None:
+        self._odds.learn(place.guesses, written)
+        self._habits.learn(place.situations, written)
+
     def _guess_on(self, draft: Draft, sequence: Sequence, lookup: Lookup, saving: float) -> None:
         reply, chance = sequence.reply, 1.0
         state, room = reply.state if reply.is_masked(reply.state) else None, min(reply.room, _MOST_TOKENS)
         while True:
             previous = (draft.tokens or sequence.tokens)[-1]
-            guesses = tuple(self._guesses(sequence, state, lookup, previous))
-            draft.places[len(draft.tokens)] = Place(guesses)
-            if not guesses:
+            place = draft.places[len(draft.tokens)] = self._place(sequence, state, lookup, previous)
+            if not place.guesses:
                 return
-            best = max(guesses, key=self.odds.of)
-            run, chance = [best.token], chance * self.odds.of(best)
-            if chance * saving < (1 - chance) * (1 + _LOGIT_ROWS) or best.token in self._vocabulary.stop_tokens:
+            odds, best = max((self._odds.of(guess), guess.token) for guess in place.guesses)
+            run, chance = [best], chance * odds
+            if chance * saving < (1 - chance) * (1 + _LOGIT_ROWS) or best in self._vocabulary.stop_tokens:
                 return
             if reply.grammar and state and (state := reply.grammar.after(state, run)):
-                run += reply.grammar.jump(state).tokens
+                run += reply.grammar.jump(state, best).tokens
                 state = reply.grammar.after(state, run[1:])
             room -= len(run)
             if room <= 0 or (state and state.is_finished) or chance * saving < (1 - chance) * (len(run) + _LOGIT_ROWS):
@@ -118,14 +94,18 @@ class Drafter:
             lookup.extend(run)
             self._counts["guesses"] += 1
 
-    def _guesses(self, sequence: Sequence, state: State | None, lookup: Lookup, previous: int) -> Iterator[Guess]:
-        grammar, setting = sequence.reply.grammar, (state is None, sequence.request.sampling.temperature > 0.5)
-        if grammar and state and (tail := grammar.jump(state).tail):
-            yield Guess(tail[0], setting, previous)
-            return
-        for match in lookup.matches():
-            if not (grammar and state) or grammar.after(state, match[:1]):
-                yield Guess(match.token, (*setting, *match[1:]), previous)
+    def _place(self, sequence: Sequence, state: State | None, lookup: Lookup, previous: int) -> Place:
+        """The guesses at one token: the rest of a forced text, the model's habits, and what followed in the context."""
+        request, grammar = sequence.request, sequence.reply.grammar
+        setting = hash((request.cache_salt, state is None, request.sampling.temperature > 0.5))
+        kinds = [(match.token, hash((setting, *match[1:], "lookup"))) for match in lookup.matches()]
+        if not (grammar and state and request.plan):
+            return Place(tuple(Guess(token, kind, hash((kind, previous))) for token, kind in kinds))
+        kinds += ((token, setting) for token in grammar.jump(state, previous).tail[:1])
+        situations = self._habits.situations(request.cache_salt, request.plan.key, state, previous)
+        guesses = [Guess(token, kind, hash((kind, situations[-1]))) for token, kind in kinds]
+        guesses += self._habits.guesses(situations, setting)
+        return Place(tuple(guess for guess in guesses if grammar.allows(state, guess.token)), situations)
 
     def _lookup(self, sequence: Sequence) -> Lookup:
         if (lookup := self._lookups.get(sequence)) is None:

@@ -1,7 +1,8 @@
 """What it takes to pick a token from a row of logits, stated before the logits exist, and what comes of it.
 
-The order is: log-probabilities, penalties and bias, the grammar's mask, then temperature and the cut-offs. Randomness
-is a function of seed, choice and position alone, so batching, preemption and drafts cannot change a reply.
+The order is: log-probabilities, penalties and bias, the grammar's mask, temperature and the cut-offs, and last the
+redirect of a banned sample. Randomness is a function of seed, choice and position alone, so batching, preemption and
+drafts cannot change a reply.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decode_service.engine.messages import Request, Sampling
+from decode_service.engine.redirects import Redirect
 from shared.jit import Floats, Ints
 from shared.masks import Mask
 from shared.states import State
@@ -45,6 +47,12 @@ class Draw(NamedTuple):
     adjustments: Adjustments | None = None
     alternatives: int | None = None  # How many of the likeliest tokens to report. None asks for no log-probabilities.
     expected: int = 0  # Besides the sample, the one token whose log-probability may be needed.
+    redirect: Redirect | None = None  # If there is one, the mask is its own, and the likeliest ending is needed too.
+    needs_wish: bool = False  # Whether the likeliest token under no mask is needed.
+
+    @property
+    def endings(self) -> Mask | None:
+        return self.redirect.endings if self.redirect else None
 
     @classmethod
     def of(
@@ -55,6 +63,7 @@ class Draw(NamedTuple):
         state: State | None = None,
         mask: Mask | None = None,
         expected: int = 0,
+        redirect: Redirect | None = None,
     ) -> "Draw":
         """For the token after `tokens`, which start with the prompt, and then `guessed`."""
         sampling, generated = request.sampling, len(tokens) + len(guessed) - len(request.prompt)
@@ -68,11 +77,20 @@ class Draw(NamedTuple):
         # Before prose, a stop token of the request's own may be part of the structure.
         goes_on = generated < sampling.min_tokens and (mask is None or not request.has_prose)
         adjustments = _adjustments(sampling, tokens, guessed, generated, goes_on)
-        return cls(state, mask, settings, adjustments, sampling.top_logprobs, expected)
+        if redirect and state and state.row.complete and generated < sampling.min_tokens:
+            redirect = None  # A vote to end the value could end the reply.
+        mask = redirect.mask if redirect else mask
+        return cls(
+            state, mask, settings, adjustments, sampling.top_logprobs, expected, redirect, request.reports_wishes
+        )
 
 
 class Outcome(NamedTuple):
+    """`ending` and `wish` mean something only if the draw asked for them."""
+
     token: int  # Negative if none can follow.
+    ending: int = -1
+    wish: int = -1
     logprobs: Mapping[int, float] = {}  # Of that token and the expected one.
     alternatives: tuple[tuple[int, float], ...] = ()
 

@@ -20,6 +20,7 @@ from decode_service.engine.messages import Capacity, Failure, Plan, Progress, Re
 from decode_service.engine.overlap import Overlap
 from decode_service.engine.pacing import Pacer
 from decode_service.engine.radix import Lease
+from decode_service.engine.redirects import Redirects
 from decode_service.engine.reply import Reply
 from decode_service.engine.scheduler import Scheduler
 from decode_service.engine.sequence import Sequence
@@ -60,7 +61,7 @@ class Engine:
         self._counts = Counter[str]()
         self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), Pacer(clock)
         self._grammars: LRUCache[str, Grammar] = LRUCache(capacity.grammar_bytes // 4, lambda one: one.snapshot.size)
-        self._cache = Cache.of(vocabulary)
+        self._cache, self._redirects = Cache.of(vocabulary), Redirects(vocabulary)
         self._cache.limit = capacity.grammar_bytes // 2
         self._arrivals: dict[int, Request] = {}
         self._sequences: dict[int, Sequence] = {}
@@ -153,7 +154,7 @@ class Engine:
             sequence = work.sequence
             with self._apart(sequence.request):
                 try:
-                    work.settle(flight.launched, self._drafter.odds)
+                    work.settle(flight.launched, self._drafter)
                 finally:
                     self.scheduler.settle(sequence, *work.outlook(flight.launched))
             if sequence.request.id in self._sequences and (sequence.news or sequence.is_finished):
@@ -192,9 +193,8 @@ class Engine:
         if grammar is None:
             # One that the cache had no room for lives on in the sequences that use it.
             live = (one.reply.grammar for one in self._sequences.values() if one.request.plan == plan)
-            grammar = next(live, None) or Grammar(
-                Snapshot.from_bytes(plan.snapshot), self._vocabulary, self._encode, self._executor.masks, self._counts
-            )
+            shared = self._vocabulary, self._encode, self._executor.masks, self._redirects, self._counts
+            grammar = next(live, None) or Grammar(Snapshot.from_bytes(plan.snapshot), *shared)
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._grammars[plan.key] = grammar
         return grammar

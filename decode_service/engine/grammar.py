@@ -8,7 +8,10 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 
 from decode_service.engine.mask_pool import MaskPool
+from decode_service.engine.redirects import Redirect, Redirects
 from shared.cache import Cache
+from shared.intent import STOP, Intent, run_of
+from shared.jit import Bits
 from shared.masks import Mask
 from shared.reading import forced_text
 from shared.snapshot import Snapshot
@@ -32,16 +35,25 @@ class Grammar:
     """Without `encode`, nothing is forced. `counts` gathers figures for the metrics."""
 
     def __init__(
-        self, snapshot: Snapshot, vocabulary: Vocabulary, encode: Encode | None, pool: MaskPool, counts: Counter[str]
+        self,
+        snapshot: Snapshot,
+        vocabulary: Vocabulary,
+        encode: Encode | None,
+        pool: MaskPool,
+        redirects: Redirects,
+        counts: Counter[str],
     ) -> None:
         self.snapshot = snapshot
         self._texts, self._encode, self._pool, self._counts = vocabulary.tokens, encode, pool, counts
-        self._stop_tokens = vocabulary.stop_tokens
+        self._stop_tokens, self._redirects = vocabulary.stop_tokens, redirects
         self._cache = Cache.of(vocabulary)
         self._states = self._cache.states(snapshot, vocabulary)
 
     def is_stop(self, token: int) -> bool:
         return token in self._stop_tokens
+
+    def ends_in_digit(self, token: int) -> bool:
+        return self._texts[token][-1:].isdigit()
 
     def start(self) -> State:
         return self._states.start()
@@ -59,8 +71,31 @@ class Grammar:
 
     def mask(self, state: State) -> Mask:
         """For a row that is about to be sampled."""
-        self._counts["state_miss" if state.mask is None else "state_hit"] += 1
+        self._counts["state_hit"] += state.mask is not None
         return self._mask(state)
+
+    def redirect(self, state: State, previous: int | None) -> Redirect | None:
+        """Which banned tokens to sample as well, after the reply's `previous` token."""
+        run = 0 if previous is None else run_of(self._texts[previous])
+        return self._redirects.of(self._mask(state), self._states.intent(state, run))
+
+    def allows(self, state: State, token: int) -> bool:
+        return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)
+
+    def meant(self, state: State, intent: Intent, token: int, ending: int) -> int:
+        """The allowed token that a sample stands for. `ending` is the likeliest of the state's endings."""
+        if self.allows(state, token):
+            return token
+        starts = self._redirects.starts(token, anywhere=bool(intent.overflows))
+        allowed = [start for start in starts if self.allows(state, start)]
+        if not allowed or self._texts[ending].startswith(text := self._texts[allowed[-1]]):
+            return ending
+        if intent.enders >> STOP & 1 and not intent.enders >> text[0] & 1:
+            # The value is whole. A start that reopens it, such as the point of `.\n` after `40`, was not meant to.
+            there = self.after(state, allowed[-1:])
+            if there and not (there.row.threads or there.row.specials or there.row.complete):
+                return ending
+        return allowed[-1]
 
     def count_sample(self, state: State) -> None:
         self._counts["masked_tokens"] += len(self._texts)
@@ -74,18 +109,30 @@ class Grammar:
             tokens = self._states.closing(state, budget, _CLOSING_WORK)
         return tokens if tokens is not None and len(tokens) <= budget else None
 
-    def jump(self, state: State) -> Jump:
+    def jump(self, state: State, previous: int | None) -> Jump:
+        """The text that is forced after the `previous` token.
+
+        It stops short of ending a string or a number, since only the logits there show whether a bound has cut it.
+        """
         if self._encode is None:
             return _NO_JUMP
         if (jump := state.jump) is None:
-            text = forced_text(self._states.parser, state.threads, state.row, _JUMP_BYTES)
+            text = forced_text(self._states.parser, state.threads, state.row, _JUMP_BYTES, ends_strings=False)
             jump = self._split(state, self._natural(text, self._encode)) if text else _NO_JUMP
             self._states.remember(state, jump)
-        return jump
+        is_number_over = jump.tokens and self._texts[jump.tokens[0]][0] in b",]}"
+        return (
+            Jump((), jump.tokens) if is_number_over and previous is not None and self.ends_in_digit(previous) else jump
+        )
+
+    def _words(self, state: State) -> Bits:
+        words: Bits = self._pool.words[self._pool.index(self._mask(state))]
+        return words
 
     def _mask(self, state: State) -> Mask:
         if (mask := state.mask) is None:
             mask = self._states.mask(state)
+            self._counts["state_miss"] += 1
             self._cache.count_miss()
         return mask
 
@@ -113,7 +160,6 @@ class Grammar:
             if len(longer := self._cache.masks.trie.tokens_past(text[start:])):
                 there = self.after(state, tokens[:count])
                 assert there is not None
-                words = self._pool.words[self._pool.index(self._mask(there))]
-                if (words[longer >> 5] >> (longer & 31) & 1).any():
+                if (self._words(there)[longer >> 5] >> (longer & 31) & 1).any():
                     return Jump(tuple(tokens[:count]), tuple(tokens[count:]))
         return Jump(tuple(tokens), ())

@@ -8,14 +8,14 @@ from shared import walk
 from shared.jit import Bits
 from shared.masks import Mask
 
-_FEWEST_ROWS = 512
+_FEWEST_ROWS = 1024
 
 
 class MaskPool:
-    """It holds at least `rows` masks at once, which must cover a step."""
+    """It holds the masks of a step of `rows` rows at once, which are two for each."""
 
     def __init__(self, tokens: int, rows: int = 0) -> None:
-        self.tokens, rows = tokens, max(rows, _FEWEST_ROWS)
+        self.tokens, rows = tokens, max(2 * rows, _FEWEST_ROWS)
         self.words: Bits = np.zeros((rows, (tokens + 31) // 32), np.uint32)
         self.sizes = [0] * rows  # How many tokens each row allows.
         self.serials = np.zeros(rows, np.int64)  # How many masks each row has held.

@@ -76,6 +76,7 @@ class Request:
     has_prose: bool = False  # Whether free text may follow the structure.
     reasoning: Reasoning | None = None
     scored_from: int | None = None  # The first token of the prompt whose log-probability is reported.
+    reports_wishes: bool = False  # Whether its tokens say what the model wanted in their place.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Token(NamedTuple):
     part: Part = Part.PROSE
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    wish: int | None = None  # The model's likeliest token, if the grammar banned that.
 
 
 class Progress(NamedTuple):

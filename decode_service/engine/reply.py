@@ -29,7 +29,7 @@ class Reply:
         self.state = grammar.start() if grammar else None  # None in plain text.
         self._stop_tokens = request.sampling.stop_tokens
         self._has_prose = request.has_prose
-        self._reasoning = request.reasoning
+        self._reasoning, self._reports_wishes = request.reasoning, request.reports_wishes
         self._thinking: Thinking | None = None
         self._answer: tuple[list[Token], State | None, Finish | None] = [], None, None  # As far as it was forced.
         self._postponements = 0
@@ -88,11 +88,16 @@ class Reply:
         if not fits and self._closing is not None:
             self._add([Token(token, Origin.FORCED, Part.CLOSING) for token in self._closing])
             self.finish, self.is_closed, self._closing = Finish.LENGTH, True, ()
-        elif self.state is not None and self.state.is_finished and not self._has_prose:
+        elif self.state is not None and self.state.is_finished and not self._has_prose and not self._may_be_cut():
             self.finish = Finish.STOP  # A pass to sample the stop token would be wasted.
         elif not self.room and not self.finish:
             self.finish = Finish.LENGTH
             self.is_closed = self._closing is not None and self.state is not None and not self.state.is_finished
+
+    def _may_be_cut(self) -> bool:
+        """Whether the text ends in a number, and one more pass can show if the model would have gone on with it."""
+        grammar, due = self.grammar, self.due
+        return bool(self._reports_wishes and self.room and grammar and due and grammar.ends_in_digit(due[-1].id))
 
     def _take(self, choose: Callable[[State | None], Token]) -> bool:
         is_masked = self.is_masked(self.state)
@@ -117,7 +122,7 @@ class Reply:
         if (state := grammar.after(self.state, [token.id for token in tokens])) is None:
             return False
         room = self.room - len(tokens)
-        forced = grammar.jump(state).tokens[:room]
+        forced = grammar.jump(state, tokens[-1].id if tokens else None).tokens[:room]
         for run in (forced, ()) if forced else ((),):
             end: State | None = grammar.after(state, run)
             assert end is not None

@@ -66,9 +66,15 @@ class Sequence:
         def choose(state: State | None) -> Token:
             if draw is None or draw.state is not state:
                 raise _NotDrawnError
-            if outcome.token < 0:
+            token, wish, grammar = outcome.token, None, self.reply.grammar
+            if grammar and state and token >= 0:
+                if draw.redirect:
+                    token = grammar.meant(state, draw.redirect.intent, token, outcome.ending)
+                if draw.needs_wish and outcome.wish != token and not grammar.allows(state, outcome.wish):
+                    wish = outcome.wish
+            if token < 0:
                 raise SamplingError("no token can follow: the logits are not finite, or no token spells the grammar")
-            return Token(outcome.token, Origin.DRAFTED if outcome.token == guess else Origin.SAMPLED)
+            return Token(token, Origin.DRAFTED if token == guess else Origin.SAMPLED, wish=wish)
 
         if not self.reply.due:
             with suppress(_NotDrawnError):

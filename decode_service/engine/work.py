@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from decode_service.engine.drafts import Draft, Odds, Place
+from decode_service.engine.drafts import Draft, Drafter, Place
 from decode_service.engine.draws import Draw
 from decode_service.engine.executor import Pass
 from decode_service.engine.radix import common_length
 from decode_service.engine.sequence import Sequence
 from decode_service.model.batch import Span
+from shared.states import State
 
 
 @dataclass(eq=False)
@@ -46,16 +47,22 @@ class Work:
                 expected = reply.due[place - first].id if is_due else guessed[place] if place < len(guessed) else 0
                 masked = state if reply.is_masked(state) and not is_due else None
                 if place in self.draft.places:
-                    mask = reply.grammar.mask(masked) if reply.grammar and masked else None
-                    self.draws[place] = Draw.of(
-                        sequence.request, sequence.tokens, guessed[first:place], masked, mask, expected
-                    )
+                    self.draws[place] = self._draw(guessed[first:place], masked, expected)
                 if reply.grammar and state and not is_due and place < len(guessed):
                     state = reply.grammar.after(state, [expected])
                     if masked and not state:
                         return
 
-    def settle(self, launched: Pass, odds: Odds) -> None:
+    def _draw(self, guessed: list[int], state: State | None, expected: int) -> Draw:
+        request, tokens, grammar = self.sequence.request, self.sequence.tokens, self.sequence.reply.grammar
+        if not (grammar and state):
+            return Draw.of(request, tokens, guessed, expected=expected)
+        previous = (guessed or tokens)[-1] if guessed or len(tokens) > len(request.prompt) else None
+        return Draw.of(
+            request, tokens, guessed, state, grammar.mask(state), expected, grammar.redirect(state, previous)
+        )
+
+    def settle(self, launched: Pass, drafter: Drafter) -> None:
         """Go from place to place, for as long as the draft has foreseen every token."""
         sequence, draft = self.sequence, self.draft
         place = len(sequence.tokens) - self.base
@@ -64,7 +71,7 @@ class Work:
             sequence.advance(self.draws.get(place), launched.outcome(self.rows[place]), guess)
             if not (new := sequence.tokens[self.base + place :]):
                 return
-            odds.learn(draft.places[place].guesses, new[0])
+            drafter.learn(draft.places[place], new[0])
             if new != draft.tokens[place : place + len(new)]:
                 return
             place += len(new)

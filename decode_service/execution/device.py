@@ -34,14 +34,15 @@ class DeviceExecutor:
             return _Pass(self, self._forward(batch, self._tokens))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """Overwrites `logits`."""
-        rows = np.array([self.masks.index(draw.mask) if draw.mask else -1 for draw in draws], np.int32)
+        """The sample, the ending and the wish of each row, as `[3, row]`. Overwrites `logits`."""
+        rows = mask_rows(self.masks, draws)
         self._mirror(rows[rows >= 0])
         if adjusted := {row: draw.adjustments for row, draw in enumerate(draws) if draw.adjustments}:
             _adjust(logits, adjusted)
-        mask_rows, settings = upload([rows, np.array([draw.settings for draw in draws], np.float32)], logits.device)
-        self._tokens = self._kernels.sample(logits, self._words, mask_rows, settings)
-        return self._tokens
+        indexes, settings = upload([rows, np.array([draw.settings for draw in draws], np.float32)], logits.device)
+        drawn = self._kernels.sample(logits, self._words, indexes, settings)
+        self._tokens = drawn[0]
+        return drawn
 
     def _mirror(self, rows: Ints) -> None:
         if len(new := np.unique(rows[self._serials[rows] != self.masks.serials[rows]])):
@@ -70,11 +71,12 @@ class _Pass:
     def wait(self) -> None:
         if self._done:
             self._done.synchronize()
-        tokens, *scores = [result.tolist() for result in self._results] or [[]]
-        self._outcomes = list(map(Outcome, tokens))
+        (tokens, *others), *scores = [result.tolist() for result in self._results] or [[[]]]
+        self._outcomes = list(map(Outcome, tokens, *others))
         for (row, draw), (known, top, ids) in zip(self._scored.items(), zip(*scores, strict=True), strict=True):
             logprobs = dict(zip((tokens[row], draw.expected), known, strict=True))
-            self._outcomes[row] = Outcome(tokens[row], logprobs, tuple(zip(ids, top, strict=True))[: draw.alternatives])
+            alternatives = tuple(zip(ids, top, strict=True))[: draw.alternatives]
+            self._outcomes[row] = self._outcomes[row]._replace(logprobs=logprobs, alternatives=alternatives)
 
     def outcome(self, row: int) -> Outcome:
         return self._outcomes[row]
@@ -90,9 +92,14 @@ class _Pass:
         rows, expected = upload(arrays, self._logits.device)
         logprobs = self._logits[rows].log_softmax(1)
         tokens = self._executor.sample(self._logits, draws)
-        known = logprobs.gather(1, torch.stack([tokens[rows].clamp(min=0), expected], 1).long())
+        known = logprobs.gather(1, torch.stack([tokens[0, rows].clamp(min=0), expected], 1).long())
         most = max(draw.alternatives or 0 for draw in self._scored.values())
         return [tokens, known, *logprobs.topk(min(most, logprobs.shape[1]))]
+
+
+def mask_rows(pool: MaskPool, draws: Sequence[Draw]) -> Ints:
+    """For each draw, the pool's rows for its mask and its endings, or -1."""
+    return np.array([[pool.index(one) if one else -1 for one in (draw.mask, draw.endings)] for draw in draws], np.int32)
 
 
 def _adjust(logits: Tensor, adjusted: dict[int, Adjustments]) -> None:

@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike
 from decode_service.engine.draws import Draw, Outcome
 from decode_service.engine.mask_pool import MaskPool
 from decode_service.kernels.cpu import sampling
+from decode_service.kernels.interface import NO_TOKEN
 from decode_service.model.batch import Batch
 from shared import walk
-from shared.jit import Floats, Ints
+from shared.jit import Bits, Floats, Ints
+from shared.masks import Mask
 
 _FEW = 100  # One token in so many is cheaper to score alone than all are together.
 _NO_TOKENS: Ints = np.zeros(0, np.int32)
@@ -54,7 +56,7 @@ class _Pass:
     def _few(self, draw: Draw | None) -> Ints | None:
         if draw is None:
             return _NO_TOKENS
-        if draw.mask is None or draw.alternatives is not None:
+        if draw.mask is None or draw.alternatives is not None or draw.needs_wish:
             return None
         index = self._masks.index(draw.mask)
         return (
@@ -66,15 +68,20 @@ class _Pass:
         if draw.adjustments:
             tokens, penalties, offsets = draw.adjustments
             logits[tokens] = logits[tokens] * np.where(logits[tokens] > 0, 1 / penalties, penalties) + offsets
-        mask = None if draw.mask is None else self._masks.words[self._masks.index(draw.mask)]
-        token = sampling.sample(logits, mask, *draw.settings)
+        wish = int(logits.argmax()) if draw.needs_wish else NO_TOKEN
+        ending = sampling.likeliest(logits, self._words(draw.endings)) if draw.endings else NO_TOKEN
+        token = sampling.sample(logits, self._words(draw.mask) if draw.mask else None, *draw.settings)
         if logprobs is None:
-            return Outcome(token)
+            return Outcome(token, ending, wish)
         count = draw.alternatives or 0
         top = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
         top = top[np.argsort(-logprobs[top], kind="stable")]
         known = {one: float(logprobs[one]) for one in (token, draw.expected)}
-        return Outcome(token, known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+        return Outcome(token, ending, wish, known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+
+    def _words(self, mask: Mask) -> Bits:
+        words: Bits = self._masks.words[self._masks.index(mask)]
+        return words
 
 
 def _log_softmax(logits: Floats) -> Floats:

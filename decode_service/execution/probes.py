@@ -76,6 +76,6 @@ def _samples(kernels: DeviceKernels, logits: Tensor) -> Tensor:
     random, (rows, size) = np.random.default_rng(0), logits.shape
     allowed = random.random((2, size + -size % 32)) < 64 / size
     settings: Sequence[Sequence[float]] = [(*one, noise) for one in _SETTINGS for noise in (0, random.random())]
-    mask_rows = np.array([row % 4 // 2 if row % 2 else -1 for row in range(rows)], np.int32)
+    mask_rows = np.array([(row % 4 // 2 if row % 2 else -1, row % 3 - 1) for row in range(rows)], np.int32)
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
     return kernels.sample(logits, *upload([masks, mask_rows, np.array(settings, np.float32)], kernels.device))

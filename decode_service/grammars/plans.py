@@ -9,6 +9,7 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -18,7 +19,7 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import Link, RefusedError
 from shared import wire
 from shared.logs import REQUEST_ID
-from shared.plan import Options, Source, Version, plan_key
+from shared.plan import SERVED, Options, Source, Version, plan_key
 from shared.snapshot import Preface, SnapshotError, check_seal
 from shared.tasks import SingleFlight
 from shared.vocabulary import Vocabulary
@@ -59,7 +60,9 @@ class Plans:
         identity: Identity,
         on_lookup: Callable[[bool], None],
         memory_bytes: int,
+        defaults: Options = SERVED,
     ) -> None:
+        self.defaults = defaults  # The compiler pushes each registered version under these.
         self._disk = disk
         self._identity = identity
         self._fingerprint = identity.vocabulary.fingerprint
@@ -84,7 +87,13 @@ class Plans:
         key = plan_key(digest, constraint.options, self._fingerprint)
         snapshot = self._memory.get(key)
         if snapshot is None:
-            snapshot = await self._flights.run(key, lambda: self._fetch(key, question))
+            try:
+                snapshot = await self._flights.run(key, lambda: self._fetch(key, question))
+            except RefusedError as error:
+                is_down = version and error.reason == "compiler_unavailable"
+                if not (kept := is_down and await asyncio.to_thread(self._narrower, digest, constraint.options)):
+                    raise
+                key, snapshot = kept
         else:
             self._on_lookup(True)
         return Enforced(
@@ -109,6 +118,16 @@ class Plans:
             self._memory[key] = snapshot
         return snapshot
 
+    def _narrower(self, digest: str, options: Options) -> Plan | None:
+        """A snapshot on disk whose layout and key order these options allow, as one from before an upgrade. Blocks."""
+        layouts = (options.whitespace, "spaced") if options.whitespace == "flexible" else (options.whitespace,)
+        for is_served, whitespace, key_order in product((True, False), layouts, (options.key_order, "declared")):
+            other = {"is_served": is_served, "whitespace": whitespace, "key_order": key_order}
+            key = plan_key(digest, options.model_copy(update=other), self._fingerprint)
+            if snapshot := self._disk.snapshot(digest, key):
+                return Plan(key, snapshot)
+        return None
+
     async def _resolve(self, reference: str) -> Version:
         known = await asyncio.to_thread(self._disk.version, reference)
         if known and (not self.link.up.is_set() or (self._is_in_step and known.reference == reference)):
@@ -130,7 +149,9 @@ class Plans:
         self._is_in_step = False  # This compiler may have another database.
         name, model, revision, vocabulary = self._identity
         held = await asyncio.to_thread(self._disk.held, self._default_key)
-        return wire.Hello(id=name, model=model, revision=revision, vocabulary=vocabulary.to_bytes(), held=held)
+        return wire.Hello(
+            id=name, model=model, revision=revision, vocabulary=vocabulary.to_bytes(), held=held, options=self.defaults
+        )
 
     async def _take(self, message: wire.Changes | wire.Push) -> None:
         if isinstance(message, wire.Push):
@@ -153,4 +174,4 @@ class Plans:
             await self.link.tell(wire.Holding(digests=[digest], is_held=is_held))
 
     def _default_key(self, digest: str) -> str:
-        return plan_key(digest, Options(), self._fingerprint)
+        return plan_key(digest, self.defaults, self._fingerprint)

@@ -65,7 +65,9 @@ class Kernels(Protocol):
 
 class DeviceKernels(Kernels, Protocol):
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
-        """A token for each row of float32 logits, which are overwritten.
+        """Three tokens for each row of float32 logits, which are overwritten, as `[3, row]`.
 
-        `mask_rows` index `masks`, or are -1. `settings` hold each row's temperature, top_k, top_p, min_p and noise.
+        They are the sample under the row's first mask, the likeliest token under its second, and the likeliest of all.
+        `mask_rows` are `[row, 2]`, and index `masks`. A -1 there stands for no first mask, or asks for no second token.
+        `settings` hold each row's temperature, top_k, top_p, min_p and noise.
         """

@@ -73,8 +73,13 @@ class TorchKernels:
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
         temperature, top_k, top_p, min_p, noise = settings.T[..., None]
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=self.device)
-        is_banned = (masks[mask_rows][:, ids >> 5] >> (ids & 31) & 1 == 0) & (mask_rows[:, None] >= 0)
-        peak, best = logits.masked_fill_(is_banned, -torch.inf).max(1, keepdim=True)
+
+        def is_banned(rows: Tensor) -> Tensor:
+            return (masks[rows][:, ids >> 5] >> (ids & 31) & 1 == 0) & (rows[:, None] >= 0)
+
+        wish, (score, ending) = logits.argmax(1), logits.masked_fill(is_banned(mask_rows[:, 1]), -torch.inf).max(1)
+        ending = ending.masked_fill((mask_rows[:, 1] < 0) | ~score.isfinite(), NO_TOKEN)
+        peak, best = logits.masked_fill_(is_banned(mask_rows[:, 0]), -torch.inf).max(1, keepdim=True)
         weights = ((logits - peak) / temperature.clamp(min=GREEDY_BELOW)).exp().nan_to_num(0)
         falling = weights.sort(1, descending=True).values
         ranks = torch.where(top_k > 0, top_k, len(ids)).clamp(max=len(ids)).long() - 1
@@ -86,4 +91,5 @@ class TorchKernels:
         is_reached = (weights > 0) & (functional.pad(sums[:, :-1], (1, 0)) <= noise * sums[:, -1:])
         first = (weights > 0).int().argmax(1, keepdim=True)
         drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
-        return torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)[:, 0].int()
+        token = torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)
+        return torch.stack([token[:, 0], ending, wish]).int()

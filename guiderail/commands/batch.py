@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, BinaryIO, get_args
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
@@ -15,8 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from guiderail.client import REGISTRY_URL, URL, server_root
 from guiderail.commands import common
 from guiderail.commands.common import CommandError, console, print_json, reporting, say
+from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of, messages_of
-from guiderail.commands.results import Csv, JsonLines, Layout, Result, key_of, progress_in
+from guiderail.commands.results import Csv, JsonLines, Layout, Result, Status, key_of, progress_in
 from guiderail.commands.rows import Encoding, Row, Template, read_rows
 from guiderail.exchanges import subject_url, version_of
 from guiderail.http import ApiError, AsyncHttp, Http, Json
@@ -38,6 +39,7 @@ def batch(
     max_tokens: common.MaxTokens = None,
     temperature: common.Temperature = 0,
     seed: common.Seed = None,
+    field: common.RequestFields = None,
     concurrency: common.Concurrency = 32,
     encoding: Encoding = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, and replace the output.")] = False,
@@ -55,22 +57,25 @@ def batch(
     if registry:
         constraint["registry"], text = _pinned(registry, registry_url, api_key)
     fields = {"structured_outputs": constraint, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    fields = with_fields(fields, field)
     keys = [key_of(row, fields | {"system": system}) for row in rows]
     is_csv = output and output.suffix.lower() == ".csv"
-    layout: Layout = Csv(rows, _properties(text)) if is_csv else JsonLines()
+    written = output.read_bytes() if output and output.exists() and not overwrite else b""
+    layout: Layout = Csv(rows, _properties(text), written) if is_csv else JsonLines()
     sender = _Sender(f"{server_root(url)}/v1/chat/completions", api_key, fields, system, text is not None)
     with ExitStack() as stack:
         stream, counts = sys.stdout.buffer, Counter[str]()
         if output:
-            end, counts = progress_in(output.read_bytes() if output.exists() and not overwrite else b"", layout, keys)
+            end, counts = progress_in(written, layout, keys)
             stream = stack.enter_context(output.open("ab"))
             stream.truncate(end)
             stream.write(b"" if end else layout.header)
         asyncio.run(_write(sender.results(rows[counts.total() :], concurrency), rows, keys, layout, stream, counts))
     if as_json and output:
-        print_json({"rows": len(rows), **{status: counts[status] for status in ("ok", "closed", "error")}})
+        print_json({"rows": len(rows), **{status: counts[status] for status in get_args(Status)}})
     else:
-        say(f"{counts['ok']} ok, {counts['closed']} closed early, {counts['error']} failed", stderr=True)
+        overruled = f"{counts['overruled']} overruled by the schema, " * bool(counts["overruled"])
+        say(f"{counts['ok']} ok, {overruled}{counts['closed']} closed early, {counts['error']} failed", stderr=True)
     raise typer.Exit(bool(counts["error"]))
 
 
@@ -146,9 +151,16 @@ class _Sender:
             if error.status not in (400, 413, 500) or error.code in self._fails_every_row:
                 raise
             return Result("error", error=str(error))
-        text, details = choice["message"]["content"], choice["guiderail"]
-        output = json.loads(text) if self._is_json else text
-        return Result("closed" if details["closed_early"] else "ok", output, details["closed_fields"])
+        text, details = choice["message"]["content"] or "", choice["guiderail"]
+        if choice["finish_reason"] == "length" and self._fields.get("on_budget") == "cut":
+            return Result("error", error="the reply was cut at its budget")
+        try:
+            output = json.loads(text[: details.get("structure_end")]) if self._is_json else text
+        except ValueError:
+            return Result("error", error="the reply is not JSON")
+        overruled = details.get("overruled_fields") or ()
+        status: Status = "closed" if details["closed_early"] else "overruled" if overruled else "ok"
+        return Result(status, output, details["closed_fields"], overruled)
 
     async def _ask(self, row: Row) -> Json:
         body, pauses = {"messages": messages_of(row.prompt, self._system), **self._fields}, iter(_PAUSES)

@@ -13,11 +13,14 @@ import typer
 from guiderail.client import URL, server_root
 from guiderail.commands import common
 from guiderail.commands.common import CommandError, print_json, print_table, reporting, say
+from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of, messages_of
 from guiderail.commands.rows import Encoding, Template, read_rows
 from guiderail.http import ApiError, AsyncHttp, Json
 
 _COLUMNS = {"tokens_per_second": ".1f", "requests_per_second": ".2f", "p95_seconds": ".2f", "invalid_rate": ".1%"}
+# These request fields need a constraint, and so go with the constrained requests only.
+_OF_CONSTRAINTS = ("structured_outputs", "task_kind", "relaxed_fields", "tail", "schema_in_prompt")
 
 
 class _Sample(NamedTuple):
@@ -39,6 +42,7 @@ def bench(
     max_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: common.Temperature = 0,
     model: Annotated[str | None, typer.Option(show_default="the first that the server lists")] = None,
+    field: common.RequestFields = None,
     encoding: Encoding = None,
     url: Annotated[str, typer.Option(envvar="GUIDERAIL_URL", help="Any OpenAI-compatible server.")] = URL,
     api_key: common.ApiKey = None,
@@ -55,6 +59,8 @@ def bench(
     prompts = list(islice(cycle(prompts), requests or min(max(len(prompts), 2), 256)))
     plain = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
     form = {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": parsed}}}
+    plain = with_fields(plain, field)
+    form |= {name: plain.pop(name) for name in _OF_CONSTRAINTS if name in plain}
     runs = asyncio.run(_compare(f"{server_root(url)}/v1", api_key, prompts, plain, form, concurrency))
     figures = {kind: _figures(*run, is_valid) for kind, run in runs.items()}
     if as_json:

@@ -23,7 +23,9 @@ def check(
     whitespace: Annotated[
         Literal["spaced", "compact", "flexible"] | None, typer.Option(show_default="spaced; flexible for --text")
     ] = None,
-    key_order: Literal["declared", "any"] = "declared",
+    key_order: Annotated[
+        Literal["auto", "declared", "any"] | None, typer.Option(show_default="declared; auto for --text")
+    ] = None,
     extra_keys: Literal["auto", "allow", "declared"] = "auto",
     strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
     as_json: common.AsJson = False,
@@ -35,12 +37,14 @@ def check(
     with needing("compiler"):
         from compiler_service import GrammarError, inspection, sources
         from shared.plan import Options
-    options = Options(whitespace=whitespace or "spaced", key_order=key_order, extra_keys=extra_keys)
+    options = Options(whitespace=whitespace or "spaced", key_order=key_order or "declared", extra_keys=extra_keys)
     try:
         source = sources.read_source(data, kind or schema_type(file))
         found = inspection.inspect(source, options, samples=samples, seed=seed)
         if text is not None:
-            options = options.model_copy(update={"whitespace": whitespace or "flexible"})
+            options = options.model_copy(
+                update={"whitespace": whitespace or "flexible", "key_order": key_order or "auto"}
+            )
             found["match"] = inspection.inspect(source, options, text=text)["match"]
     except GrammarError as error:
         _refuse(file, error, as_json)

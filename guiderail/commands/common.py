@@ -26,6 +26,14 @@ System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, show_default="the remaining context")]
 Temperature = Annotated[float, typer.Option(min=0)]
 Seed = Annotated[int | None, typer.Option()]
+RequestFields = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--field",
+        metavar="NAME=VALUE",
+        help="Any field of the request, such as top_p=0.9 or structured_outputs.whitespace=spaced. Repeatable.",
+    ),
+]
 Concurrency = Annotated[int, typer.Option(min=1, help="Requests at once.")]
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}

@@ -23,6 +23,10 @@ def _hardware(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
     return _flag(name, meaning, *aliases, rich_help_panel="Hardware", **options)
 
 
+def _style(name: str, meaning: str) -> Any:
+    return _flag(name, meaning, rich_help_panel="Defaults for structured_outputs")
+
+
 def _access(name: str, meaning: str, **options: Any) -> Any:
     return _flag(name, meaning, rich_help_panel="Access", **options)
 
@@ -94,6 +98,18 @@ GpuMemoryUtilization = Annotated[
     float, _size("gpu-memory-utilization", "The share of each GPU's memory to use.", least=0.01, max=1)
 ]
 GrammarCacheBytes = Annotated[int, _size("grammar-cache-bytes", "The limit on plans, states and masks.", least=1 << 20)]
+
+Whitespace = Annotated[
+    Literal["flexible", "spaced", "compact"], _style("whitespace", "flexible leaves the layout of JSON to the model.")
+]
+KeyOrder = Annotated[
+    Literal["auto", "declared", "any"],
+    _style("key-order", "auto fixes only the order of required keys, and none in tools."),
+]
+ExtraKeys = Annotated[
+    Literal["auto", "allow", "declared"],
+    _style("extra-keys", "auto allows none beside properties, unless the schema does."),
+]
 
 Kernels = Annotated[
     Literal["auto", "numba", "triton", "torch"],

@@ -8,6 +8,7 @@ import typer
 from guiderail.client import URL, server_root
 from guiderail.commands import common
 from guiderail.commands.common import inert, print_json, reporting, say
+from guiderail.commands.fields import overruled_text, with_fields
 from guiderail.commands.files import constraint_of, messages_of
 from guiderail.http import Http, Json
 
@@ -21,6 +22,7 @@ def generate(
     max_tokens: common.MaxTokens = None,
     temperature: common.Temperature = 0,
     seed: common.Seed = None,
+    field: common.RequestFields = None,
     url: common.Url = URL,
     api_key: common.ApiKey = None,
     as_json: common.AsJson = False,
@@ -36,7 +38,7 @@ def generate(
         "stream_options": {"include_usage": True},
     }
     reply: Json = {"text": ""}
-    for chunk in Http(api_key, 3600).events(f"{server_root(url)}/v1/chat/completions", body):
+    for chunk in Http(api_key, 3600).events(f"{server_root(url)}/v1/chat/completions", with_fields(body, field)):
         for choice in chunk["choices"]:
             reply["text"] += (text := choice["delta"].get("content") or "")
             reply |= {name: choice.get(name) for name in ("finish_reason", "guiderail")}
@@ -46,7 +48,10 @@ def generate(
     if as_json:
         return print_json(reply)
     print()
-    if reply["finish_reason"] == "length":
-        closed = ", ".join((reply["guiderail"] or {}).get("closed_fields", ()))
+    details = reply["guiderail"] or {}
+    if overruled := details.get("overruled_fields"):
+        say(f"the schema overruled the model at {overruled_text(overruled)}", stderr=True)
+    if reply["finish_reason"] == "length" or details.get("closed_early"):
+        closed = ", ".join(details.get("closed_fields", ()))
         say(f"the reply reached its budget{closed and '; these were closed early: '}{closed}", stderr=True)
     return None

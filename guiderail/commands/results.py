@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from guiderail.commands.common import CommandError
+from guiderail.commands.fields import overruled_text
 from guiderail.commands.rows import Row
 from guiderail.http import Json
 
-Status = Literal["ok", "closed", "error"]
+Status = Literal["ok", "overruled", "closed", "error"]
 
 _KEY_DIGITS = 16
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
@@ -28,6 +29,7 @@ class Result(NamedTuple):
     status: Status
     output: Any = None
     closed_fields: Sequence[str] = ()
+    overruled_fields: Sequence[Json] = ()
     error: str = ""
 
 
@@ -45,8 +47,8 @@ class JsonLines:
 
     def record(self, row: Row, result: Result, key: str) -> bytes:
         outcome = {"error": result.error} if result.error else {"output": result.output}
-        closed = {"closed_fields": result.closed_fields} if result.closed_fields else {}
-        fields = {"line": row.line, "input": row.input, **outcome, **closed, "status": result.status, "key": key}
+        notes = {name: found for name in ("closed_fields", "overruled_fields") if (found := getattr(result, name))}
+        fields = {"line": row.line, "input": row.input, **outcome, **notes, "status": result.status, "key": key}
         return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
     def ending(self, status: str, key: str) -> bytes:
@@ -54,17 +56,26 @@ class JsonLines:
 
 
 class Csv:
-    """With the mark that Excel needs to read UTF-8. Each of `properties` gets a column, beside the whole output."""
+    """With the mark that Excel needs to read UTF-8. Each of `properties` gets a column, beside the whole output.
 
-    def __init__(self, rows: Sequence[Row], properties: Sequence[str]) -> None:
+    If what has been `written` has no column for overruled fields, the rest has none either. Their status still shows.
+    """
+
+    def __init__(self, rows: Sequence[Row], properties: Sequence[str], written: bytes = b"") -> None:
         self._inputs, self._properties = list(dict.fromkeys(name for row in rows for name in row.input)), properties
         names = "line", *self._inputs, *(f"output.{name}" for name in properties)
-        self.header = "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", "error", "status", "key"])
+        short, full = (
+            "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", *more, "error", "status", "key"])
+            for more in ([], ["overruled_fields"])
+        )
+        self._lists_overruled = not written.startswith(short)
+        self.header = full if self._lists_overruled else short
 
     def record(self, row: Row, result: Result, key: str) -> bytes:
         values = result.output if isinstance(result.output, dict) else {}
         own = *map(row.input.get, self._inputs), *map(values.get, self._properties), result.output
-        return _csv_line([row.line, *own, " ".join(result.closed_fields), result.error, result.status, key])
+        notes = " ".join(result.closed_fields), *[overruled_text(result.overruled_fields)] * self._lists_overruled
+        return _csv_line([row.line, *own, *notes, result.error, result.status, key])
 
     def ending(self, status: str, key: str) -> bytes:
         return f',"{status}","{key}"\r\n'.encode()

@@ -103,6 +103,9 @@ def decode(
     kv_cache_memory_bytes: flags.KvCacheMemoryBytes = None,
     gpu_memory_utilization: flags.GpuMemoryUtilization = 0.9,
     grammar_cache_bytes: flags.GrammarCacheBytes = 512 << 20,
+    whitespace: flags.Whitespace = "flexible",
+    key_order: flags.KeyOrder = "auto",
+    extra_keys: flags.ExtraKeys = "auto",
     kernels: flags.Kernels = "auto",
     dtype: flags.Dtype = "auto",
     tp: flags.TensorParallelSize = 1,
@@ -124,6 +127,7 @@ def decode(
         claimed = serving.claim(common.host, port)
         from decode_service.engine.messages import Hardware, Limits, Mechanisms
         from decode_service.service import Settings, decode_service
+        from shared.plan import Options
 
         settings = Settings(
             model=model,
@@ -152,6 +156,7 @@ def decode(
             address=f"{common.host}:{claimed.getsockname()[1]}",
             link_key=common.link_key,
             access=common.access(allowed_origins),
+            style=Options(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
         )
         serving.run("the inference API", decode_service(settings), claimed, common.drain_seconds)
 

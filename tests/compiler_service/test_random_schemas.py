@@ -1,7 +1,7 @@
 """Generated schemas of every draft, under every option, judged by `jsonschema`."""
 
 import json
-from itertools import islice, permutations, product
+from itertools import cycle, islice, permutations, product
 from random import Random
 
 import pytest
@@ -51,7 +51,7 @@ def test_no_invalid_value_is_accepted_and_every_valid_one_is_unless_the_compile_
         schema = random_document(random, theme)
         (snapshot, excuses), judge = compiled(schema, options), Judge(schema)
         for value in (random_value(random, of=theme) for _ in range(30)):
-            orders = key_orders(value) if options["key_order"] == "declared" else [value]
+            orders = [value] if options["key_order"] == "any" else key_orders(value)
             texts = [json.dumps(one, ensure_ascii=False, **SPELLINGS[options["whitespace"]]) for one in orders]
             fault = judge.fault(texts[0])
             if fault:
@@ -66,7 +66,7 @@ def test_no_invalid_value_is_accepted_and_every_valid_one_is_unless_the_compile_
 @pytest.mark.parametrize("seed", seeds(2))
 def test_walks_reach_no_dead_end_and_end_in_valid_values(seed, theme):
     random, finished = Random(f"walks {seed} {theme}"), 0
-    for options in walks.OPTIONS * 2:
+    for options in islice(cycle(walks.OPTIONS), 36):
         schema = random_document(random, theme)
         snapshot, judge = compiled(schema, options)[0], Judge(schema)
         for _ in range(5 if snapshot else 0):

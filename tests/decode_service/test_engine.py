@@ -122,7 +122,7 @@ def test_a_broken_or_unspellable_grammar_fails_its_own_request_only():
 
 
 def test_requests_that_share_a_prefix_or_a_grammar_go_first():
-    engine, grammar = engine_of(Flat(), capacity=Capacity(64, 999, sequences=2)), plan("[ab]+")
+    engine, grammar = engine_of(Flat(), capacity=Capacity(64, 999, sequences=2)), plan("[ab]{50}")
     engine.add(Request(0, [7] * 9, Sampling(50), grammar))
     engine.step()
     waiting = [([1, 1], None), ([2, 2], grammar), ([7, 7, 3], None), ([7] * 6, None)]
@@ -166,7 +166,7 @@ def test_a_slow_mask_holds_up_its_own_request_only(monkeypatch):
 
 
 def test_memory_levels_off_under_endless_new_schemas_and_a_grammar_in_use_stays():
-    vocabulary, limit = Vocabulary(BYTES.tokens, STOP), 1 << 20
+    vocabulary, limit = Vocabulary(BYTES.tokens, STOP), 2 << 20
     engine = engine_of(Flat(), vocabulary, Capacity(4096, 8192, grammar_bytes=limit), encode=as_bytes)
     engine.add(constrained(-1, plan("([ab]c){1000}"), 2000))
     events, sizes = [], []

@@ -57,6 +57,9 @@ function summary(details, seconds) {
   return [
     figures([...counts, [seconds.toFixed(2), "seconds"]]),
     details.closed_early && h("p", { class: "warning" }, closed),
+    (details.overruled_fields ?? []).map(({ field, keyword }) =>
+      h("p", { class: "warning" }, `The schema's ${keyword} overruled the model at ${field || "the whole value"}.`),
+    ),
     details.relaxed_violations.map((one) => h("p", { class: "warning" }, `${one.field} breaks its ${one.keyword}.`)),
   ];
 }

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from decode_service.api import fields
 from decode_service.api.text import TextStream
@@ -22,6 +23,15 @@ class Call:
     name: str = ""
 
 
+class Arguments(NamedTuple):
+    """Where the arguments of a call stand in the reply."""
+
+    call: int
+    tool: str
+    start: int
+    end: int
+
+
 class CallReader:
     """Unless it `keeps_closed` calls, it holds each back until it is known to be the model's own."""
 
@@ -37,6 +47,8 @@ class CallReader:
         self.has_calls = False  # Whether one has begun.
         self.count = 0  # Of those given out.
         self.closed_fields: list[str] = []
+        self.finished: list[Arguments] = []  # Of the calls given out.
+        self._read = 0  # Bytes pushed so far.
         self._custom, self._follows_text, self._keeps_closed = custom, follows_text, keeps_closed
         openings = {form.marker or form.opening: form.opening} | (
             {form.tag: form.tag + form.opening} if form.tag else {}
@@ -48,7 +60,7 @@ class CallReader:
         self._stream, self._is_announced, self._own = TextStream(()), False, 0
 
     def push(self, data: bytes, *, is_closing: bool = False, is_last: bool = False) -> tuple[bytes, list[Call]]:
-        self._held += data
+        self._held, self._read = self._held + data, self._read + len(data)
         text, calls = b"" if self.has_calls else self._text(is_last), list[Call]()
         while self.has_calls and (self._name or self._find_name(is_closing)):
             calls += self._read_arguments(is_closing, is_last)
@@ -92,6 +104,9 @@ class CallReader:
         elif is_whole and (self._keeps_closed or self._own == end):
             call = self._piece(json.loads(text[:end])["input"] if is_custom else text[:end].decode())
         if is_whole:
+            if call:
+                stop = self._read - len(self._held)
+                self.finished.append(Arguments(call.index, self._name, stop - end, stop))
             if call and self._own < end:
                 pointers = fields.closed_fields(bytes(text[:end]), self._own)
                 self.closed_fields += (f"/tool_calls/{call.index}{pointer}" for pointer in pointers)

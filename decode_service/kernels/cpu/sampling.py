@@ -27,6 +27,17 @@ def sample(
     return int(kept[np.searchsorted(sums, noise * sums[-1], side="right")])
 
 
+@kernel()
+def likeliest(logits: Floats, mask: Bits) -> int:
+    """The first token of a mask that has its greatest logit."""
+    best, peak = NO_TOKEN, -np.inf
+    for word in np.flatnonzero(mask):
+        for token in range(32 * word, min(32 * word + 32, len(logits))):
+            if mask[word] >> (token & 31) & 1 and logits[token] > peak:
+                best, peak = token, logits[token]
+    return best
+
+
 def _lightest_of_nucleus(weights: Floats, top_p: float) -> float:
     mass = float(weights.sum(dtype=np.float64))
     # Tokens this light sum to less than the tail, so they need not be sorted.

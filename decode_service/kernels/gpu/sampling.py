@@ -1,7 +1,8 @@
 """Masks and samples a row of logits in one program, with no sort.
 
 Weights lie between 0 and 1, where floats are ordered as their bits are. So each cut-off is a floor on those bits, found
-by bisection. A greedy row needs none of that, and reads its logits once.
+by bisection. A greedy row needs none of that, and reads its logits once, and once more for each mask that bans
+the likeliest token.
 """
 
 import torch
@@ -18,7 +19,7 @@ _BLOCK = 8192
 
 def sample(logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
     rows, size = logits.shape
-    tokens, block = logits.new_empty(rows, dtype=torch.int32), min(triton.next_power_of_2(size), _BLOCK)
+    tokens, block = logits.new_empty((3, rows), dtype=torch.int32), min(triton.next_power_of_2(size), _BLOCK)
     _sample[(rows,)](logits, masks, mask_rows, settings, tokens, size, masks.shape[1], block, num_warps=16)
     return tokens
 
@@ -34,10 +35,16 @@ def _sample(
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    logits, settings, mask_row = logits + row * SIZE, settings + row * 5, tl.load(mask_rows + row)
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    logits, settings = logits + row * SIZE, settings + row * 5
+    mask_row, endings_row = tl.load(mask_rows + 2 * row), tl.load(mask_rows + 2 * row + 1)
     mask, is_masked = masks + mask_row.to(tl.int64) * WORDS, mask_row >= 0
-    peak, token = _best(logits, mask, is_masked, SIZE, BLOCK)
+    top, wish = _best(logits, masks, mask_row < -1, SIZE, BLOCK)  # Under no mask.
+    endings, has_endings = masks + endings_row.to(tl.int64) * WORDS, endings_row >= 0
+    score, ending = _best_allowed(logits, endings, has_endings, top, wish, SIZE, BLOCK)
+    tl.store(tokens + rows + row, tl.where(has_endings & (tl.abs(score) < float("inf")), ending, _NO_TOKEN))
+    tl.store(tokens + 2 * rows + row, wish)
+    peak, token = _best_allowed(logits, mask, is_masked, top, wish, SIZE, BLOCK)
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     if tl.abs(peak) == float("inf"):
         token = tl.full([], _NO_TOKEN, tl.int32)
@@ -76,6 +83,22 @@ def _best(
         peaks, owners = tl.maximum(peaks, values), tl.where(values > peaks, ids, owners)
     peak = tl.max(peaks)
     return peak, tl.min(tl.where(peaks == peak, owners, SIZE))
+
+
+@triton.jit
+def _best_allowed(
+    logits: tl.tensor,
+    mask: tl.tensor,
+    is_masked: tl.tensor,
+    peak: tl.tensor,
+    token: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same under a mask, given the best under none. The row is read again only if the mask bans that."""
+    if (tl.load(mask + (token >> 5), is_masked, -1) >> (token & 31)) & 1 == 0:
+        peak, token = _best(logits, mask, is_masked, SIZE, BLOCK)
+    return peak, token
 
 
 @triton.jit

@@ -127,7 +127,7 @@ def test_triton_sampling_gives_the_hosts_tokens(kind, size, monkeypatch):
     logits[::2] = logits[::2].round()  # Ties, as bfloat16 makes them.
     logits[1, -1], logits[3, 0], logits[5, :-1] = np.nan, np.inf, -np.inf
     allowed = random.random((4, size + -size % 32)) < np.array([[0], [0.02], [0.5], [1]])
-    masks, mask_rows = np.packbits(allowed, 1, "little").view(np.uint32), random.integers(-1, 4, rows, np.int32)
+    masks, mask_rows = np.packbits(allowed, 1, "little").view(np.uint32), random.integers(-1, 4, (rows, 2), np.int32)
     choices = (
         [0, 0.3, 1, 50],
         [0, 0, 1, 7, 9999],
@@ -136,10 +136,12 @@ def test_triton_sampling_gives_the_hosts_tokens(kind, size, monkeypatch):
         [0, 1 - 2**-24, *random.random(9)],
     )
     settings = np.array([[random.choice(one) for one in choices] for _ in range(rows)], np.float32)
-    tokens = kind(DEVICE, torch.float32).sample(*upload([logits.copy(), masks, mask_rows, settings], DEVICE)).tolist()
-    for token, row, index, (temperature, top_k, top_p, min_p, noise) in zip(
-        tokens, logits, mask_rows, settings.tolist(), strict=True
+    drawn = kind(DEVICE, torch.float32).sample(*upload([logits.copy(), masks, mask_rows, settings], DEVICE)).T.tolist()
+    for (token, ending, wish), row, (index, second), (temperature, top_k, top_p, min_p, noise) in zip(
+        drawn, logits, mask_rows, settings.tolist(), strict=True
     ):
+        if (row < np.inf).all():
+            assert (ending, wish) == (NO_TOKEN if second < 0 else on_host.likeliest(row, masks[second]), row.argmax())
         # The host sums in float64, so a draw that is this close to a boundary may fall on either side.
         low, high = (
             on_host.sample(row.copy(), None if index < 0 else masks[index], temperature, int(top_k), top_p, min_p, near)

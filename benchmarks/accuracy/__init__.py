@@ -1,0 +1,1 @@
+"""Measures whether constrained replies are right, beside the same prompts with no constraint."""

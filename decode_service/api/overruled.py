@@ -1,0 +1,180 @@
+"""Names the values of a JSON reply that its schema ended or bent, and the keyword that did it.
+
+The engine reports each token that the model wanted and the grammar banned. Where that *wish* parts from the reply, and
+what it goes on with, says what the model was about to do. The schema's outline then says which keyword stood in its
+way. A wish that concerns only layout, keys or quotation marks has overruled no value.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from decode_service.api.fields import Scanner, Span
+from decode_service.api.parsing import Json
+
+_TYPES = {b'"': "string", b"[": "array", b"{": "object", b"t": "boolean", b"f": "boolean", b"n": "null"}
+_LISTED = ("const", "enum")
+_NUMBER = re.compile(rb"-?[0-9]+(\.[0-9]+)?")
+_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.", re.DOTALL)
+
+
+class Wish(NamedTuple):
+    """A banned token's text, and the offset in the reply at which it would have stood."""
+
+    offset: int
+    text: bytes
+
+
+def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: int = 0) -> list[dict[str, str]]:
+    """For the JSON value that begins at `start`, in the order of the text. Blocks."""
+    if not outline:
+        return []
+    document = _Document(text[start:], _entries(outline))
+    found = (document.blame(offset - start, rest) for offset, rest in _partings(text, wishes) if offset >= start)
+    return [{"field": field, "keyword": keyword} for field, keyword in dict.fromkeys(found) if keyword]
+
+
+def _partings(text: bytes, wishes: Iterable[Wish]) -> Iterator[Wish]:
+    """Each wish from its first byte that the reply does not have."""
+    for offset, wanted in wishes:
+        same = sum(takewhile(bool, map(int.__eq__, wanted, text[offset : offset + len(wanted)])))
+        yield Wish(offset + same, wanted[same:])
+
+
+@lru_cache(maxsize=16)
+def _entries(outline: str) -> list[list[Json]]:
+    entries: list[list[Json]] = json.loads(outline)
+    return entries
+
+
+class _Document:
+    def __init__(self, text: bytes, entries: list[list[Json]]) -> None:
+        self._text, self._entries = text, entries
+        self._spans = sorted(Scanner().feed(text, is_last=True), key=lambda span: span.start)
+        self._by_pointer = {span.pointer: span for span in self._spans}
+        self._members: dict[str, list[Span]] = {}
+        for span in self._spans:
+            if span.pointer:
+                self._members.setdefault(span.pointer.rpartition("/")[0], []).append(span)
+        self._indexes: dict[str, list[int]] = {"": [0]}
+
+    def blame(self, offset: int, wanted: bytes) -> tuple[str, str]:
+        """The pointer and the keyword, if there is one, for a wish that parts from the text here."""
+        text, span = self._text, self._last_before(offset)
+        if span and span.start < offset < span.end and self._type(span) == "string":
+            return span.pointer, self._in_string(span, offset, wanted)
+        if span and span.start < offset <= span.end and self._type(span) == "number":
+            goes_on = wanted[:1].isdigit() or (wanted == b"." and b"." not in text[span.start : offset])
+            if goes_on or offset < span.end:
+                return span.pointer, self._in_number(span, text[span.start : offset] + wanted)
+        # Anywhere else, only the next thing that is not whitespace counts.
+        offset += len(text[offset : offset + 64]) - len(text[offset : offset + 64].lstrip())
+        wanted, written, span = wanted.lstrip(), text[offset : offset + 1], self._last_before(offset)
+        if not (span and wanted):
+            return "", ""
+        if (wanted[:1] == b"," and written in b"]}") or (wanted[:1] in b"]}" and wanted[:1] != written):
+            return self._in_container(span, offset, wants_more=wanted[:1] == b",")
+        return span.pointer, self._at_start(span, wanted) if span.start == offset else ""
+
+    def _at_start(self, span: Span, wanted: bytes) -> str:
+        own, is_number = self._type(span), wanted[:1].isdigit() or wanted[:1] == b"-"
+        if own == "number" and is_number:
+            return self._in_number(span, wanted)
+        if own == "string" and wanted[:1] == b'"':
+            return self._in_string(span, span.start + 1, wanted[1:])
+        if own == "boolean" and wanted.startswith((b"true", b"false")):
+            return self._first(span, *_LISTED)
+        # Quotes that were added or dropped, or a list that was put around a value, leave it what it was.
+        is_other = wanted.startswith(b"null") or (wanted[:1] in b"[{" and own not in ("array", "object"))
+        return "type" if is_other and span.pointer else ""
+
+    def _in_string(self, span: Span, offset: int, wanted: bytes) -> str:
+        written, more = self._text[offset : span.end - 1], wanted.partition(b'"')[0]
+        length = len(_CHARACTER.findall((self._text[span.start + 1 : offset] + more).decode(errors="replace")))
+        is_escape = wanted in (b"\\", b"\\/") or wanted.startswith(b"\\u")
+        if not (more or written) or (is_escape and (written[:1] == b"/" or not written[:1].isascii())):
+            return ""
+        for limits in self._alternatives(span):
+            if more and length > limits.get("maxLength", length):
+                return "maxLength"
+            if not more and length < limits.get("minLength", 0):
+                return "minLength"
+        if listed := self._first(span, *_LISTED):  # The same word in another case is the same answer.
+            return "" if more and written.lower().startswith(more.lower()) else listed
+        return self._first(span, "format", "pattern", "not") or self._if_repeated(span)
+
+    def _in_number(self, span: Span, wanted: bytes) -> str:
+        """`wanted` is the model's number as far as it is known."""
+        found = _NUMBER.match(wanted)
+        value = float(found[0]) if found else -float("inf")  # A sign alone.
+        for limits in self._alternatives(span):
+            broken = {
+                "maximum": value > limits.get("maximum", value),
+                "exclusiveMaximum": value >= limits.get("exclusiveMaximum", float("nan")),
+                "minimum": value < limits.get("minimum", value),
+                "exclusiveMinimum": value <= limits.get("exclusiveMinimum", float("nan")),
+                "type": wanted.endswith(b".") and "integer" in limits,
+            }
+            if keyword := next(filter(broken.get, broken), None):
+                return keyword
+        others = self._first(span, *_LISTED, "multipleOf", "not") or self._if_repeated(span)
+        return others or self._first(span, "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum") or "type"
+
+    def _in_container(self, span: Span | None, offset: int, *, wants_more: bool) -> tuple[str, str]:
+        while span and not span.start < offset < span.end:
+            span = self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+        if not span:
+            return "", ""
+        count = bisect_right(self._members.get(span.pointer, ()), offset, key=lambda member: member.end)
+        noun = "Items" if self._type(span) == "array" else "Properties"
+        for limits in self._alternatives(span):
+            if wants_more and count >= limits.get(f"max{noun}", count + 1):
+                return span.pointer, f"max{noun}"
+            if not wants_more and count < limits.get(f"min{noun}", 0):
+                return span.pointer, f"min{noun}"
+        keywords = ("uniqueItems", "items") if wants_more else ("contains",)
+        return span.pointer, self._first(span, *keywords)
+
+    def _if_repeated(self, span: Span) -> str:
+        outer = self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+        return self._first(outer, "uniqueItems") if outer else ""
+
+    def _first(self, span: Span, *keywords: str) -> str:
+        """The first of these keywords that the schema has for a value."""
+        return next((one for one in keywords if any(one in limits for limits in self._alternatives(span))), "")
+
+    def _alternatives(self, span: Span) -> Sequence[Json]:
+        entries = (self._entries[index] for index in self._indexes_of(span.pointer))
+        return [limits for entry in entries for limits in entry if limits["type"] == self._type(span)]
+
+    def _indexes_of(self, pointer: str) -> list[int]:
+        """The entries that may describe a value. With a union in the schema, there are several."""
+        outer = ""
+        for step in pointer.split("/")[1:]:
+            if (inner := f"{outer}/{step}") not in self._indexes:
+                name = step.replace("~1", "/").replace("~0", "~")
+                around = (limits for index in self._indexes[outer] for limits in self._entries[index])
+                self._indexes[inner] = list(dict.fromkeys(index for one in around for index in _inside(one, name)))
+            outer = inner
+        return self._indexes[pointer]
+
+    def _last_before(self, offset: int) -> Span | None:
+        """The last value that starts at or before an offset."""
+        index = bisect_right(self._spans, offset, key=lambda span: span.start)
+        return self._spans[index - 1] if index else None
+
+    def _type(self, span: Span) -> str:
+        return _TYPES.get(self._text[span.start : span.start + 1], "number")
+
+
+def _inside(limits: Json, name: str) -> list[int]:
+    indexes: list[int] = []
+    if limits["type"] == "object":
+        indexes = limits["properties"].get(name, limits["additionalProperties"])
+    elif limits["type"] == "array" and name.isdecimal() and len(name) < 10:
+        indexes = limits["prefixItems"][int(name)] if int(name) < len(limits["prefixItems"]) else limits["items"]
+    return indexes

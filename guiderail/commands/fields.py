@@ -1,0 +1,46 @@
+"""Puts the values of `--field` into a request, and words what a reply reports of its own fields."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from guiderail.commands.common import CommandError
+from guiderail.http import Json
+
+_OWN = ("messages", "stream", "n")  # A command sets these, and relies on them to read the reply.
+
+
+def with_fields(body: Json, assignments: Sequence[str] | None) -> Json:
+    """Add each `NAME=VALUE` to a request. A dot in the name leads into an object, and objects are merged."""
+    for assignment in assignments or ():
+        name, equals, text = assignment.partition("=")
+        if not (equals and all(path := name.strip().split("."))):
+            raise CommandError(f"--field takes NAME=VALUE, such as top_p=0.9, not '{assignment}'")
+        if path[0] in _OWN:
+            raise CommandError(f"--field cannot set {path[0]}: the command sets that itself")
+        value = _value(name, text)
+        for step in reversed(path):
+            value = {step: value}
+        body = _merged(body, value)
+    return body
+
+
+def overruled_text(overruled: Iterable[Json]) -> str:
+    """Such as `/title (maxLength), /count (maximum)`."""
+    return ", ".join(f"{one['field'] or 'the whole value'} ({one['keyword']})" for one in overruled)
+
+
+def _value(name: str, text: str) -> Any:
+    """JSON, or else plain text. What starts as an object, a list or a quoted string has to be JSON."""
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise CommandError(f"--field {name} is not valid JSON: {error}") from None
+        return text
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+    return new
