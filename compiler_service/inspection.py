@@ -11,7 +11,7 @@ from compiler_service.errors import place_in
 from compiler_service.samples import draw
 from compiler_service.speller import END, Speller
 from compiler_service.warming import refusing_ambiguity
-from shared.plan import Options, Source
+from shared.plan import SERVED, Options, Source
 from shared.states import State
 
 _SHOWN_BYTES = 24
@@ -21,23 +21,29 @@ _SHOWN_OPTIONS = 12
 @refusing_ambiguity()
 def inspect(
     source: Source,
-    options: Options,
+    style: Mapping[str, str | None],
     *,
     text: str | None = None,
     samples: int = 0,
     seed: int = 0,
     references: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """`references` are the texts of other schemas, by URI. Raises `GrammarError`."""
+    """Report on a grammar, sample it, and match a text. Raises `GrammarError`.
+
+    `style` has the options that were given. For the rest, the report and the samples take the registry's defaults, and
+    the text a decoder's. `references` are the texts of other schemas, by URI.
+    """
+    given = {name: value for name, value in style.items() if value is not None}
+    options = Options.model_validate(given)
+    lenient = Options.model_validate(SERVED.model_dump(exclude={"is_served"}) | given)
     documents = {uri: json.loads(other) for uri, other in (references or {}).items()}
     snapshot = compile_source(source.parsed(), source.kind, options, documents)
     speller, random = Speller(snapshot), Random(seed)
     drawn = (draw(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
-    return {
-        "report": snapshot.report.as_json(),
-        "samples": [sample for sample in drawn if sample is not None],
-        "match": None if text is None else _match(speller, text),
-    }
+    found = {"report": snapshot.report.as_json(), "samples": [one for one in drawn if one is not None], "match": None}
+    if text is not None and lenient != options and source.kind == "json_schema":
+        speller = Speller(compile_source(source.parsed(), source.kind, lenient, documents))
+    return found if text is None else found | {"match": _match(speller, text)}
 
 
 def _match(speller: Speller, text: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _BLANKS, _QUOTE, _DIGITS = _set_of(b" \t\n\r"), _set_of(b'"'), _set_of(b"0123456
 _SYMBOL_BLOCKS = _set_of(b"\xe2\xe3\xef")  # These start the UTF-8 of dashes, curly quotes and CJK punctuation.
 _LETTERS = _set_of(range(0x41, 0x5B)) | _set_of(range(0x61, 0x7B)) | _set_of(range(0x80, 0x100)) & ~_SYMBOL_BLOCKS
 _SENTENCE_ENDS = _set_of(b".!?\n\r\xe3\xef")
-_BYTES = _set_of(range(256))
+_COLON, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b")]}"), _set_of(range(256))
 
 
 class Intent(NamedTuple):
@@ -33,6 +33,7 @@ class Intent(NamedTuple):
     enders: int = 0  # An allowed token of these groups ends the value that is being read.
     voters: int = 0  # A banned token of these groups is a vote to end it.
     overflows: tuple[Reach, ...] = ()  # What the value could go on with, but for its greatest length.
+    is_layout: bool = False  # Whether only JSON's whitespace and a key's quote or colon can come, which bend no value.
 
 
 def run_of(text: bytes) -> int:
@@ -42,7 +43,7 @@ def run_of(text: bytes) -> int:
 
 def intent_at(threads: tuple[Thread, ...], run: int, reaches: Reaches) -> Intent:
     """`run` is `run_of` the text so far."""
-    onward, may_end, is_quoted, overflows = 0, False, False, list[Reach]()
+    onward, fresh, may_end, is_quoted, overflows = 0, 0, False, False, list[Reach]()
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
         is_long_enough = bounds is None or length >= bounds.least
@@ -55,11 +56,19 @@ def intent_at(threads: tuple[Thread, ...], run: int, reaches: Reaches) -> Intent
                 onward |= (2 << high) - (1 << low)
                 is_quoted |= low == high == ord('"') and not automaton.continues(target)
             may_end |= accepts
-    return Intent(*_ballot(onward, run, may_end, is_quoted), tuple(overflows))
+        else:
+            fresh |= item.first_bytes
+    enders, voters = _ballot(onward, run, may_end, is_quoted)
+    if not enders and not (onward | fresh) & _LETTERS:  # Between values, stopping or a wrong bracket means to close.
+        enders, voters = _CLOSERS, _CLOSERS | 1 << STOP
+    # No string holds a raw line break, so a quote beside one is punctuation, as is the quote of a literal.
+    is_mark = onward >> ord("\n") & 1 or all(item.lexeme.automaton.is_tree for item, *_ in threads)
+    is_layout = bool(is_mark) and not may_end and (onward | fresh) & ~_BLANKS in (_QUOTE, _COLON)
+    return Intent(enders, voters, tuple(overflows), is_layout)
 
 
 def _ballot(onward: int, run: int, may_end: bool, is_quoted: bool) -> tuple[int, int]:
-    """The enders and the voters, where the lexemes that have begun can go on with the bytes in `onward`."""
+    """The enders and the voters of a value, if one has begun. It can go on with the bytes in `onward`."""
     if not onward & ~(_BLANKS | _QUOTE):
         return 0, 0
     if may_end:

@@ -15,7 +15,7 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import RefusedError
 from decode_service.grammars.plans import Constraint, Identity, Plans
 from shared import Snapshot, sockets, wire
-from shared.plan import SERVED, Options, Source
+from shared.plan import SERVED, Source
 from shared.serving import SETTLE
 from tests.support.databases import KINDS, database
 from tests.support.matching import BYTES, accepts

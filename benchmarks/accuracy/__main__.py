@@ -85,7 +85,7 @@ def _is_owed(case: Case, free: str) -> bool:
 
 def _is_kept(case: Case, free: str, constrained: str) -> bool:
     value = first_json(constrained)
-    return bool(case.score(value).right if case.stated else value == first_json(free))
+    return bool(value == first_json(free) or (case.stated and case.score(value).right))
 
 
 if __name__ == "__main__":

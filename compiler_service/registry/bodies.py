@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
 
 from compiler_service.sources import SchemaType
-from shared.plan import ExtraKeys, KeyOrder, Options, Value, Whitespace
+from shared.plan import ExtraKeys, KeyOrder, Value, Whitespace
 
 Level = Literal["NONE", "BACKWARD", "BACKWARD_TRANSITIVE", "FORWARD", "FORWARD_TRANSITIVE", "FULL", "FULL_TRANSITIVE"]
 
@@ -46,8 +46,8 @@ class Check(Value):
     key_order: KeyOrder | None = None
     extra_keys: ExtraKeys | None = None
 
-    def options(self) -> Options:
-        return Options(**self.model_dump(include={"whitespace", "key_order", "extra_keys"}, exclude_none=True))
+    def style(self) -> dict[str, Any]:
+        return self.model_dump(include={"whitespace", "key_order", "extra_keys"})
 
 
 class SchemaCheck(SchemaBody, Check):

@@ -20,7 +20,7 @@ from compiler_service.registry.reading import Reading
 from compiler_service.registry.registrar import Registrar
 from compiler_service.registry.replies import reply
 from shared.openapi import Route
-from shared.plan import Version
+from shared.plan import Options, Version
 from shared.serving import release
 
 _LABEL, _BUDGET = SUBJECT + "/labels/{label}", SUBJECT + "/budget"
@@ -111,9 +111,9 @@ class ExtensionRoutes:
         return await self._check(content, body)
 
     async def _check(self, content: Content, check: Check) -> web.Response:
-        job = await self._catalog.job(content, check.options())
+        job = await self._catalog.job(content, Options())
         work = partial(inspect, text=check.text, samples=check.samples, seed=check.seed, references=job.references)
-        return reply(await self._catalog.workers.call(work, job.source, job.options))
+        return reply(await self._catalog.workers.call(work, job.source, check.style()))
 
     async def _addressed(self, request: web.Request) -> Version:
         return await self._store.read(Reading.version, *asking.address(request))

@@ -88,8 +88,8 @@ class _Document:
             return self._in_string(span, span.start + 1, wanted[1:])
         if own == "boolean" and wanted.startswith((b"true", b"false")):
             return self._first(span, *_LISTED)
-        # Quotes that were added or dropped, or a list that was put around a value, leave it what it was.
-        is_other = wanted.startswith(b"null") or (wanted[:1] in b"[{" and own not in ("array", "object"))
+        # Quotes that were added or dropped, or a list around one value, leave it what it was.
+        is_other = wanted.startswith(b"null") or (wanted[:1] == b"{" and own not in ("array", "object"))
         return "type" if is_other and span.pointer else ""
 
     def _in_string(self, span: Span, offset: int, wanted: bytes) -> str:

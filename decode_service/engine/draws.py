@@ -80,9 +80,8 @@ class Draw(NamedTuple):
         if redirect and state and state.row.complete and generated < sampling.min_tokens:
             redirect = None  # A vote to end the value could end the reply.
         mask = redirect.mask if redirect else mask
-        return cls(
-            state, mask, settings, adjustments, sampling.top_logprobs, expected, redirect, request.reports_wishes
-        )
+        needs_wish = request.reports_wishes and not (redirect and redirect.intent.is_layout)
+        return cls(state, mask, settings, adjustments, sampling.top_logprobs, expected, redirect, needs_wish)
 
 
 class Outcome(NamedTuple):

@@ -21,6 +21,8 @@ _ENVIRONMENT = {
     # By default an idle OpenMP thread spins for milliseconds. If another program takes a core, two of the engine's
     # threads share another, and each of a step's hundreds of barriers then lasts that long.
     "GOMP_SPINCOUNT": "3000",
+    # Torch then asks for huge pages. Faulting in a step's activations and logits 4 KiB at a time costs about 5%.
+    "THP_MEM_ALLOC_ENABLE": "1",
     # The ranks are on one machine, and must not listen beyond it.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",

@@ -17,7 +17,7 @@ from shared import walk
 from shared.jit import Bits, Floats, Ints
 from shared.masks import Mask
 
-_FEW = 100  # One token in so many is cheaper to score alone than all are together.
+_FEW = 30  # One token in so many is cheaper to score alone than all are together.
 _NO_TOKENS: Ints = np.zeros(0, np.int32)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -148,8 +149,9 @@ class Decoder:
         logits = hidden.new_zeros(len(hidden), self._vocabulary_size)
         if wide := [row for row in range(len(hidden)) if row not in narrow]:
             logits[wide] = self._head(hidden[wide])
-        for row, tokens in narrow.items():
-            logits[row, tokens] = self._embedding[tokens].float() @ hidden[row]
+        # Such rows mostly ask for the same punctuation, so one product over all of their tokens serves them.
+        rows, tokens = torch.tensor([*narrow]), np.bincount(np.concatenate([*narrow.values()])).nonzero()[0]
+        logits[rows[:, None], tokens] = hidden[rows] @ self._embedding[tokens].float().T
         return logits
 
 

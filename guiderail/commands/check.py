@@ -36,16 +36,10 @@ def check(
     data, text = file.read_bytes(), read_text(text_file).removesuffix("\n") if text_file else text
     with needing("compiler"):
         from compiler_service import GrammarError, inspection, sources
-        from shared.plan import Options
-    options = Options(whitespace=whitespace or "spaced", key_order=key_order or "declared", extra_keys=extra_keys)
+    style = {"whitespace": whitespace, "key_order": key_order, "extra_keys": extra_keys}
     try:
         source = sources.read_source(data, kind or schema_type(file))
-        found = inspection.inspect(source, options, samples=samples, seed=seed)
-        if text is not None:
-            options = options.model_copy(
-                update={"whitespace": whitespace or "flexible", "key_order": key_order or "auto"}
-            )
-            found["match"] = inspection.inspect(source, options, text=text)["match"]
+        found = inspection.inspect(source, style, text=text, samples=samples, seed=seed)
     except GrammarError as error:
         _refuse(file, error, as_json)
     if as_json:

@@ -176,6 +176,12 @@ def test_a_word_is_no_vote_for_its_first_letter_and_prose_outlives_a_comma():
     assert replies(model, [asking(0, "[A-Za-z ]+", "regex")]) == ["Main street"]
 
 
+@pytest.mark.parametrize("wanted", ["", "}"])
+def test_a_model_that_stops_or_closes_the_wrong_bracket_adds_no_item(wanted):
+    model = weighing({"[": 1}, {"true": 1}, {wanted: 0.9, ",": 0.09, "]": 0.01})
+    assert replies(model, [asking(0, {"type": "array", "items": {"type": "boolean"}})]) == ["[true]"]
+
+
 def test_min_tokens_outranks_a_vote_to_end():
     assert replies(Scripted("4, or so"), [asking(0, "[0-9]+", "regex", min_tokens=2)]) == ["40"]
 

@@ -10,9 +10,10 @@ def sample(
     logits: Floats, mask: Bits | None, temperature: float, top_k: int, top_p: float, min_p: float, noise: float
 ) -> int:
     """Overwrites `logits`. `noise`, in [0, 1), is a point along the kept tokens' weights in the order of their ids."""
-    if mask is not None:
-        _apply_mask(logits, mask)
     token = int(logits.argmax())
+    if mask is not None and not (temperature < GREEDY_BELOW and mask[token >> 5] >> (token & 31) & 1):
+        _apply_mask(logits, mask)
+        token = int(logits.argmax())
     if not np.isfinite(logits[token]):
         return NO_TOKEN
     if temperature < GREEDY_BELOW:
