@@ -56,7 +56,9 @@ SCHEMA_STEPS = 100_000  # Once a whole schema has, a product or a negation keeps
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512
 
-# With `key_order="auto"`, an optional key is written once for each gap between the required ones.
+# With `key_order="auto"`, an optional key is written once for each gap between the required ones. An object may have
+# so many such places for each of its keys. Wider objects share a budget, past which they keep the declared order.
+FREE_KEY_PLACES = 4
 KEY_PLACES = 10_000
 
 # A proof that a subschema is empty only saves work, and is given up past these.

@@ -15,11 +15,13 @@ Json = dict[str, Any]
 
 
 class ApiError(Exception):
-    """A server refused or failed. `status` is None if there was no HTTP status to say so."""
+    """A server refused or failed. `status` is None if there was no HTTP status to say so. `param` names a field."""
 
-    def __init__(self, message: str, status: int | None = None, code: str | int | None = None) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, code: str | int | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.code, self.param = status, code, param
 
 
 class Http:
@@ -114,7 +116,7 @@ def _event(line: str) -> Iterator[Json]:
 def _error(body: Any, status: int | None) -> ApiError:
     match body:
         case {"error": {"message": str(message)}}:
-            return ApiError(message, status, body["error"].get("code"))
+            return ApiError(message, status, body["error"].get("code"), body["error"].get("param"))
         case {"message": str(message)}:
             return ApiError(message, status, body.get("error_code"))
     return ApiError(f"status {status}: {str(body)[:200]}", status)

@@ -4,6 +4,8 @@ After `40` in `{"width": 40`, a model that has more to say writes `,`. If no oth
 it the next likeliest token, which is `0`, and then `0` again. But the comma says that the number is over.
 """
 
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from shared.automaton import ACCEPTS
@@ -13,18 +15,20 @@ from shared.parser import Thread
 from shared.reach import Reach, Reaches
 
 
+@cache
 def _set_of(members: bytes | range) -> int:
     return sum(1 << byte for byte in members)
 
 
 # Tokens are grouped by their first byte. Two more groups hold those that have no text.
 STOP, SPECIAL = 256, 257
+CLOSERS = b")]}"
 
 _BLANKS, _QUOTE, _DIGITS = _set_of(b" \t\n\r"), _set_of(b'"'), _set_of(b"0123456789")
 _SYMBOL_BLOCKS = _set_of(b"\xe2\xe3\xef")  # These start the UTF-8 of dashes, curly quotes and CJK punctuation.
 _LETTERS = _set_of(range(0x41, 0x5B)) | _set_of(range(0x61, 0x7B)) | _set_of(range(0x80, 0x100)) & ~_SYMBOL_BLOCKS
 _SENTENCE_ENDS = _set_of(b".!?\n\r\xe3\xef")
-_COLON, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b")]}"), _set_of(range(256))
+_COLON, _COMMA, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b","), _set_of(CLOSERS), _set_of(range(256))
 
 
 class Intent(NamedTuple):
@@ -37,19 +41,31 @@ class Intent(NamedTuple):
 
 
 def run_of(text: bytes) -> int:
-    """The bytes that would go on with the number or the word in which a text ends. None, if it ends in neither."""
+    """The bytes that would go on with the number or the word in which a text ends. A lone comma is a run too."""
+    if text == b",":
+        return _COMMA
     return next((run for run in (_DIGITS, _LETTERS) if text and run >> text[-1] & 1), 0)
 
 
 def intent_at(threads: tuple[Thread, ...], run: int, reaches: Reaches) -> Intent:
-    """`run` is `run_of` the text so far."""
-    onward, fresh, may_end, is_quoted, overflows = 0, 0, False, False, list[Reach]()
+    """The intent of a state, where `run` is `run_of` the text so far."""
+    outlook = _outlook(threads, run & ~_COMMA)
+    is_layout = run != _COMMA and _is_layout(threads, outlook)  # After `1,` the model may mean to write `250`.
+    return Intent(*_ballot(outlook, run & ~_COMMA), tuple(_overflows(threads, reaches)), is_layout)
+
+
+class _Outlook(NamedTuple):
+    onward: int  # The bytes with which the lexemes that have begun can go on.
+    fresh: int  # Those that begin another.
+    may_end: bool  # Whether one that has begun can end here.
+    is_quoted: bool  # Whether a quote would end one.
+
+
+def _outlook(threads: tuple[Thread, ...], run: int) -> _Outlook:
+    onward, fresh, may_end, is_quoted = 0, 0, False, False
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
-        is_long_enough = bounds is None or length >= bounds.least
-        if bounds and is_long_enough and reaches.situation(item.lexeme, state, length)[3] < UNBOUNDED:
-            overflows.append(reaches.reach(Lexeme(automaton), state, 0, reaches.root))
-        accepts = is_long_enough and bool(automaton.flags[state] & ACCEPTS)
+        accepts = bool(automaton.flags[state] & ACCEPTS) and (bounds is None or length >= bounds.least)
         may_have_looped = run & item.first_bytes and (accepts or len(threads) == 1)  # Back to its first state.
         if state or length or may_have_looped:
             for low, high, target in automaton.arcs(state):
@@ -58,31 +74,47 @@ def intent_at(threads: tuple[Thread, ...], run: int, reaches: Reaches) -> Intent
             may_end |= accepts
         else:
             fresh |= item.first_bytes
-    enders, voters = _ballot(onward, run, may_end, is_quoted)
-    if not enders and not (onward | fresh) & _LETTERS:  # Between values, stopping or a wrong bracket means to close.
-        enders, voters = _CLOSERS, _CLOSERS | 1 << STOP
-    # No string holds a raw line break, so a quote beside one is punctuation, as is the quote of a literal.
-    is_mark = onward >> ord("\n") & 1 or all(item.lexeme.automaton.is_tree for item, *_ in threads)
-    is_layout = bool(is_mark) and not may_end and (onward | fresh) & ~_BLANKS in (_QUOTE, _COLON)
-    return Intent(enders, voters, tuple(overflows), is_layout)
+    return _Outlook(onward, fresh, may_end, is_quoted)
 
 
-def _ballot(onward: int, run: int, may_end: bool, is_quoted: bool) -> tuple[int, int]:
-    """The enders and the voters of a value, if one has begun. It can go on with the bytes in `onward`."""
-    if not onward & ~(_BLANKS | _QUOTE):
-        return 0, 0
-    if may_end:
-        return _BYTES & ~onward | 1 << STOP | 1 << SPECIAL, _breaks(onward) | 1 << STOP
-    if is_quoted:  # The model knows how to end a string, so any other banned byte is part of the value.
+def _ballot(outlook: _Outlook, run: int) -> tuple[int, int]:
+    """The enders and the voters, for whichever kind of place this is."""
+    onward = outlook.onward
+    is_in_value = onward & ~(_BLANKS | _QUOTE)
+    if is_in_value and outlook.may_end:  # Such as a JSON number or a terminal.
+        return (_BYTES & ~onward) | 1 << STOP | 1 << SPECIAL, _breaks(onward) | 1 << STOP
+    if is_in_value and outlook.is_quoted:  # The model knows how to end a string. Any other banned byte is part of it.
         return _QUOTE, 1 << STOP
-    # A regex is one lexeme. In `[0-9]+(\.[0-9]+)? kg`, a number ends where something other than its kind can come.
-    exits = onward & ~run & ~_DIGITS if onward & run else 0
-    return exits & ~_set_of(b".eE" if run == _DIGITS else b" ") or exits, _breaks(onward) | 1 << STOP
+    if onward & run and (exits := onward & ~run & ~_DIGITS):  # A number or a word within a regex, as in `[0-9]+ kg`.
+        joiners = _set_of(b".eE" if run == _DIGITS else b" ")
+        if exits & ~joiners:
+            return exits & ~joiners, _breaks(onward) | 1 << STOP
+        return exits, (_breaks(onward) & ~_COMMA) | 1 << STOP  # The comma of `1,250.00` is not its point.
+    if not (onward | outlook.fresh) & _LETTERS:  # Between values, stopping or a wrong bracket means to close.
+        return _CLOSERS, _CLOSERS | 1 << STOP
+    return 0, 0
 
 
 def _breaks(onward: int) -> int:
     """The bytes that break off a value which could go on with `onward`, and do not just misspell its rest."""
-    has_words = onward & _LETTERS & ~_set_of(b"eE")  # An exponent is no word.
-    if has_words and onward & _set_of(b" "):  # Prose goes on past a comma or an apostrophe that it may not hold.
-        return _SENTENCE_ENDS & ~onward
-    return _BYTES & ~onward & ~(_LETTERS if has_words else 0) & ~(_DIGITS if onward & _DIGITS else 0)
+    misspellings = _DIGITS if onward & _DIGITS else 0
+    if onward & _LETTERS & ~_set_of(b"eE"):  # It has words. An exponent is none.
+        if onward & _set_of(b" "):  # Prose goes on past a comma or an apostrophe that it may not hold.
+            return _SENTENCE_ENDS & ~onward
+        misspellings |= _LETTERS | (_set_of(b" -_") if onward & _set_of(b"-_") else 0)
+    return _BYTES & ~onward & ~misspellings
+
+
+def _overflows(threads: tuple[Thread, ...], reaches: Reaches) -> Iterator[Reach]:
+    for item, state, length, _ in threads:
+        lexeme = item.lexeme
+        if lexeme.length and length >= lexeme.length.least and reaches.situation(lexeme, state, length)[3] < UNBOUNDED:
+            yield reaches.reach(Lexeme(lexeme.automaton), state, 0, reaches.root)
+
+
+def _is_layout(threads: tuple[Thread, ...], outlook: _Outlook) -> bool:
+    """No string holds a raw line break, so a quote beside one is punctuation. A key's literal has no first quote."""
+    if outlook.may_end or (outlook.onward | outlook.fresh) & ~_BLANKS not in (_QUOTE, _COLON):
+        return False
+    is_key = all(item.lexeme.automaton.is_tree and not item.first_bytes & _QUOTE for item, *_ in threads)
+    return is_key or bool(outlook.onward & _set_of(b"\n"))

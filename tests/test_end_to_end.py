@@ -14,6 +14,9 @@ from pydantic import BaseModel, Field
 
 import guiderail
 from benchmarks import reference, tickets
+from benchmarks.accuracy import stated
+from benchmarks.accuracy.asking import Server, ask
+from benchmarks.accuracy.cases import first_json
 from tests.support import programs
 from tests.support.models import SMALL_MODEL
 from tests.support.schemas import is_valid
@@ -99,3 +102,38 @@ def test_a_model_with_no_tools_of_its_own_calls_one_and_reads_the_result(served)
     messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "It is 31 degrees."}]
     reply = served.client.chat.completions.create(messages=messages, tool_choice="none", **fields)
     assert "31" in reply.choices[0].message.content
+
+
+def test_the_values_that_a_prompt_states_survive_the_constraint(served):
+    url, cases = f"{served.url}/v1", list(stated.cases())[:16]
+    run = asyncio.run(ask(Server("defaults", url, {"max_tokens": 40}), cases, concurrency=16))
+    assert sum(case.score(first_json(run.replies[case.id])).right for case in cases) >= 12
+
+
+def test_the_client_says_which_values_a_bound_has_cut(served):
+    class Box(BaseModel):
+        label: str = Field(max_length=5)
+        width: int = Field(le=100)
+        height: int
+
+    prompt = 'Repeat this JSON: {"label": "Kitchen plates", "width": 250, "height": 30, "depth": 7}'
+    with guiderail.Client(served.url) as client:
+        reply = client.generate(prompt, Box, temperature=0, max_tokens=60)
+    assert reply.value == Box(label="Kitch", width=25, height=30)
+    assert [tuple(one.values()) for one in reply.overruled_fields] == [("/label", "maxLength"), ("/width", "maximum")]
+
+
+@pytest.mark.parametrize("on_budget", ["close", "close_as_stop"])
+def test_a_tools_arguments_come_in_the_models_order_and_are_reported_by_call(served, on_budget):
+    properties = {"height": {"type": "integer"}, "width": {"type": "integer", "maximum": 99}}
+    tool = {"name": "crop", "parameters": {"type": "object", "properties": properties, "required": list(properties)}}
+    (choice,) = served.client.chat.completions.create(
+        model=SMALL_MODEL,
+        messages=[{"role": "user", "content": 'Call crop with exactly these arguments: {"width": 400, "height": 30}'}],
+        tools=[{"type": "function", "function": tool}],
+        tool_choice={"type": "function", "function": {"name": "crop"}},
+        temperature=0,
+        extra_body={"on_budget": on_budget},
+    ).choices
+    assert list(json.loads(choice.message.tool_calls[0].function.arguments).items()) == [("width", 40), ("height", 30)]
+    assert choice.guiderail["overruled_fields"] == [{"field": "/tool_calls/0/width", "keyword": "maximum"}]

@@ -1,7 +1,9 @@
 """A real compiler service and a decoder's `Plans`, joined by real sockets."""
 
 import asyncio
+import shutil
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 import zmq
@@ -15,7 +17,7 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.link import RefusedError
 from decode_service.grammars.plans import Constraint, Identity, Plans
 from shared import Snapshot, sockets, wire
-from shared.plan import SERVED, Source
+from shared.plan import SERVED, Binding, Source, Version
 from shared.serving import SETTLE
 from tests.support.databases import KINDS, database
 from tests.support.matching import BYTES, accepts
@@ -37,9 +39,9 @@ def jobs(monkeypatch):
 
 
 @asynccontextmanager
-async def decoder(folder, link=None, key=None):
+async def decoder(folder, link=None, key=None, defaults=SERVED):
     disk, identity = Disk(folder / "decoder"), Identity(folder.name, "model", "revision", BYTES)
-    plans = Plans(link or f"ipc://{folder}/link", key, disk, identity, lambda hit: None, 1 << 20)
+    plans = Plans(link or f"ipc://{folder}/link", key, disk, identity, lambda hit: None, 1 << 20, defaults)
     try:
         yield plans
     finally:
@@ -96,6 +98,32 @@ async def test_pushed_versions_outlast_the_compiler_and_a_restart_of_the_decoder
         assert await allows(plans, "late/latest", "4")
         assert await refusal(plans, "early/1") == "compiler_unavailable"
         assert len(list(folder.glob("decoder/snapshots/*"))) == 2
+
+
+async def test_versions_are_pushed_under_the_decoders_own_defaults(folder):
+    async with registry(folder) as http, decoder(folder, defaults=SERVED.model_copy(update={"whitespace": "compact"})):
+        await register(http, "t", {"const": [1, 2]})
+        await until_held(http, "t/1")
+    async with decoder(folder) as plans:
+        assert await allows(plans, "t/1", "[1,2]", whitespace="compact")
+        assert await refusal(plans, "t/1") == "compiler_unavailable"
+
+
+async def test_a_folder_from_the_first_release_serves_until_the_compiler_is_back(folder):
+    shutil.copytree(Path(__file__).parent / "releases" / "844fc8a" / "snapshots", folder / "decoder" / "snapshots")
+    schema = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 2}}}
+    version = Version(subject="t", version=1, kind="json_schema", digest=Source.of_schema(schema).digest({}))
+    disk = Disk(folder / "decoder")
+    disk.bind([Binding(reference="t/1", sequence=1, version=version)])
+    disk.close()
+    async with decoder(folder) as plans:
+        assert await allows(plans, "t/1", '{"a": 1, "b": 2}') and not await allows(plans, "t/1", '{"b":2,"a":1}')
+        with pytest.raises(RefusedError):
+            await allows(plans, "t/1", "{}", whitespace="compact")
+        async with registry(folder) as http:
+            await register(http, "t", schema)
+            await until_held(http, "t/1")
+            assert await allows(plans, "t/1", '{"b":2,"a":1}')
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -48,9 +48,18 @@ class _Writer:
         self._rule = rule
         self._end = rule.node(final=True)
         self._order = values.options.key_order
-        if self._order == "auto" and len(shape.required) * (len(shape.names) - len(shape.required)) > limits.KEY_PLACES:
-            values.warn("the object has so many required and optional keys that all keep their declared order")
+        if self._order == "auto" and not self._affords_any_place():
+            values.warn("the schema has so many required and optional keys that these keep their declared order")
             self._order = "declared"
+
+    def _affords_any_place(self) -> bool:
+        """Charge the schema for writing each optional key after each required one, unless that is little."""
+        shape = self._shape
+        places = len(shape.required) * (len(shape.names) - len(shape.required) + 1)
+        if places <= limits.FREE_KEY_PLACES * len(shape.names):
+            return True
+        self._values.key_places += places
+        return self._values.key_places <= limits.KEY_PLACES
 
     def write(self, tail: Collection[str]) -> None:
         shape, rule, notation = self._shape, self._rule, self._notation

@@ -27,6 +27,7 @@ class Values:
         self.unwritten: deque[tuple[AllOf, Draft, str]] = deque()
         self.place = ""  # The pointer of the value being written.
         self.is_open = False  # Whether it can be anything, which needs one piece of advice and not one for each type.
+        self.key_places = 0  # Spent so far, of `limits.KEY_PLACES`.
         self.solved: dict[frozenset[Formula], Shapes] = {}  # Each value that has been written, in that order.
         self._calls: dict[frozenset[Formula], Call] = {}
 

@@ -8,18 +8,19 @@ way. A wish that concerns only layout, keys or quotation marks has overruled no 
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import takewhile
+from collections.abc import Container, Iterable, Sequence
+from math import inf, nan
 from typing import NamedTuple
 
 from decode_service.api.fields import Scanner, Span
 from decode_service.api.parsing import Json
+from decode_service.engine.radix import common_length
 
 _TYPES = {b'"': "string", b"[": "array", b"{": "object", b"t": "boolean", b"f": "boolean", b"n": "null"}
 _LISTED = ("const", "enum")
 _NUMBER = re.compile(rb"-?[0-9]+(\.[0-9]+)?")
-_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.", re.DOTALL)
+_ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.")
+_VALUE = re.compile(rb'(?P<string>")|(?P<number>[0-9]|-)|(?P<boolean>true|false)|(?P<null>null)|(?P<object>\{)')
 
 
 class Wish(NamedTuple):
@@ -33,22 +34,13 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
     """For the JSON value that begins at `start`, in the order of the text. Blocks."""
     if not outline:
         return []
-    document = _Document(text[start:], _entries(outline))
-    found = (document.blame(offset - start, rest) for offset, rest in _partings(text, wishes) if offset >= start)
-    return [{"field": field, "keyword": keyword} for field, keyword in dict.fromkeys(found) if keyword]
-
-
-def _partings(text: bytes, wishes: Iterable[Wish]) -> Iterator[Wish]:
-    """Each wish from its first byte that the reply does not have."""
+    document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
     for offset, wanted in wishes:
-        same = sum(takewhile(bool, map(int.__eq__, wanted, text[offset : offset + len(wanted)])))
-        yield Wish(offset + same, wanted[same:])
-
-
-@lru_cache(maxsize=16)
-def _entries(outline: str) -> list[list[Json]]:
-    entries: list[list[Json]] = json.loads(outline)
-    return entries
+        same = common_length(wanted, text[offset : offset + len(wanted)])
+        if offset + same >= start:
+            pointer, keyword = document.blame(offset + same - start, wanted[same:], found)
+            found |= {pointer: keyword} if keyword and pointer not in found else {}
+    return [{"field": pointer, "keyword": keyword} for pointer, keyword in found.items()]
 
 
 class _Document:
@@ -62,15 +54,24 @@ class _Document:
                 self._members.setdefault(span.pointer.rpartition("/")[0], []).append(span)
         self._indexes: dict[str, list[int]] = {"": [0]}
 
-    def blame(self, offset: int, wanted: bytes) -> tuple[str, str]:
-        """The pointer and the keyword, if there is one, for a wish that parts from the text here."""
+    def blame(self, offset: int, wanted: bytes, known: Container[str]) -> tuple[str, str]:
+        """The pointer and the keyword, if there is one, for a wish that parts from the text here.
+
+        A string whose pointer is `known` is not looked at again.
+        """
         text, span = self._text, self._last_before(offset)
         if span and span.start < offset < span.end and self._type(span) == "string":
-            return span.pointer, self._in_string(span, offset, wanted)
-        if span and span.start < offset <= span.end and self._type(span) == "number":
-            goes_on = wanted[:1].isdigit() or (wanted == b"." and b"." not in text[span.start : offset])
-            if goes_on or offset < span.end:
-                return span.pointer, self._in_number(span, text[span.start : offset] + wanted)
+            return self._listed_around(span) or (
+                span.pointer,
+                "" if span.pointer in known else self._in_string(span, offset, wanted),
+            )
+        if span and span.start < offset <= span.end + 1 and self._type(span) == "number":
+            so_far = text[span.start : offset]
+            if so_far.endswith(b",") and wanted[:1].isdigit():  # A separator of thousands was read as JSON's comma.
+                return span.pointer, "" if text[offset : offset + 1].isdigit() else "type"
+            goes_on = wanted[:1].isdigit() or (wanted in (b".", b"e", b"E") and so_far.lstrip(b"-").isdigit())
+            if offset < span.end or (goes_on and offset == span.end):
+                return self._listed_around(span) or (span.pointer, self._in_number(span, so_far + wanted))
         # Anywhere else, only the next thing that is not whitespace counts.
         offset += len(text[offset : offset + 64]) - len(text[offset : offset + 64].lstrip())
         wanted, written, span = wanted.lstrip(), text[offset : offset + 1], self._last_before(offset)
@@ -78,55 +79,71 @@ class _Document:
             return "", ""
         if (wanted[:1] == b"," and written in b"]}") or (wanted[:1] in b"]}" and wanted[:1] != written):
             return self._in_container(span, offset, wants_more=wanted[:1] == b",")
-        return span.pointer, self._at_start(span, wanted) if span.start == offset else ""
+        if span.start != offset:
+            return "", ""
+        return self._listed_around(span) or (span.pointer, self._at_start(span, wanted))
 
     def _at_start(self, span: Span, wanted: bytes) -> str:
-        own, is_number = self._type(span), wanted[:1].isdigit() or wanted[:1] == b"-"
-        if own == "number" and is_number:
-            return self._in_number(span, wanted)
-        if own == "string" and wanted[:1] == b'"':
-            return self._in_string(span, span.start + 1, wanted[1:])
-        if own == "boolean" and wanted.startswith((b"true", b"false")):
-            return self._first(span, *_LISTED)
-        # Quotes that were added or dropped, or a list around one value, leave it what it was.
-        is_other = wanted.startswith(b"null") or (wanted[:1] == b"{" and own not in ("array", "object"))
-        return "type" if is_other and span.pointer else ""
+        own, other = self._type(span), _VALUE.match(wanted)
+        match own, other and other.lastgroup:
+            case "number", "number":
+                return self._in_number(span, wanted)
+            case "string", "string":
+                return self._in_string(span, span.start + 1, wanted[1:])
+            case "string", "number" | "boolean" if not self._text.startswith(wanted, span.start + 1):
+                return self._first(span, *_LISTED)
+            case "boolean", "boolean":
+                return self._first(span, *_LISTED)
+            case (_, "null") | ("number", "boolean") | ("boolean", "number"):
+                return "type"
+            case "string" | "number" | "boolean" | "null", "object" if span.pointer:
+                return "type"
+        return ""  # Quotes that were added or dropped, or a list around one value, leave it what it was.
 
     def _in_string(self, span: Span, offset: int, wanted: bytes) -> str:
-        written, more = self._text[offset : span.end - 1], wanted.partition(b'"')[0]
-        length = len(_CHARACTER.findall((self._text[span.start + 1 : offset] + more).decode(errors="replace")))
+        written, more = self._text[offset : min(offset + len(wanted) + 1, span.end - 1)], wanted.partition(b'"')[0]
         is_escape = wanted in (b"\\", b"\\/") or wanted.startswith(b"\\u")
         if not (more or written) or (is_escape and (written[:1] == b"/" or not written[:1].isascii())):
             return ""
-        for limits in self._alternatives(span):
-            if more and length > limits.get("maxLength", length):
-                return "maxLength"
-            if not more and length < limits.get("minLength", 0):
-                return "minLength"
+        keyword = "maxLength" if more else "minLength"
+        for bound in (limits[keyword] for limits in self._alternatives(span) if keyword in limits):
+            length = len(_ESCAPE.sub("_", (self._text[span.start + 1 : offset] + more).decode(errors="replace")))
+            if length > bound if more else length < bound:
+                return keyword
         if listed := self._first(span, *_LISTED):  # The same word in another case is the same answer.
             return "" if more and written.lower().startswith(more.lower()) else listed
         return self._first(span, "format", "pattern", "not") or self._if_repeated(span)
 
     def _in_number(self, span: Span, wanted: bytes) -> str:
-        """`wanted` is the model's number as far as it is known."""
+        """`wanted` is the model's number as far as it is known. If it may go on, it is taken to be as long as ours."""
+        if wanted.lstrip(b"-").isdigit():
+            wanted = wanted.ljust(len(self._text[span.start : span.end].partition(b".")[0]), b"0")
         found = _NUMBER.match(wanted)
-        value = float(found[0]) if found else -float("inf")  # A sign alone.
+        value = float(found[0]) if found else -inf  # A sign alone.
         for limits in self._alternatives(span):
             broken = {
-                "maximum": value > limits.get("maximum", value),
-                "exclusiveMaximum": value >= limits.get("exclusiveMaximum", float("nan")),
-                "minimum": value < limits.get("minimum", value),
-                "exclusiveMinimum": value <= limits.get("exclusiveMinimum", float("nan")),
-                "type": wanted.endswith(b".") and "integer" in limits,
+                "maximum": value > limits.get("maximum", inf),
+                "exclusiveMaximum": value >= limits.get("exclusiveMaximum", nan),
+                "minimum": value < limits.get("minimum", -inf),
+                "exclusiveMinimum": value <= limits.get("exclusiveMinimum", nan),
+                "type": wanted.endswith((b".", b"e", b"E")) and "integer" in limits,
             }
             if keyword := next(filter(broken.get, broken), None):
                 return keyword
         others = self._first(span, *_LISTED, "multipleOf", "not") or self._if_repeated(span)
         return others or self._first(span, "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum") or "type"
 
+    def _listed_around(self, span: Span) -> tuple[str, str] | None:
+        """The value around this one that an `enum` or a `const` gives whole, if there is one."""
+        outer: Span | None = span
+        while outer and not self._alternatives(outer):
+            outer = self._outer(outer)
+        keyword = self._first(outer, *_LISTED) if outer and outer is not span else ""
+        return (outer.pointer, keyword) if outer and keyword else None
+
     def _in_container(self, span: Span | None, offset: int, *, wants_more: bool) -> tuple[str, str]:
         while span and not span.start < offset < span.end:
-            span = self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+            span = self._outer(span)
         if not span:
             return "", ""
         count = bisect_right(self._members.get(span.pointer, ()), offset, key=lambda member: member.end)
@@ -137,10 +154,10 @@ class _Document:
             if not wants_more and count < limits.get(f"min{noun}", 0):
                 return span.pointer, f"min{noun}"
         keywords = ("uniqueItems", "items") if wants_more else ("contains",)
-        return span.pointer, self._first(span, *keywords)
+        return span.pointer, self._first(span, *_LISTED, *keywords)
 
     def _if_repeated(self, span: Span) -> str:
-        outer = self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+        outer = self._outer(span)
         return self._first(outer, "uniqueItems") if outer else ""
 
     def _first(self, span: Span, *keywords: str) -> str:
@@ -162,6 +179,9 @@ class _Document:
             outer = inner
         return self._indexes[pointer]
 
+    def _outer(self, span: Span) -> Span | None:
+        return self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+
     def _last_before(self, offset: int) -> Span | None:
         """The last value that starts at or before an offset."""
         index = bisect_right(self._spans, offset, key=lambda span: span.start)
@@ -173,8 +193,8 @@ class _Document:
 
 def _inside(limits: Json, name: str) -> list[int]:
     indexes: list[int] = []
-    if limits["type"] == "object":
+    if "properties" in limits:
         indexes = limits["properties"].get(name, limits["additionalProperties"])
-    elif limits["type"] == "array" and name.isdecimal() and len(name) < 10:
+    elif "items" in limits and name.isdecimal() and len(name) < 10:
         indexes = limits["prefixItems"][int(name)] if int(name) < len(limits["prefixItems"]) else limits["items"]
     return indexes

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 
 from tokenizers import Tokenizer
@@ -82,20 +82,21 @@ class Grammar:
     def allows(self, state: State, token: int) -> bool:
         return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)
 
-    def meant(self, state: State, intent: Intent, token: int, ending: int) -> int:
+    def meant(self, state: State, intent: Intent, token: int, ending: int, bias: Mapping[int, float]) -> int:
         """The allowed token that a sample stands for. `ending` is the likeliest of the state's endings."""
         if self.allows(state, token):
             return token
-        starts = self._redirects.starts(token, anywhere=bool(intent.overflows))
-        allowed = [start for start in starts if self.allows(state, start)]
-        if not allowed or self._texts[ending].startswith(text := self._texts[allowed[-1]]):
+        candidates = self._redirects.candidates(token, intent)
+        best = next((one for one in candidates if self.allows(state, one) and bias.get(one, 0) >= 0), None)
+        if best is None or self._texts[ending].startswith(self._texts[best]) or self._reopens(state, intent, best):
             return ending
-        if intent.enders >> STOP & 1 and not intent.enders >> text[0] & 1:
-            # The value is whole. A start that reopens it, such as the point of `.\n` after `40`, was not meant to.
-            there = self.after(state, allowed[-1:])
-            if there and not (there.row.threads or there.row.specials or there.row.complete):
-                return ending
-        return allowed[-1]
+        return best
+
+    def _reopens(self, state: State, intent: Intent, token: int) -> bool:
+        """Whether a token leaves a value unfinished that was whole, as the point of `.\\n` does after `40`."""
+        is_whole, goes_on = intent.enders >> STOP & 1, not intent.enders >> self._texts[token][0] & 1
+        there = self.after(state, [token]) if is_whole and goes_on else None
+        return there is not None and not (there.row.threads or there.row.specials or there.row.complete)
 
     def count_sample(self, state: State) -> None:
         self._counts["masked_tokens"] += len(self._texts)

@@ -14,13 +14,14 @@ A start counts only if it is more than whitespace and splits no word: `Based` is
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 
 from shared import walk
-from shared.intent import SPECIAL, STOP, Intent
+from shared.intent import CLOSERS, SPECIAL, STOP, Intent
 from shared.jit import Bits
 from shared.masks import Mask
 from shared.vocabulary import Vocabulary
@@ -49,7 +50,7 @@ class Redirects:
         for group, bits in enumerate(self._groups):
             walk.allow(bits, np.flatnonzero(groups == group).astype(np.int32).tobytes())
         # Whatever starts with an allowed text is allowed that far, so a token's shortest start speaks for all of them.
-        pairs = [(token, start) for token in self._ids.values() for start in list(self.starts(token))[:1]]
+        pairs = [(token, start) for text, token in self._ids.items() for start in islice(self._starts_of(text), 1)]
         self._tokens, self._starts = np.array(pairs, np.int32).reshape(-1, 2).T
         self._members = lru_cache(maxsize=256)(self._union)
         # Holding a mask keeps its words alive, and so their identity unique.
@@ -64,12 +65,20 @@ class Redirects:
             entry = self._widened[key] = self._widen(mask, intent), mask
         return entry[0]
 
-    def starts(self, token: int, *, anywhere: bool = False) -> Iterator[int]:
-        """The shorter tokens that a token starts with, shortest first. `anywhere` lets them split a word."""
+    def candidates(self, token: int, intent: Intent) -> list[int]:
+        """What a banned token may stand for, best first: its starts, or for a stop or a bracket, the closers."""
         text = self._texts[token]
+        if starts := list(self._starts_of(text, anywhere=bool(intent.overflows))):
+            return starts[::-1]
+        closers = (bytes([byte]) for byte in CLOSERS if intent.enders >> byte & 1 and text in CLOSERS)
+        return [self._ids[closer] for closer in closers if closer in self._ids]
+
+    def _starts_of(self, text: bytes, *, anywhere: bool = False) -> Iterator[int]:
+        """The shorter tokens that a text starts with, shortest first. `anywhere` lets them split a word."""
         first = len(text) - len(text.lstrip()) + 1
         for end in range(first, len(text)) if anywhere else (piece.end() for piece in _PIECE.finditer(text)):
-            if end < len(text) and (start := self._ids.get(text[:end])) is not None:
+            is_whole = text[end - 1 : end] != b"\\"  # A backslash would make the model pick an escape it never meant.
+            if end < len(text) and is_whole and (start := self._ids.get(text[:end])) is not None:
                 yield start
 
     def _widen(self, mask: Mask, intent: Intent) -> Redirect | None:

@@ -69,7 +69,9 @@ class Sequence:
             token, wish, grammar = outcome.token, None, self.reply.grammar
             if grammar and state and token >= 0:
                 if draw.redirect:
-                    token = grammar.meant(state, draw.redirect.intent, token, outcome.ending)
+                    token = grammar.meant(
+                        state, draw.redirect.intent, token, outcome.ending, self.request.sampling.logit_bias
+                    )
                 if draw.needs_wish and outcome.wish != token and not grammar.allows(state, outcome.wish):
                     wish = outcome.wish
             if token < 0:

@@ -90,8 +90,9 @@ class Plans:
             try:
                 snapshot = await self._flights.run(key, lambda: self._fetch(key, question))
             except RefusedError as error:
-                is_down = version and error.reason == "compiler_unavailable"
-                if not (kept := is_down and await asyncio.to_thread(self._narrower, digest, constraint.options)):
+                if version is None or error.reason != "compiler_unavailable":
+                    raise
+                if (kept := await asyncio.to_thread(self._narrower, digest, constraint.options)) is None:
                     raise
                 key, snapshot = kept
         else:

@@ -123,7 +123,9 @@ class _Sender:
     def __init__(self, url: str, api_key: str | None, fields: Json, system: str | None, is_json: bool) -> None:
         self._url, self._http = url, AsyncHttp(api_key, 3600)
         self._fields, self._system, self._is_json = fields, system, is_json
-        self._fails_every_row = ["invalid_grammar"] + ["budget_too_small"] * bool(fields["max_tokens"])
+        self._fails_every_row = ["invalid_grammar", "unsupported_parameter"] + ["budget_too_small"] * bool(
+            fields["max_tokens"]
+        )
 
     async def results(self, rows: Sequence[Row], concurrency: int) -> AsyncGenerator[Result]:
         """In the order of the rows. It raises if the fault is not a row's own, so that a later run can resume."""
@@ -148,19 +150,20 @@ class _Sender:
             async with gate:
                 (choice,) = (await self._ask(row))["choices"]
         except ApiError as error:
-            if error.status not in (400, 413, 500) or error.code in self._fails_every_row:
+            is_setting = error.code is None and (error.param or "").partition(".")[0] in self._fields
+            if error.status not in (400, 413, 500) or error.code in self._fails_every_row or is_setting:
                 raise
             return Result("error", error=str(error))
         text, details = choice["message"]["content"] or "", choice["guiderail"]
         if choice["finish_reason"] == "length" and self._fields.get("on_budget") == "cut":
             return Result("error", error="the reply was cut at its budget")
         try:
-            output = json.loads(text[: details.get("structure_end")]) if self._is_json else text
+            output = json.loads(text) if self._is_json and not self._fields.get("tail") else text
         except ValueError:
             return Result("error", error="the reply is not JSON")
         overruled = details.get("overruled_fields") or ()
         status: Status = "closed" if details["closed_early"] else "overruled" if overruled else "ok"
-        return Result(status, output, details["closed_fields"], overruled)
+        return Result(status, output, details["closed_fields"], overruled, details["relaxed_violations"])
 
     async def _ask(self, row: Row) -> Json:
         body, pauses = {"messages": messages_of(row.prompt, self._system), **self._fields}, iter(_PAUSES)

@@ -20,6 +20,7 @@ from guiderail.http import Json
 
 Status = Literal["ok", "overruled", "closed", "error"]
 
+_NOTES = ("closed_fields", "overruled_fields", "relaxed_violations")
 _KEY_DIGITS = 16
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
@@ -30,6 +31,7 @@ class Result(NamedTuple):
     output: Any = None
     closed_fields: Sequence[str] = ()
     overruled_fields: Sequence[Json] = ()
+    relaxed_violations: Sequence[Json] = ()
     error: str = ""
 
 
@@ -47,7 +49,7 @@ class JsonLines:
 
     def record(self, row: Row, result: Result, key: str) -> bytes:
         outcome = {"error": result.error} if result.error else {"output": result.output}
-        notes = {name: found for name in ("closed_fields", "overruled_fields") if (found := getattr(result, name))}
+        notes = {name: found for name in _NOTES if (found := getattr(result, name))}
         fields = {"line": row.line, "input": row.input, **outcome, **notes, "status": result.status, "key": key}
         return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 

@@ -5,7 +5,7 @@ import lark
 import pytest
 
 from compiler_service.inspection import inspect
-from shared.plan import Options, Source
+from shared.plan import Source
 from tests.support.schemas import is_valid
 
 GRAMMARS = sorted((Path(__file__).parents[2] / "examples" / "grammars").glob("*.lark"))
@@ -20,7 +20,7 @@ SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIE
 
 
 def samples(source, seed=0, **options):
-    drawn = inspect(source, Options(**options), text=None, samples=8, seed=seed)["samples"]
+    drawn = inspect(source, options, text=None, samples=8, seed=seed)["samples"]
     assert len(drawn) == 8 and len(set(drawn)) > 2
     return drawn
 
@@ -57,17 +57,23 @@ def test_samples_of_a_regex_match_and_are_short():
     ids=range(5),
 )
 def test_a_match_says_where_the_text_stops_and_what_was_expected(text, matches, offset, line, column, expected):
-    match = inspect(Source(kind="regex", text=r"猫\nid [0-9]+"), Options(), text=text, samples=0, seed=0)["match"]
+    match = inspect(Source(kind="regex", text=r"猫\nid [0-9]+"), {}, text=text, samples=0, seed=0)["match"]
     assert match == {"matches": matches, "offset": offset, "line": line, "column": column, "expected": expected}
 
 
 def test_a_sample_that_names_a_token_matches():
     source = Source(kind="gbnf", text='root ::= <think> "a"')
-    (sample,) = inspect(source, Options(), samples=1)["samples"]
-    assert sample == "<think>a" and inspect(source, Options(), text=sample)["match"]["matches"]
+    (sample,) = inspect(source, {}, samples=1)["samples"]
+    assert sample == "<think>a" and inspect(source, {}, text=sample)["match"]["matches"]
 
 
 def test_a_sample_that_takes_too_much_work_is_left_out(monkeypatch):
     monkeypatch.setattr("compiler_service.speller._WORK", 5)
     source = Source.of_schema({"type": "array", "items": {"type": "string"}, "minItems": 500})
-    assert inspect(source, Options(), samples=1)["samples"] == []
+    assert inspect(source, {}, samples=1)["samples"] == []
+
+
+def test_a_text_is_matched_as_a_decoder_could_write_it_unless_options_say_otherwise():
+    source, text = Source.of_schema({"properties": {"a": {}, "b": {}}}), '{\n  "b": 1,\n  "a": 2\n}'
+    styles = {}, {"whitespace": "spaced"}, {"key_order": "declared"}
+    assert [inspect(source, style, text=text)["match"]["matches"] for style in styles] == [True, False, False]

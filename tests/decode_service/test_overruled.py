@@ -1,11 +1,20 @@
 """From a model that wants what its schema forbids, to the fields that the reply names."""
 
+from random import Random
+
 import pytest
 
+from benchmarks import walks
+from compiler_service import GrammarError
+from compiler_service.compiler import compile_source
+from decode_service.api.fields import Scanner
 from decode_service.api.overruled import Wish, overruled_fields
+from shared.plan import SERVED
 from shared.snapshot import Preface
 from tests.support.engines import engine_of, finish, tokens_of
+from tests.support.schemas import random_document
 from tests.support.scripts import PIECES, Scripted, asking, closed, encode
+from tests.support.seeds import seeds
 
 NUMBERS = {"type": "array", "items": {"type": "integer"}}
 CASES = [
@@ -23,6 +32,13 @@ CASES = [
     ({"type": "integer", "exclusiveMaximum": 100}, "100", "exclusiveMaximum"),
     ({"type": "integer", "maximum": 100}, "100", None),
     ({"type": "integer", "minimum": 10}, "7", "minimum"),
+    ({"type": "integer", "minimum": 10, "maximum": 50}, "75", "maximum"),
+    ({"type": "integer", "minimum": 1900, "maximum": 2030}, "1850", "minimum"),
+    ({"type": "integer"}, "1e6", "type"),
+    ({"type": "integer"}, "true", "type"),
+    ({"type": "boolean"}, "7", "type"),
+    ({"enum": [{"a": 1}, {"a": 2}]}, '{"a": 3}', "enum"),
+    ({"enum": [["x"], ["y"]]}, '["z"]', "enum"),
     ({"type": "integer", "minimum": 0}, "-7", "minimum"),
     ({"type": "integer", "multipleOf": 5}, "7", "multipleOf"),
     ({"type": "integer"}, "40.5", "type"),
@@ -70,6 +86,8 @@ def test_a_value_that_a_bound_ends_or_bends_is_named_with_its_keyword(schema, va
         ({"type": "object", "additionalProperties": {"maximum": 9}}, '{"0": 12}', [("/0", "maximum")]),
         (closed(width="integer"), '{"width": 40, "height": 30}', []),
         (closed(width="integer"), '{"width": "40"}', []),
+        (closed(width="integer", n="null"), '{"width": 1,250, "n": null}', [("/width", "type")]),
+        (closed(level={"enum": ["low", "high"]}), '{"level": "highest"}', [("/level", "enum")]),
         (closed(name="string"), '{"name": "Lima", "n": 1}', []),
         (closed(name="string"), "Based on the text", []),
         (closed(name="string", n="null"), '{"name": "Lima"}', []),
@@ -90,3 +108,20 @@ def test_a_reply_that_was_cut_names_the_values_that_it_finished():
     outline = Preface.read(asking(0, closed(a={"maxLength": 1}, b={"maxLength": 1})).plan.snapshot).outline
     wishes = [Wish(7, b"y"), Wish(15, b"y"), Wish(15, b",")]
     assert overruled_fields(b'{"a":"x","b":"x', wishes, outline) == [{"field": "/a", "keyword": "maxLength"}]
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_any_wish_anywhere_in_any_document_names_values_that_exist(seed):
+    random, found = Random(f"wishes {seed}"), 0
+    for _ in range(60):
+        try:
+            snapshot = compile_source(random_document(random), "json_schema", SERVED, {})
+        except GrammarError:
+            continue
+        whole = (walks.walk(snapshot, random, steps=200) or "").encode()
+        for text in (whole, whole[: random.randint(0, len(whole))]):
+            wishes = [Wish(offset, random.choice(PIECES.tokens)) for offset in range(len(text) + 1) for _ in range(9)]
+            pointers = {one["field"] for one in overruled_fields(text, wishes, snapshot.outline)}
+            assert pointers <= {span.pointer for span in Scanner().feed(text, is_last=True)}
+            found += len(pointers)
+    assert found > 10

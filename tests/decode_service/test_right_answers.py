@@ -176,10 +176,30 @@ def test_a_word_is_no_vote_for_its_first_letter_and_prose_outlives_a_comma():
     assert replies(model, [asking(0, "[A-Za-z ]+", "regex")]) == ["Main street"]
 
 
+@pytest.mark.parametrize("item", ["true", "1"])
 @pytest.mark.parametrize("wanted", ["", "}"])
-def test_a_model_that_stops_or_closes_the_wrong_bracket_adds_no_item(wanted):
-    model = weighing({"[": 1}, {"true": 1}, {wanted: 0.9, ",": 0.09, "]": 0.01})
-    assert replies(model, [asking(0, {"type": "array", "items": {"type": "boolean"}})]) == ["[true]"]
+def test_a_model_that_stops_or_closes_the_wrong_bracket_adds_no_item(wanted, item):
+    model = weighing({"[": 1}, {item: 1}, {wanted: 0.9, ",": 0.09, "]": 0.01})
+    assert replies(model, [asking(0, {"type": "array"})]) == [f"[{item}]"]
+
+
+@pytest.mark.parametrize(
+    ("regex", "first", "banned", "second"),
+    [(r"[0-9]+\.[0-9]", "1", ",", "25"), ("[A-Za-z-]+", "Main", " street", "-"), (r"O(\\n|'s)", "O", "\\'", "'")],
+)
+def test_a_token_that_misspells_the_rest_of_a_value_leaves_it_to_the_next_likeliest(regex, first, banned, second):
+    (text,) = replies(
+        weighing({first: 1}, {banned: 0.6, second: 0.39, ".": 0.005, "": 0.005}), [asking(0, regex, "regex")]
+    )
+    assert text.startswith(first + second)
+
+
+def test_a_token_that_is_biased_against_is_not_brought_back_by_a_redirect():
+    model = weighing({"Main": 1}, {".\n": 0.9, ".": 0.09, "!": 0.01})
+    requests = [
+        asking(n, "Main[.!]", "regex", script=0, logit_bias={ord("."): bias}) for n, bias in enumerate((0, -100))
+    ]
+    assert replies(model, requests) == ["Main.", "Main!"]
 
 
 def test_min_tokens_outranks_a_vote_to_end():

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -94,6 +95,11 @@ def test_a_bad_grammar_gets_its_place(name, text, place):
         (["batch", TICKETS, "--registry", "nobody/1", "--prompt", "{id}"], "not found"),
         (["batch", TICKETS, "--schema", TICKET, "--prompt", "{id}", "--max-tokens", 2], "no valid reply fits"),
         (["generate", "a", "--api-key", "“key”"], "not usable text"),
+        (["generate", "a", "--field", "top_p"], "NAME=VALUE"),
+        (["generate", "a", "--field", "stream=false"], "cannot set stream"),
+        (["generate", "a", "--field", "stop=[a]"], "not valid JSON"),
+        (["generate", "a", "--field", "top_p=2"], "top_p"),
+        (["batch", TICKETS, "--schema", TICKET, "--prompt", "{id}", "--field", "top_p=2"], "top_p"),
         (["bench", TICKETS, "--schema", TICKETS], "not a JSON Schema"),
     ],
 )
@@ -114,13 +120,49 @@ def test_generate_streams_a_valid_reply_and_says_when_it_was_closed():
 def test_batch_goes_on_past_bad_rows_and_writes_a_csv():
     rows = written("in.csv", "id;text\n1;=cmd\n2;\n3;" + "long " * 300 + "\n4;last\n")
     summary = as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1)
-    assert summary == {"rows": 4, "ok": 2, "closed": 0, "error": 2}
+    assert summary == {"rows": 4, "ok": summary["ok"], "overruled": 2 - summary["ok"], "closed": 0, "error": 2}
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         first, empty, long, last = csv.DictReader(file)
     assert (first["text"], last["id"], last["output.priority"] in ("low", "high")) == ("'=cmd", "4", True)
     assert is_valid(SCHEMA, first["output"]) and "empty" in empty["error"] and "context" in long["error"]
     assert as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1) == summary
     assert "--overwrite" in run("batch", rows, "--schema", TICKET, "-o", "out.csv", "--seed", 1, status=1).stderr
+
+
+SHORT = '{"type": "string", "maxLength": 2}'
+STUBBORN = "--field", 'logit_bias={"64": 100}'  # The token of `a`.
+
+
+def test_generate_and_batch_send_any_field_and_say_what_the_schema_overruled():
+    schema, rows = written("short.json", SHORT), written("in.txt", "one\n")
+    result = run("generate", "Hello", "--schema", schema, *STUBBORN)
+    assert result.stdout == '"aa"\n' and "overruled the model at the whole value (maxLength)" in result.stderr
+    assert not run("generate", "Hello", "--schema", schema, *STUBBORN, "--field", "overruled_fields=false").stderr
+    result = run("batch", rows, "--schema", schema, *STUBBORN)
+    record = json.loads(result.stdout)
+    assert (record["status"], record["overruled_fields"]) == ("overruled", [{"field": "", "keyword": "maxLength"}])
+    assert "0 ok, 1 overruled" in result.stderr
+    for _ in range(2):  # The second run only reads the first one's output.
+        assert as_json("batch", rows, "--schema", schema, *STUBBORN, "-o", "out.csv")["overruled"] == 1
+    assert b'"the whole value (maxLength)","","overruled"' in Path("out.csv").read_bytes()
+    assert "--overwrite" in run("batch", rows, "--schema", schema, "-o", "out.csv", status=1).stderr
+
+
+def test_a_dotted_field_joins_the_constraint():
+    schema = written("pair.json", '{"const": [1, 2]}')
+    for field in ("structured_outputs.whitespace=compact", 'structured_outputs={"whitespace": "compact"}'):
+        assert run("generate", "Hello", "--schema", schema, "--field", field).stdout == "[1,2]\n"
+    figures = as_json("bench", written("in.txt", "a"), "--schema", schema, "--field", "schema_in_prompt=true")
+    assert [own["failed"] for own in figures.values()] == [0, 0]
+
+
+def test_a_csv_from_the_first_release_resumes_with_its_own_columns():
+    shutil.copy(Path(__file__).parents[1] / "releases" / "844fc8a" / "half.csv", "out.csv")
+    before = Path("out.csv").read_bytes()
+    run("batch", written("in.txt", "one\ntwo\n"), "--schema", written("short.json", SHORT), "-o", "out.csv")
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *records = csv.reader(file)
+    assert Path("out.csv").read_bytes().startswith(before) and list(map(len, records)) == [len(header)] * 2
 
 
 def test_a_batch_does_not_resume_under_another_version():

@@ -44,6 +44,7 @@ _WORDS = [
     "Lima",
     " street",
     " st",
+    "\\'",
     "Main",
     "Based",
     " wide",
