@@ -57,8 +57,8 @@ def bench(
     if not (prompts := [messages_of(row.prompt, system) for row in rows if not row.error]):
         raise CommandError(f"{file} has no usable row")
     prompts = list(islice(cycle(prompts), requests or min(max(len(prompts), 2), 256)))
-    plain = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
-    form = {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": parsed}}}
+    plain: Json = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
+    form: Json = {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": parsed}}}
     plain = with_fields(plain, field)
     form |= {name: plain.pop(name) for name in _OF_CONSTRAINTS if name in plain}
     runs = asyncio.run(_compare(f"{server_root(url)}/v1", api_key, prompts, plain, form, concurrency))

@@ -32,8 +32,8 @@ def sample(
 def likeliest(logits: Floats, mask: Bits) -> int:
     """The first token of a mask that has its greatest logit."""
     best, peak = NO_TOKEN, -np.inf
-    for word in np.flatnonzero(mask):
-        for token in range(32 * word, min(32 * word + 32, len(logits))):
+    for word in range(len(mask)):
+        for token in range(32 * word, min(32 * word + 32, len(logits)) if mask[word] else 0):
             if mask[word] >> (token & 31) & 1 and logits[token] > peak:
                 best, peak = token, logits[token]
     return best
