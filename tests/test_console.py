@@ -88,7 +88,7 @@ def test_a_reply_streams_with_its_tokens_marked_and_shows_in_the_charts(page):
     expect(page.locator("#summary")).to_contain_text("seconds")
     assert is_valid(NEW, page.locator("#reply").text_content())
     core, tail = ("".join(page.locator(f"#reply .{part}").all_text_contents()) for part in ("core", "tail"))
-    assert core.endswith('"why"') and tail.startswith(': "')
+    assert core.rstrip().endswith('"why"') and "".join(tail.split()).startswith(':"')
     for origin in ("forced", "sampled"):
         expect(page.locator("#summary")).to_contain_text(f"{page.locator(f'#reply .{origin}').count()} {origin}")
     page.get_by_role("link", name="Metrics").click()

@@ -34,7 +34,7 @@ def served(tmp_path_factory):
 def test_the_quickstart_registers_a_schema_and_gets_a_reply_that_fits(served):
     urls = {"OPENAI_BASE_URL": f"{served.url}/v1", "REGISTRY_URL": served.registry_url}
     output = subprocess.check_output([sys.executable, EXAMPLE], env=os.environ | urls, text=True)
-    reply, grammar = map(json.loads, output.splitlines())
+    reply, grammar = map(json.loads, output.rstrip().rsplit("\n", 1))
     assert reply.keys() == {"product", "priority"}
     assert (grammar["subject"], grammar["version"]) == ("ticket", 1)
 
@@ -94,7 +94,7 @@ def test_a_model_with_no_tools_of_its_own_calls_one_and_reads_the_result(served)
         city: Literal["Paris", "Tokyo", "Lima"]
 
     messages, fields = [{"role": "user", "content": "What is the weather in Tokyo?"}], {"model": SMALL_MODEL}
-    fields |= {"tools": [openai.pydantic_function_tool(Weather)], "temperature": 0, "max_tokens": 60}
+    fields |= {"tools": [openai.pydantic_function_tool(Weather)], "temperature": 0, "max_tokens": 100}
     message = (
         served.client.chat.completions.parse(messages=messages, tool_choice="required", **fields).choices[0].message
     )

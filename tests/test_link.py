@@ -160,7 +160,7 @@ async def test_latest_is_the_new_version_as_soon_as_its_registration_returns(fol
         await register(http, "pair", {"items": {"$ref": "#/$defs/n"}, "$defs": {"n": {"$ref": "registry:n/2"}}})
         assert await allows(plans, {"items": {"$ref": "registry:pair/1"}}, "[[1, 1]]")
         assert await allows(plans, "pair/1", "[1,1]", whitespace="compact")
-        assert not await allows(plans, "pair/1", "[1,1]")
+        assert not await allows(plans, "pair/1", "[1,1]", whitespace="spaced")
 
 
 async def test_identical_misses_compile_once_and_refusals_name_their_cause(folder, jobs):

@@ -32,12 +32,12 @@ def test_the_first_screen_gets_two_valid_replies(tmp_path):
                     if get(f"{url}/health") == get(f"{registry_url}/health"):
                         break
                 time.sleep(0.2)
-            printed = subprocess.check_output(["sh", "-ec", commands], **options).splitlines()
+            printed = [subprocess.check_output(["sh", "-ec", line], **options) for line in commands.splitlines()]
             script = script.replace("http://127.0.0.1:8000", url)
             printed.append(subprocess.check_output([sys.executable, "-c", script], **options))
         finally:
             os.killpg(server.pid, signal.SIGINT)
-    assert printed[0] == b"ticket/1"
+    assert printed[0] == b"ticket/1\n"
     assert all(is_valid(json.loads((ROOT / "examples/ticket.json").read_text()), one.decode()) for one in printed[-2:])
 
 

@@ -67,7 +67,7 @@ class Csv:
         self._inputs, self._properties = list(dict.fromkeys(name for row in rows for name in row.input)), properties
         names = "line", *self._inputs, *(f"output.{name}" for name in properties)
         short, full = (
-            "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", *more, "error", "status", "key"])
+            "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", "error", *more, "status", "key"])
             for more in ([], ["overruled_fields"])
         )
         self._lists_overruled = not written.startswith(short)
@@ -76,8 +76,8 @@ class Csv:
     def record(self, row: Row, result: Result, key: str) -> bytes:
         values = result.output if isinstance(result.output, dict) else {}
         own = *map(row.input.get, self._inputs), *map(values.get, self._properties), result.output
-        notes = " ".join(result.closed_fields), *[overruled_text(result.overruled_fields)] * self._lists_overruled
-        return _csv_line([row.line, *own, *notes, result.error, result.status, key])
+        overruled = [overruled_text(result.overruled_fields)] * self._lists_overruled
+        return _csv_line([row.line, *own, " ".join(result.closed_fields), result.error, *overruled, result.status, key])
 
     def ending(self, status: str, key: str) -> bytes:
         return f',"{status}","{key}"\r\n'.encode()

@@ -43,7 +43,10 @@ async def fetch(http, path):
 
 
 async def test_versions_are_registered_listed_and_fetched(http):
-    why_first, answer_first = {"properties": {"why": {}, "answer": {}}}, {"properties": {"answer": {}, "why": {}}}
+    why_first, answer_first = (
+        {"properties": {name: {} for name in names}, "required": ["answer", "why"]}
+        for names in (["why", "answer"], ["answer", "why"])
+    )
     first, second = await register(http, "qa", why_first), await register(http, "qa", json.dumps(answer_first))
     assert (first["version"], second["version"], first["schemaType"]) == (1, 2, "JSON")
     assert "qa" in await fetch(http, "/subjects")

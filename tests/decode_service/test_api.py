@@ -18,6 +18,7 @@ VERDICT = {
     "required": ["ok", "why"],
 }
 A, B = 64, 65  # The tokens of these letters.
+SPACED = {"whitespace": "spaced"}  # Random weights have no layout of their own, and spend their budget on blanks.
 ENDLESS = {"ignore_eos": True, "max_tokens": 480, "n": 100}
 
 
@@ -88,7 +89,7 @@ def test_stops_end_plain_text_but_never_a_constrained_document(served):
     full = text(served, **fields)
     stopped = chat(served, stop=[full[10:13]], **fields).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == (full.partition(full[10:13])[0], "stop")
-    constant = {"json": {"const": {"step": "HALT now"}}}
+    constant = {"json": {"const": {"step": "HALT now"}}, **SPACED}
     assert text(served, structured_outputs=constant, stop="HALT", stop_token_ids=[1]) == '{"step": "HALT now"}'
 
 
@@ -104,11 +105,11 @@ def test_every_end_token_ends_a_reply_and_only_a_complete_one(served, end):
     [
         (
             {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [1, 2]}}}},
-            r"\[1, 2\]",
+            r"\[\s*1\s*,\s*2\s*\]",
         ),
         ({"response_format": {"type": "json_object"}, "logit_bias": {92: 100}}, r"\{\}"),
         ({"structured_outputs": {"json": '{"const": [1, 2]}', "whitespace": "compact", "regex": None}}, r"\[1,2\]"),
-        ({"structured_outputs": {"json": {"type": "object", "properties": {"a": False}}}}, r"\{\}"),
+        ({"structured_outputs": {"json": {"type": "object", "properties": {"a": False}}}}, r"\{\s*\}"),
         ({"structured_outputs": {"choice": ["a.b", "c|d"]}, "task_kind": "route"}, r"a\.b|c\|d"),
         ({"structured_outputs": {"regex": "[0-9]{3}"}, "unknown": 1}, "[0-9]{3}"),
         ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
@@ -198,7 +199,7 @@ def test_a_reply_that_reaches_its_budget_is_closed_and_says_where(served, on_bud
     texts = {"type": "array", "items": {"type": "string"}, "minItems": 2}
     schema = {"type": "object", "properties": {"id": {"const": 1}, "a/b": texts, "ok": {"type": "boolean"}}}
     fields = {"guided_json": schema | {"required": list(schema["properties"])}, "logit_bias": {A: 100}}
-    reply = chat(served, max_tokens=43, on_budget=on_budget, **fields)
+    reply = chat(served, max_tokens=43, on_budget=on_budget, structured_outputs=SPACED, **fields)
     choice, details = reply.choices[0], reply.choices[0].guiderail
     assert json.loads(choice.message.content) == {"id": 1, "a/b": ["aaaaa", ""], "ok": True}
     assert (choice.finish_reason, details["closed_early"]) == (finish, True)
@@ -210,7 +211,7 @@ def test_a_reply_that_reaches_its_budget_is_closed_and_says_where(served, on_bud
 
 
 def test_a_relaxed_tail_is_free_and_lists_what_it_broke(served):
-    fields = {"guided_json": VERDICT, "max_tokens": 40, "logit_bias": {B: 100}}
+    fields = {"structured_outputs": {"json": VERDICT, **SPACED}, "max_tokens": 40, "logit_bias": {B: 100}}
     strict, relaxed = (chat(served, **fields, relaxed_fields=names).choices[0] for names in (None, ["why"]))
     assert (is_valid(VERDICT, strict.message.content), strict.guiderail["relaxed_violations"]) == (True, [])
     assert re.fullmatch(r'\{"ok": (true|false), "why": "b{9,}"\}', relaxed.message.content)

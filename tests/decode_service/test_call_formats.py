@@ -143,7 +143,7 @@ def test_a_template_without_tools_is_told_of_them_and_of_their_results_in_text()
     template, function = model("none")[2], {"name": "add", "description": "Adds.", "parameters": ADD}
     call = {"id": "1", "function": {"name": "add", "arguments": '{"n": 1}'}}
     messages = [{"role": "assistant", "tool_calls": [call]}, *({"role": "tool", "content": text} for text in "ab")]
-    toolbox = Toolbox(template.call_format, Demand(("add",), False, True), [function], frozenset(), ())
+    toolbox = Toolbox(template.call_format, Demand(("add",), False, True), [function], frozenset(), (), {})
     system, *turns = template.render(ChatBody.of({"messages": messages}), Guide(toolbox=toolbox)).split("<turn>")
     assert system.startswith("system: ") and json.dumps(function) in system
     assert turns == [

@@ -88,6 +88,7 @@ def test_a_named_tool_is_called_once_and_the_sdk_parses_it(served):
 def test_parallel_calls_resolve_their_own_references_and_stream_as_they_read(served, on_budget):
     tools = [function("one", with_item({"const": 1})), function("two", with_item({"enum": ["x", "y"]})), function("z")]
     fields = {"tools": tools, "tool_choice": "required", "on_budget": on_budget, "logit_bias": {BREAK: 50}}
+    fields["structured_outputs"] = {"whitespace": "spaced"}  # The bias is to bring further calls, not blank lines.
     choice = chat(served, **fields, max_tokens=500)
     allowed = {("one", '{"a": 1}'), ("two", '{"a": "x"}'), ("two", '{"a": "y"}'), ("z", "{}")}
     assert len(calls_of(choice)) > 5 and set(calls_of(choice)) <= allowed
@@ -118,7 +119,8 @@ def test_under_auto_the_model_chooses_between_text_an_answer_and_a_call(served):
         assert (called.finish_reason, called.message.content) == ("tool_calls", None)
         Light.model_validate_json(calls_of(called)[0][1])
     answered = chat(served, tools=[LIGHT], logit_bias={BRACE: 100}, response_format=answer)
-    assert (answered.finish_reason, answered.message.content, calls_of(answered)) == ("stop", '{"ok": true}', [])
+    assert (answered.finish_reason, calls_of(answered)) == ("stop", [])
+    assert json.loads(answered.message.content) == {"ok": True}
 
 
 def test_a_call_that_had_to_be_closed_is_left_out_unless_the_caller_accepts_it(served):
@@ -294,7 +296,7 @@ def test_a_schema_beside_another_type_of_format_is_honoured_or_refused(served):
     def respond(kind):
         return post(served, "v1/responses", input="a", text={"format": {"type": kind, "schema": {"const": [7]}}})
 
-    assert respond("json_object").json()["output"][0]["content"][0]["text"] == "[7]"
+    assert json.loads(respond("json_object").json()["output"][0]["content"][0]["text"]) == [7]
     assert respond("text").status_code == 400
 
 
@@ -316,7 +318,7 @@ def test_prompt_scores_are_those_of_transformers(served, folder):
 def test_generate_takes_batches_streams_and_both_forms_of_a_schema(served):
     params = [{"json_schema": '{"const": [1]}'}, {"json_schema": {"const": [2]}}, {"ebnf": 'root ::= "x"'}]
     replies = post(served, "generate", text=["a", "b", "c"], sampling_params=params).json()
-    assert [reply["text"] for reply in replies] == ["[1]", "[2]", "x"]
+    assert ["".join(reply["text"].split()) for reply in replies] == ["[1]", "[2]", "x"]
     plain = {"logit_bias": {A: 100}, "max_new_tokens": 3, "top_k": -1, "regex": None, "stop_regex": []}
     *frames, done = post(served, "generate", text="a", sampling_params=plain, stream=True).text.split("data: ")[1:]
     last = json.loads(frames[-1])
