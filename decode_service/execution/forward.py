@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from decode_service.execution.graphs import Graphs
-from decode_service.model.batch import Batch
+from decode_service.model.batch import Batch, Rows
 from decode_service.model.interface import Model
 from decode_service.model.ranks import Ranks
 from decode_service.model.staging import stage
@@ -26,11 +26,13 @@ class Forward:
 
     def __call__(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
         """On rank 0, while the others `follow`. `drawn` has the tokens that negative ones stand for."""
-        if self._batches:
-            arrays = [np.asarray(array) for array in batch[:_ARRAYS]]
-            for message in (np.array([len(array) for array in arrays]), np.concatenate(arrays, dtype=np.int32)):
-                distributed.broadcast(torch.from_numpy(message), 0, self._batches)
-        return self.model.head(self.body(batch, drawn), batch.narrow)
+        self._announce(batch)
+        return self.model.head(self.body(batch, drawn))
+
+    def rows(self, batch: Batch) -> Rows:
+        """The same for a sampler on the host, which may leave out what `batch.narrow` does not ask for."""
+        self._announce(batch)
+        return self.model.head_rows(self.body(batch), batch.narrow)
 
     def follow(self) -> NoReturn:
         while True:
@@ -49,6 +51,12 @@ class Forward:
             if self._batches:
                 raise RuntimeError("a rank ran out of memory, and left the others halfway through a pass") from error
             raise
+
+    def _announce(self, batch: Batch) -> None:
+        if self._batches:
+            arrays = [np.asarray(array) for array in batch[:_ARRAYS]]
+            for message in (np.array([len(array) for array in arrays]), np.concatenate(arrays, dtype=np.int32)):
+                distributed.broadcast(torch.from_numpy(message), 0, self._batches)
 
     def _fill_in(self, tokens: Tensor, drawn: Tensor | None) -> None:
         if drawn is not None:

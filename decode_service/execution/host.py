@@ -6,13 +6,12 @@ A pass thus knows its masks before it computes logits, and a row behind a wrong 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from decode_service.engine.draws import Draw, Outcome
 from decode_service.engine.mask_pool import MaskPool
 from decode_service.kernels.cpu import sampling
 from decode_service.kernels.interface import NO_TOKEN
-from decode_service.model.batch import Batch
+from decode_service.model.batch import Batch, Rows
 from shared import walk
 from shared.jit import Bits, Floats, Ints
 from shared.masks import Mask
@@ -22,7 +21,7 @@ _NO_TOKENS: Ints = np.zeros(0, np.int32)
 
 
 class HostExecutor:
-    def __init__(self, model: Callable[[Batch], ArrayLike], masks: MaskPool) -> None:
+    def __init__(self, model: Callable[[Batch], Rows], masks: MaskPool) -> None:
         self.masks = masks
         self._model = model
         self._last: _Pass | None = None
@@ -36,13 +35,13 @@ class HostExecutor:
 
 
 class _Pass:
-    def __init__(self, model: Callable[[Batch], ArrayLike], batch: Batch, masks: MaskPool) -> None:
+    def __init__(self, model: Callable[[Batch], Rows], batch: Batch, masks: MaskPool) -> None:
         self._model, self._batch, self._masks = model, batch, masks
         self._outcomes: dict[int, Outcome] = {}
 
     def draw(self, draws: Sequence[Draw | None]) -> None:
         narrow = {row: few for row, draw in enumerate(draws) if (few := self._few(draw)) is not None}
-        self._draws, self._logits = draws, np.asarray(self._model(self._batch._replace(narrow=narrow)))
+        self._draws, self._logits = draws, self._model(self._batch._replace(narrow=narrow))
 
     def wait(self) -> None:
         pass
@@ -50,7 +49,7 @@ class _Pass:
     def outcome(self, row: int) -> Outcome:
         if row not in self._outcomes:
             draw = self._draws[row]
-            self._outcomes[row] = self._outcome(draw, self._logits[row]) if draw else Outcome(0)
+            self._outcomes[row] = self._outcome(draw, np.asarray(self._logits[row])) if draw else Outcome(0)
         return self._outcomes[row]
 
     def _few(self, draw: Draw | None) -> Ints | None:

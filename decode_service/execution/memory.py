@@ -42,6 +42,6 @@ def _spare(forward: Forward, ranks: Ranks, share: float, sequences: int, rows: i
     before = torch.cuda.memory_reserved()
     hidden = forward.body(probe(rows, context, wanted=2 * sequences))
     if not ranks.rank:
-        forward.model.head(hidden, {})
+        forward.model.head(hidden)
     (free, total), reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
     return min(free, int(share * total) - reserved) - (reserved - before)

@@ -66,7 +66,7 @@ def load(setup: Setup) -> Loaded:
 def start_engine(setup: Setup, loaded: Loaded) -> Engine:
     (forward, capacity), vocabulary, mechanisms = loaded, setup.vocabulary, setup.mechanisms
     kernels, masks = forward.model.pool.kernels, MaskPool(len(vocabulary), capacity.rows)
-    executor: Executor = HostExecutor(forward, masks)
+    executor: Executor = HostExecutor(forward.rows, masks)
     overlap = None
     if isinstance(kernels, TorchKernels):
         executor = DeviceExecutor(forward, kernels, masks)

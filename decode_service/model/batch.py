@@ -1,11 +1,18 @@
 """The input of one forward pass: rows from many requests, packed end to end."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shared.jit import Ints
+
+
+class Rows(Protocol):
+    """The logits of a batch's wanted rows, on the host."""
+
+    def __getitem__(self, row: int, /) -> ArrayLike: ...
 
 
 class Span(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from decode_service.kernels.interface import Kernels, Product
-from decode_service.model.batch import Batch, Span
+from decode_service.model.batch import Batch, Rows, Span
 from decode_service.model.checkpoint import Checkpoint, first_line
 from decode_service.model.interface import Inputs
 from decode_service.model.pool import Pool
@@ -35,7 +35,7 @@ class Borrowed:
             self._model = _load(checkpoint, kernels.dtype).to(kernels.device)
             probes = torch.randint(vocabulary_size, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
             with torch.inference_mode():
-                expected = self.head(self._model(probes.to(kernels.device), use_cache=False).logits[:, -1], {})
+                expected = self.head(self._model(probes.to(kernels.device), use_cache=False).logits[:, -1])
             _use_products(self._model, kernels)
             self._model.set_attn_implementation(_NAME)
             self._check(probes.tolist(), expected)
@@ -53,14 +53,17 @@ class Borrowed:
         logits: Tensor = outputs.logits[0]
         return logits
 
-    def head(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Tensor:
+    def head(self, hidden: Tensor) -> Tensor:
         return hidden[:, : self._vocabulary_size].float().contiguous()
+
+    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Rows:
+        return self.head(hidden)
 
     def _check(self, probes: list[list[int]], expected: Tensor) -> None:
         """Two texts, packed together, and each split over two passes."""
 
         def run(spans: list[Span]) -> Tensor:
-            return self.head(self.body(*stage(Batch.pack(spans), self.pool)), {})
+            return self.head(self.body(*stage(Batch.pack(spans), self.pool)))
 
         self.pool.allocate(2 * _PROBE_TOKENS)
         half, slots = _PROBE_TOKENS // 2, np.arange(2 * _PROBE_TOKENS, dtype=np.int32).reshape(2, -1)

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from decode_service.kernels.interface import Kernels
+from decode_service.model.batch import Rows
 from decode_service.model.checkpoint import Checkpoint
+from decode_service.model.head import Head
 from decode_service.model.interface import Inputs
 from decode_service.model.pool import Pool
 from decode_service.model.ranks import Ranks
@@ -116,12 +117,10 @@ class Decoder:
         self._layers = [_Layer(load, pool, index) for index in indexes]
         self._norm = load.vector("model.norm", sizes.hidden)
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden).to(kernels.device)
-        self._is_tied = tied = config.tie_word_embeddings and "lm_head.weight" not in weights
         if not ranks.rank:
-            head = self._embedding if tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
-            padding = -vocabulary_size % 8 * (kernels.device.type == "cuda")  # For cuBLAS's fast kernels.
-            self._head = kernels.product(head[: vocabulary_size + padding])
-        self._vocabulary_size = min(vocabulary_size, config.vocab_size)
+            is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+            head = self._embedding if is_tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
+            self._head = Head(head, vocabulary_size, kernels, is_tied=is_tied)
         frequencies, self._rope_scale = _rope(config, sizes.head)
         self._frequencies = frequencies.to(kernels.device)
 
@@ -142,17 +141,11 @@ class Decoder:
         kernels.add_and_normalize(x, residual, self._norm, self.pool.sizes.epsilon)
         return x
 
-    def head(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Tensor:
-        if not (narrow and self._is_tied):
-            return self._head(hidden)[:, : self._vocabulary_size].float().contiguous()
-        # A product's layout cannot give single tokens, but a tied embedding can.
-        logits = hidden.new_zeros(len(hidden), self._vocabulary_size)
-        if wide := [row for row in range(len(hidden)) if row not in narrow]:
-            logits[wide] = self._head(hidden[wide])
-        # Such rows mostly ask for the same punctuation, so one product over all of their tokens serves them.
-        rows, tokens = torch.tensor([*narrow]), np.bincount(np.concatenate([*narrow.values()])).nonzero()[0]
-        logits[rows[:, None], tokens] = hidden[rows] @ self._embedding[tokens].float().T
-        return logits
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).contiguous()
+
+    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Rows:
+        return self._head.rows(hidden, narrow)
 
 
 def _rope(config: Any, head: int) -> tuple[Tensor, float]:

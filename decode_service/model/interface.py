@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from decode_service.model.batch import Rows
 from decode_service.model.pool import Pool
 from shared.jit import Ints
 
@@ -24,5 +25,8 @@ class Model(Protocol):
     def body(self, inputs: Inputs, wanted: Tensor | None) -> Tensor:
         """Store every row's keys and values. Returns what `head` needs of the wanted rows, or of all."""
 
-    def head(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Tensor:
+    def head(self, hidden: Tensor) -> Tensor:
         """Logits in float32, for the tokens that the vocabulary has."""
+
+    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> Rows:
+        """The same on the host, where a `narrow` row needs only the logits of the given tokens."""

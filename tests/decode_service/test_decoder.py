@@ -37,10 +37,10 @@ def assert_logits_match(name, kernels=None):
     forward, stored, seen = forward_of(checkpoint, len(vocabulary), 200, kernels), np.zeros(200, int), []
 
     def model(batch):
-        stored[batch.slots], logits = batch.tokens, forward(batch)
+        stored[batch.slots], logits = batch.tokens, forward.rows(batch)
         for index, row in enumerate(batch.wanted):
             context = stored[batch.context[batch.starts[row] :][: batch.positions[row] + 1]]
-            seen.append((context.tolist(), logits[index].clone(), batch.narrow.get(index, slice(None))))
+            seen.append((context.tolist(), np.asarray(logits[index]).copy(), batch.narrow.get(index, slice(None))))
         return logits
 
     engine = engine_of(model, vocabulary, Capacity(100, 200, rows=32))
