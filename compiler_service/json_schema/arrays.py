@@ -23,7 +23,7 @@ def write_array(values: Values, shape: Array, rule: Draft) -> None:
         return
     notation, unique = values.notation, _Unique(values) if shape.unique and shape.count.most > 1 else None
     if shape.count.most == UNBOUNDED and not values.solver.is_empty(shape.rest):
-        values.advise("the array can grow without limit: set maxItems")
+        values.advise("the array can grow without limit: set maxItems, well above any right answer")
     rule.least, rule.most = shape.count
     tallies, rows = explore((0, (0,) * len(shape.contains)), lambda tally: _items(shape, tally), limits.ARRAY_STATES)
     if unique:

@@ -21,6 +21,7 @@ from shared.plan import Options
 from shared.snapshot import Check, Snapshot
 
 _MANY_ALTERNATIVES = 16
+_FREE_TEXT = "the string is free text of any length: use an enum, pattern or format, or a generous maxLength"
 _ANY_STYLE = Options(whitespace="flexible", key_order="any", extra_keys="allow")
 
 
@@ -67,7 +68,7 @@ def _write_value(
             values.check_digits(shape)
             rule.path(START, *values.notation.scalar(shape), to=end)
             if isinstance(shape, String) and not shape.languages and shape.length.most == UNBOUNDED:
-                values.advise("the string is free text of any length: set maxLength, or use an enum, pattern or format")
+                values.advise(_FREE_TEXT)
         elif isinstance(shape, Array | Object):
             if shape not in containers:
                 inner = values.builder.rule()
