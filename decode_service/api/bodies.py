@@ -1,6 +1,7 @@
 """The bodies of the chat and completion routes. The other dialects translate to these."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, StrictInt
 
@@ -88,6 +89,10 @@ class Body(Fields):
     def others(self) -> dict[str, Any]:
         """The fields that this class does not name."""
         return self.model_extra or {}
+
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """A copy in which these values stand wherever the request gave none."""
+        return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
 
 
 class TextPart(Fields):

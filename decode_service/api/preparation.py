@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Backend(NamedTuple):
     plans: Plans
     engine: EngineClient
     metrics: Metrics
+    sampling_defaults: Mapping[str, float] = {}  # By the names of a body's fields, for a request that is silent.
 
     async def guide(self, body: Body) -> Guide:
         return await guide_of(body, self.plans, self.prompts.template.call_format, self.vocabulary)
@@ -108,9 +109,10 @@ def _check_budget(grammar: Enforced, budget: int, reasoning: Reasoning | None) -
 
 
 def _sampling(backend: Backend, ask: Ask, guide: Guide, prompt_tokens: int) -> Sampling:
-    body, prompts, room = ask.body, backend.prompts, backend.prompts.context - prompt_tokens
+    body, prompts = ask.body.with_defaults(backend.sampling_defaults), backend.prompts
+    room = prompts.context - prompt_tokens
     if ask.max_tokens is None:
-        max_tokens = room if guide.whole else min(ask.plain_tokens or room, room)
+        max_tokens = min((None if guide.whole else ask.plain_tokens) or body.max_tokens or room, room)
     elif (max_tokens := ask.max_tokens) > room:
         amount = f"the prompt has {prompt_tokens} and max_tokens asks for {max_tokens} more"
         raise prompts.too_long(amount, "max_tokens")

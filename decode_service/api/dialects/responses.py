@@ -45,7 +45,8 @@ class Responses:
             "parallel_tool_calls": chat.parallel_tool_calls,
             "tools": fields.get("tools") or [],
             "tool_choice": fields.get("tool_choice") or "auto",
-            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "temperature", "top_p"}),
+            **body.model_dump(include={"instructions", "max_output_tokens", "metadata"}),
+            **body.with_defaults(backend.sampling_defaults).model_dump(include={"temperature", "top_p"}),
         }
 
     def whole(self, generation: Generation, choices: list[Delta]) -> Json:
