@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-clients lint constraints
+.PHONY: serve test test-slow test-clients lint constraints
 
 serve: .venv/.installed
 	@exec $(BIN)/guiderail serve $(ARGS)
 
 test: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Heavy clients, other versions of libraries, and whatever else takes minutes.
+test-slow: .venv/.installed
+	$(BIN)/pytest tests/slow $(ARGS)
 
 # Other people's clients, and generated requests. They need Linux.
 test-clients: .venv/.installed .venv-clients/.installed

@@ -28,6 +28,7 @@ from shared.logs import REQUEST_ID
 from shared.plan import Version, escape_surrogates
 from shared.serving import StartupError
 from shared.tasks import Background
+from shared.turns import CURRENT_CALLER
 from shared.vocabulary import Vocabulary
 
 _POLL_SECONDS = 0.05  # How often to look in the database, where another compiler may write.
@@ -176,6 +177,7 @@ class Publisher:
         if isinstance(question, wire.Resolve):
             return wire.Resolved(id=question.id, binding=await self._catalog.resolve(question.reference))
         REQUEST_ID.set(question.request_id)
+        CURRENT_CALLER.set(question.caller)
         grammar, options = question.grammar, question.options
         if isinstance(grammar, Version):
             snapshot = await self._catalog.registered_snapshot(grammar, options, vocabulary)

@@ -13,6 +13,7 @@ from compiler_service.errors import GrammarError
 from shared.child import Child
 from shared.plan import Options, Source
 from shared.tasks import Background
+from shared.turns import Turns
 
 _PATIENCE = 0.5  # Seconds that a job waits for a busy worker before another is started.
 _GRACE = 1  # Seconds left to a job that nobody waits for. Replacing its worker would take longer.
@@ -45,11 +46,12 @@ class WorkerLostError(RuntimeError):
 
 
 class Workers:
-    """Starts with one worker and grows to `most` as jobs wait."""
+    """Starts with one worker and grows to `most` as jobs wait. Keys take turns, and none gets the last worker."""
 
     def __init__(self, most: int, seconds: float = limits.WORKER_SECONDS) -> None:
         self._most = most
         self._seconds = seconds
+        self._turns = Turns(most, reserve=1)
         self._children: set[Child] = set()
         self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
         self._background = Background()
@@ -77,14 +79,15 @@ class Workers:
         return cast(_Result, await self._hand_over(partial(function, *arguments)))
 
     async def _hand_over(self, job: Job | Callable[[], object]) -> object:
-        child = await self._take()
-        child.send(job)
-        outcome = asyncio.create_task(self._outcome(child))
-        try:
-            result = await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            self._background.start(_end_soon(outcome))
-            raise
+        async with self._turns.take():
+            child = await self._take()
+            child.send(job)
+            outcome = asyncio.create_task(self._outcome(child))
+            try:
+                result = await asyncio.shield(outcome)
+            except asyncio.CancelledError:
+                self._background.start(_end_soon(outcome))
+                raise
         if isinstance(result, Exception):
             raise result
         return result

@@ -35,6 +35,7 @@ class Metrics:
             "memory_errors": self._counter("steps_out_of_memory", "Those for which the device had no memory."),
             "preemptions": self._counter("preemptions", "Times that a request gave up its slots."),
             "guesses": self._counter("draft_guesses", "Tokens guessed for a pass to check."),
+            "draft_errors": self._counter("draft_errors", "Failures of the drafter, which cost speed alone."),
             "masked_tokens": self._counter("mask_tokens", "The vocabulary's size, for each mask applied."),
             "banned_tokens": self._counter("mask_tokens_banned", "The tokens that those masks banned."),
             **{f"{mode}_rows": rows.labels(mode) for mode in MODES},

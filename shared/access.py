@@ -13,6 +13,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from shared.logs import CALLER
+from shared.turns import CURRENT_CALLER
 
 _READER, _WRITER = "api-key", "register-key"
 
@@ -51,6 +52,7 @@ def protect(
             _check_site(request, access)
             if access.callers:
                 request[CALLER] = _caller(request, access, is_write=request.match_info.handler in writers)
+                CURRENT_CALLER.set(request[CALLER])
             else:
                 _check_host(request, access)
         return await handler(request)

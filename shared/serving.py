@@ -5,6 +5,7 @@ import errno
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
@@ -19,6 +20,7 @@ MAX_BODY = 32 << 20
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
 SETTLE = web.AppKey[Callable[[], Awaitable[None]]]("settle")  # Waits for the work that did not come by HTTP.
 _LINGER_SECONDS = 2  # For which a service that has failed says so to those who ask, before it ends.
+_UNREAD_SECONDS = 60  # After which a client that takes none of what is sent to it loses its connection.
 _log = logging.getLogger(__name__)
 
 
@@ -33,12 +35,14 @@ def release() -> str:
         return "unknown"
 
 
-def claim(host: str, port: int) -> socket.socket:
+def claim(host: str, port: int, unread_seconds: int = _UNREAD_SECONDS) -> socket.socket:
     """Bind without listening: a taken port fails before any slow start-up, and no client connects too early."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         claimed = socket.socket(family)
         claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":  # Each connection inherits it.
+            claimed.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * unread_seconds)
         claimed.bind(address)
     except OSError as error:
         raise _cannot_listen(host, port, error) from None

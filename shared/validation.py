@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes | bytearray) -> Any:
     """Strict JSON: no NaN, no infinity, no digits lost. Every failure is a `ValueError` that names its cause."""
     try:
         return json.loads(text, parse_float=_number, parse_constant=_number)

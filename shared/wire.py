@@ -91,6 +91,7 @@ class Compile(Value):
     type: Literal["compile"] = "compile"
     id: int = 0
     request_id: str | None = None
+    caller: _Name = ""  # Stands for the API key that asks. Keys take turns at the compile workers.
     grammar: Version | Source
     references: dict[str, Version] = Field(default_factory=dict)
     options: Options

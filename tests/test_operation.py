@@ -34,8 +34,8 @@ def change(served, method, path, body=None):
     httpx2.request(method, served.registry_url + path, json=body, auth=("", WRITER), timeout=100).raise_for_status()
 
 
-def open_stream(served, body):
-    client = openai.OpenAI(base_url=f"{served.url}/v1", api_key=A, max_retries=0)
+def open_stream(served, body, key=A):
+    client = openai.OpenAI(base_url=f"{served.url}/v1", api_key=key, max_retries=0)
     return client.completions.create(model=None, prompt="", stream=True, extra_body=body)
 
 
@@ -78,9 +78,10 @@ def test_limits_on_the_body_the_queue_and_n_have_their_statuses(served):
     assert complete(served, {"prompt": "a" * (33 << 20)}).status_code == 413
     assert complete(served, completion(None, n=11)).status_code == 400
     with held(served, [completion(None, n=10, max_tokens=2)]) as (stream,):
-        full = complete(served, completion(None))
+        full = complete(served, completion(None, n=6))
+        others = [open_stream(served, completion(None, n=n, max_tokens=1), key) for n, key in ((1, A), (5, B))]
     assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
-    assert list(stream) and complete(served, completion(None, max_tokens=1)).status_code == 200
+    assert all(map(list, [stream, *others])) and complete(served, completion(None, max_tokens=1)).status_code == 200
 
 
 def test_a_request_in_flight_keeps_its_version_through_a_rollout_and_a_delete(served):

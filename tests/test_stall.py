@@ -14,6 +14,6 @@ async def test_an_engine_that_finishes_no_step_fails_its_requests_but_an_idle_on
     await client.load(Setup(*[None] * 6))
     await asyncio.sleep(0.05)
     assert client.is_alive
-    with client.running([SimpleNamespace(id=1)]) as events:
+    with client.running([SimpleNamespace(id=1, owner=None)], lambda _: None) as events:
         assert isinstance(await events.get(), Failure)
     assert "no step" in client.failure.result()

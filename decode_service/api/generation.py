@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -20,17 +20,21 @@ class Usage(NamedTuple):
 
 
 class Generation:
-    def __init__(self, backend: Backend, choices: Sequence[Choice], arrived: float) -> None:
+    """`on_load` hears how many of its choices the engine is working on."""
+
+    def __init__(
+        self, backend: Backend, choices: Sequence[Choice], arrived: float, on_load: Callable[[int], None]
+    ) -> None:
         self.choices = choices
         self._backend = backend
-        self._arrived = arrived
+        self._arrived, self._on_load = arrived, on_load
         self._last_heard: dict[int, float] = {}
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Closing the generator aborts what is left."""
         engine, metrics = self._backend.engine, self._backend.metrics
         unfinished = {choice.request.id: choice for choice in self.choices}
-        with engine.running([choice.request for choice in self.choices]) as events:
+        with engine.running([choice.request for choice in self.choices], self._on_load) as events:
             while unfinished:
                 event = await events.get()
                 if isinstance(event, Failure):

@@ -24,7 +24,7 @@ FEW_KEYS = BeforeValidator(_few_keys)
 Json = dict[str, Any]
 
 
-def read_object(data: bytes) -> Json:
+def read_object(data: bytes | bytearray) -> Json:
     try:
         fields = parse_json(data)
     except ValueError as error:

@@ -1,6 +1,5 @@
 """From what a route asks for to the engine's requests. Whatever could make it a 4xx shows here, before any stream."""
 
-import asyncio
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -10,13 +9,16 @@ from decode_service.api.bodies import Body, ChatBody
 from decode_service.api.choice import Choice
 from decode_service.api.errors import ApiError
 from decode_service.api.guide import Guide, guide_of
+from decode_service.api.intake import Lane
 from decode_service.api.prompts import Prompts
 from decode_service.api.template import schema_instruction
-from decode_service.engine.messages import Reasoning, Request, Sampling
+from decode_service.engine.messages import Owner, Reasoning, Request, Sampling
 from decode_service.execution.client import EngineClient
 from decode_service.grammars.plans import Enforced, Plans
 from decode_service.metrics import Metrics
 from shared.vocabulary import Vocabulary
+
+_MAX_PROMPT_TOKENS = 1 << 21  # Of all of a request's prompts.
 
 
 class Backend(NamedTuple):
@@ -46,17 +48,20 @@ class Ask(NamedTuple):
     scored_after: int | None = None  # Prompt tokens after the one at this index get log-probabilities too.
 
 
-async def prepare(backend: Backend, asks: Sequence[Ask], salt: str) -> list[Choice]:
-    group, choices = next(backend.engine.ids), list[Choice]()
+async def prepare(backend: Backend, asks: Sequence[Ask], caller: str, salt: str, lane: Lane) -> list[Choice]:
+    """Compile and tokenize, a prompt at a time, so that other requests get their turns in between."""
+    owner, choices, tokens = Owner(caller, next(backend.engine.ids)), list[Choice](), 0
     for _, run in groupby(asks, lambda ask: id(ask.body)):
         alike = list(run)
         guide = await backend.guide(alike[0].body)
         for ask in alike:
-            choices += await asyncio.to_thread(list, _choices(backend, ask, guide, salt, group, len(choices)))
+            choices += await lane.run(list, _choices(backend, ask, guide, salt, owner, len(choices)))
+            if (tokens := tokens + len(choices[-1].request.prompt)) > _MAX_PROMPT_TOKENS:
+                raise ApiError(f"the prompts are past the limit of {_MAX_PROMPT_TOKENS:,} tokens in all", "prompt")
     return choices
 
 
-def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, group: int, first: int) -> Iterator[Choice]:
+def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, owner: Owner, first: int) -> Iterator[Choice]:
     body, prompts, grammar = ask.body, backend.prompts, guide.whole
     text, prompt = _prompt(prompts, ask, guide)
     sampling = _sampling(backend, ask, guide, len(prompt))
@@ -74,13 +79,14 @@ def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, group: int, fi
             grammar.plan if grammar else None,
             choice,
             f"{salt} {body.cache_salt}",
-            group,
+            owner.group,
             guide.mode,
             closes,
             has_prose=grammar is None or body.tail is not None,
             reasoning=reasoning,
             scored_from=None if ask.scored_after is None else ask.scored_after + 1,
             reports_wishes=body.overruled_fields and guide.holds_json,
+            caller=owner.caller,
         )
         yield Choice(first + choice, request, body, guide, backend.vocabulary, is_mute=ask.max_tokens == 0)
 

@@ -5,14 +5,14 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from decode_service.api import tokenizing
-from decode_service.api.bodies import MAX_CHOICES, ChatBody, CompletionBody
+from decode_service.api.bodies import ChatBody, CompletionBody
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.completion import Completion
 from decode_service.api.dialects.interface import Dialect
@@ -21,20 +21,22 @@ from decode_service.api.dialects.responses_body import ResponsesBody
 from decode_service.api.dialects.sglang import Generate, GenerateBody
 from decode_service.api.errors import ApiError, ErrorBody, as_api_error, as_openai_errors
 from decode_service.api.generation import Generation
-from decode_service.api.parsing import Json, read_object
+from decode_service.api.intake import Intake
+from decode_service.api.parsing import Json
 from decode_service.api.preparation import Backend, prepare
+from decode_service.api.room import Room
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
 from shared.logs import CALLER
 from shared.openapi import Route, add_routes
-from shared.serving import MAX_BODY, release
+from shared.serving import release
 
 
 class InferenceApi:
-    """It holds at most `most_queued` choices at once, whether they run or wait."""
+    """Its queue has room for `most_queued` choices, whether they run or wait."""
 
     def __init__(self, backend: Backend, most_queued: int) -> None:
-        self._backend, self._room = backend, most_queued
-        self._most_queued, self._release = most_queued, release()
+        self._backend, self._room = backend, Room(most_queued)
+        self._intake, self._release = Intake(), release()
         self._flushes = Counter[str]()  # By caller. It salts the cache, so a flush leaves old entries to be evicted.
         self._card = {
             "id": backend.name,
@@ -45,19 +47,19 @@ class InferenceApi:
         }
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[as_openai_errors], client_max_size=MAX_BODY)
+        app = web.Application(middlewares=[as_openai_errors])
         add_routes(app, "Guiderail inference", list(self._routes()), ErrorBody)
         return app
 
     def _routes(self) -> Iterator[Route]:
-        backend, generate = self._backend, self._generate
+        generate, parts = self._generate, (self._backend, self._intake)
         yield Route("POST", "/v1/chat/completions", partial(generate, Chat), "Chat, as OpenAI does", ChatBody)
         yield Route("POST", "/v1/completions", partial(generate, Completion), "Continue a text", CompletionBody)
         yield Route("POST", "/v1/responses", partial(generate, Responses), "Respond, storing nothing", ResponsesBody)
         yield Route("GET", "/v1/models", self._models, "List the served model")
         yield Route("GET", "/v1/models/{name:.+}", self._model, "Describe the served model")
-        yield Route("POST", "/tokenize", partial(tokenizing.tokenize, backend), "Tokenize a prompt", TokenizeBody)
-        yield Route("POST", "/detokenize", partial(tokenizing.detokenize, backend), "Spell tokens", DetokenizeBody)
+        yield Route("POST", "/tokenize", partial(tokenizing.tokenize, *parts), "Tokenize a prompt", TokenizeBody)
+        yield Route("POST", "/detokenize", partial(tokenizing.detokenize, *parts), "Spell tokens", DetokenizeBody)
         for method in ("POST", "PUT"):
             yield Route(method, "/generate", partial(generate, Generate), "Generate, as SGLang does", GenerateBody)
         for method in ("GET", "POST"):
@@ -93,30 +95,20 @@ class InferenceApi:
         return web.Response(text="Cache flushed.\n")
 
     async def _generate(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
-        arrived, backend, data, caller = time.monotonic(), self._backend, await request.read(), request.get(CALLER, "")
-        dialect = await asyncio.to_thread(lambda: kind(backend, read_object(data)))
-        body = dialect.asks[0].body
-        self._check_model(body.model)
-        self._check_engine()
-        with self._queued(sum(ask.body.n for ask in dialect.asks)):
-            choices = await prepare(backend, dialect.asks, f"{caller} {self._flushes[caller]}")
-            generation = Generation(backend, choices, arrived)
+        arrived, backend, caller = time.monotonic(), self._backend, request.get(CALLER, "")
+        with ExitStack() as stack:
+            async with self._intake.receive(request) as (fields, lane):
+                dialect = await lane.run(kind, backend, fields)
+                body = dialect.asks[0].body
+                self._check_model(body.model)
+                self._check_engine()
+                recount = stack.enter_context(self._room.enter(caller, sum(ask.body.n for ask in dialect.asks)))
+                choices = await prepare(backend, dialect.asks, caller, f"{caller} {self._flushes[caller]}", lane)
+            generation = Generation(backend, choices, arrived, recount)
             if body.stream:
                 return await _stream(request, dialect, generation)
             whole = await asyncio.to_thread(dialect.whole, generation, await generation.wholes())
             return web.json_response(text=await _encoded(whole, dialect))
-
-    @contextmanager
-    def _queued(self, choices: int) -> Iterator[None]:
-        if choices > (most := min(MAX_CHOICES, self._most_queued)):
-            raise ApiError(f"a request may ask for at most {most} choices in all", "n")
-        if choices > self._room:
-            raise ApiError(f"the queue of {self._most_queued} choices is full", status=429, code="queue_full")
-        self._room -= choices
-        try:
-            yield
-        finally:
-            self._room += choices
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._backend.name):

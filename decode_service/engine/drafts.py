@@ -5,6 +5,7 @@ wastes its rows. Guessing goes on for as long as that pays, by odds that are lea
 scored against the sample, also those that were not run, so backing off never stops the learning.
 """
 
+import logging
 from collections import Counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,11 +14,13 @@ from decode_service.engine.habits import Guess, Habits, Odds
 from decode_service.engine.lookup import Lookup
 from decode_service.engine.sequence import Sequence
 from shared.cache import Cache
+from shared.closing import PostponedError
 from shared.states import State
 from shared.vocabulary import Vocabulary
 
 _MOST_TOKENS = 48
 _LOGIT_ROWS = 0.3  # What a row's logits cost, in rows.
+_log = logging.getLogger(__name__)
 
 
 class Place(NamedTuple):
@@ -50,9 +53,32 @@ class Drafter:
         self._odds, self._habits = Odds(), Habits()
         self._vocabulary, self._free_rows, self._counts = vocabulary, free_rows, counts
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._failures = 0
 
     def propose(self, sequence: Sequence, neighbours: int) -> Draft:
-        """`neighbours` share the step, this sequence among them."""
+        """Guess how a sequence goes on. `neighbours` share the step, it among them. A failure costs only speed."""
+        try:
+            return self._propose(sequence, neighbours)
+        except PostponedError:
+            pass
+        except Exception:
+            self._report_failure()
+        return Draft([], {0: Place()})
+
+    def learn(self, place: Place, written: int) -> None:
+        try:
+            self._odds.learn(place.guesses, written)
+            self._habits.learn(place.situations, written)
+        except Exception:
+            self._report_failure()
+
+    def _report_failure(self) -> None:
+        self._counts["draft_errors"] += 1
+        self._failures += 1
+        if self._failures.bit_count() == 1:  # A fault that recurs at every step must not flood the log.
+            _log.exception("drafting has failed (%d in all), which costs speed but changes no reply", self._failures)
+
+    def _propose(self, sequence: Sequence, neighbours: int) -> Draft:
         reply = sequence.reply
         due = [token.id for token in reply.due]
         draft = Draft(due, {len(due): Place()})
@@ -67,10 +93,6 @@ class Drafter:
             places = {place: draft.places.get(place, Place()) for place in range(len(draft.tokens) + 1)}
             draft = Draft(draft.tokens, places).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
         return draft
-
-    def learn(self, place: Place, written: int) -> None:
-        self._odds.learn(place.guesses, written)
-        self._habits.learn(place.situations, written)
 
     def _guess_on(self, draft: Draft, sequence: Sequence, lookup: Lookup, saving: float) -> None:
         reply, chance = sequence.reply, 1.0

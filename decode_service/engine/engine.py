@@ -5,7 +5,6 @@ flight until the next has been launched, so that scheduling and settling are hid
 """
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,12 +12,12 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from decode_service.engine.drafts import Draft, Drafter, Place
+from decode_service.engine.drafts import Draft, Drafter
 from decode_service.engine.executor import Executor, Pass
 from decode_service.engine.grammar import Encode, Grammar
 from decode_service.engine.messages import Capacity, Failure, Plan, Progress, Report, Request
 from decode_service.engine.overlap import Overlap
-from decode_service.engine.pacing import Pacer
+from decode_service.engine.pacing import Pacer, own_time
 from decode_service.engine.radix import Lease
 from decode_service.engine.redirects import Redirects
 from decode_service.engine.reply import Reply
@@ -53,13 +52,13 @@ class Engine:
         free_rows: float = 0,
         shares_prefixes: bool = True,
         overlap: Overlap | None = None,
-        clock: Callable[[], float] = time.thread_time,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self.scheduler = Scheduler(capacity)
         self._executor, self._vocabulary, self._encode = executor, vocabulary, encode
         self._shares_prefixes, self._may_overlap, self._overlap = shares_prefixes, bool(overlap), overlap or Overlap()
         self._counts = Counter[str]()
-        self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), Pacer(clock)
+        self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), Pacer(clock or own_time())
         self._grammars: LRUCache[str, Grammar] = LRUCache(capacity.grammar_bytes // 4, lambda one: one.snapshot.size)
         self._cache, self._redirects = Cache.of(vocabulary), Redirects(vocabulary)
         self._cache.limit = capacity.grammar_bytes // 2
@@ -70,7 +69,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not self._sequences and not self._arrivals and not self._flight
+        return not (self.scheduler.running or self._arrivals or self._flight or self.scheduler.waiting.is_ready)
 
     def add(self, request: Request) -> None:
         if self.is_idle:
@@ -114,10 +113,8 @@ class Engine:
             self.scheduler.add(sequence)
 
     def _propose(self, sequence: Sequence, neighbours: int) -> Draft:
-        # A real fault will show again, and be reported, when the sample reaches it.
-        with self._pacer.timing(sequence.request.id), suppress(Exception):
+        with self._pacer.timing(sequence.request.id):
             return self._drafter.propose(sequence, neighbours)
-        return Draft([], {0: Place()})
 
     def _run(self, step: list[Work]) -> None:
         earlier, self._flight = self._flight, None
@@ -166,7 +163,7 @@ class Engine:
 
     def _recover(self, step: list[Work]) -> None:
         """Go on with smaller steps. A request for which even one row is too much fails."""
-        rows = sum(len(work.tokens) + len(work.draft.tokens) for work in step)
+        rows = sum(work.length for work in step)
         _log.warning("a step of %d tokens ran out of memory", rows)
         self._counts["memory_errors"] += 1
         self.scheduler.start_over(rows // 2)

@@ -60,6 +60,13 @@ class Reasoning(NamedTuple):
     budget: int
 
 
+class Owner(NamedTuple):
+    """An API request, as the engine tells it from others when it shares things out."""
+
+    caller: str
+    group: int
+
+
 @dataclass(frozen=True)
 class Request:
     """One choice. Its prompt and `max_tokens` together fit in the context, and so in the pool."""
@@ -77,11 +84,24 @@ class Request:
     reasoning: Reasoning | None = None
     scored_from: int | None = None  # The first token of the prompt whose log-probability is reported.
     reports_wishes: bool = False  # Whether its tokens say what the model wanted in their place.
+    caller: str = ""  # Stands for its API key.
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.caller, ~self.id if self.group is None else self.group)
 
 
 @dataclass(frozen=True)
 class Abort:
     id: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Stops or resumes all the choices of an API request. While paused, they hold no place and no slots."""
+
+    owner: Owner
+    is_paused: bool
 
 
 class Token(NamedTuple):

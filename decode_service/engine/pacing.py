@@ -1,10 +1,29 @@
 """Keeps slow grammars from holding up other requests. Their sequences take turns, within a fifth of the time."""
 
+import gc
+import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 _SLOW_SECONDS = 0.02  # For one sequence's part in one step, the forward pass aside.
 _REST = 4  # Times as long as the slow work took.
+
+
+class _Collections(threading.local):
+    seconds = 0.0
+
+    def note(self, phase: str, _details: object) -> None:
+        self.seconds += time.thread_time() if phase == "stop" else -time.thread_time()
+
+
+@cache
+def own_time() -> Callable[[], float]:
+    """A clock of the thread's processor time that stands still for Python's collector, which is no request's fault."""
+    collections = _Collections()
+    gc.callbacks.append(collections.note)
+    return lambda: time.thread_time() - collections.seconds
 
 
 class Pacer:

@@ -55,6 +55,11 @@ class RadixCache:
     def available(self) -> int:
         return self.free + self.evictable
 
+    def held_by(self, leases: Sequence[Lease]) -> int:
+        """How many slots would be in use if these were the only leases."""
+        nodes = {node for lease in leases for node in _path(lease.node)}
+        return sum(len(node.slots) for node in nodes) + sum(len(lease.slots) - lease.shared for lease in leases)
+
     def grow(self, lease: Lease, count: int) -> None:
         """Give a lease private slots, evicting if need be."""
         assert count <= self.available

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from decode_service.engine.draws import Draw, Outcome
-from decode_service.engine.messages import Origin, Part, Progress, Request, Token
+from decode_service.engine.messages import Origin, Owner, Part, Progress, Request, Token
 from decode_service.engine.radix import Lease
 from decode_service.engine.reply import Reply
 from shared.states import State
@@ -28,13 +28,16 @@ class Sequence:
     reply: Reply
     lease: Lease
     tokens: list[int] = field(init=False)
+    owner: Owner = field(init=False)
     news: list[Token] = field(default_factory=list)  # Not yet reported.
     computed_in_all: int = 0  # Rows spent on it, repeats after a preemption included.
     cached_tokens: int | None = None  # Known once its prompt has been scheduled.
     overtaken: int = 0  # By later arrivals, while it waited.
+    arrival: int = 0  # Its number, in the order of arrival.
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt[: self.request.scored_from]
+        self.owner = self.request.owner
 
     @property
     def computed(self) -> int:

@@ -29,6 +29,11 @@ class Work:
     rows: dict[int, int] = field(default_factory=dict)  # For each place, its index among the step's wanted rows.
     draws: dict[int, Draw] = field(default_factory=dict)
 
+    @property
+    def length(self) -> int:
+        """The rows that it takes."""
+        return len(self.tokens) + len(self.draft.tokens)
+
     def span(self, wanted: int) -> Span:
         """`wanted` rows of the step come before its own."""
         self.rows = {place: row for row, place in enumerate(self.draft.places, wanted)}

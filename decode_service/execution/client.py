@@ -9,13 +9,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from decode_service.engine.messages import Abort, Capacity, Failure, Progress, Ready, Report, Request
+from decode_service.engine.messages import Abort, Capacity, Failure, Ready, Report, Request
+from decode_service.execution.feed import Feed
 from decode_service.execution.setup import Setup
 from shared.child import Child
 from shared.serving import StartupError
 from shared.tasks import Background
-
-Events = asyncio.Queue[Progress | Failure]
 
 _ENVIRONMENT = {
     # By default an idle OpenMP thread spins for milliseconds. If another program takes a core, two of the engine's
@@ -40,7 +39,7 @@ class EngineClient:
         self._ranks, self._child, self._folder = ranks, ranks[0], folder
         self._on_report = on_report
         self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self._listeners: dict[int, Events] = {}
+        self._listeners: dict[int, Feed] = {}
         self._background = Background()
         self._steps = 0
 
@@ -74,22 +73,24 @@ class EngineClient:
         return capacity
 
     @contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[Events]:
-        """Submit requests. Those that are unfinished when the block is left, for any reason, are aborted."""
-        events = Events()
-        self._listeners |= {request.id: events for request in requests}
+    def running(self, requests: Sequence[Request], on_load: Callable[[int], None]) -> Iterator[Feed]:
+        """Submit the choices of one API request. Any that are unfinished when the block is left are aborted."""
+        feed = Feed(requests, self._child.send, on_load)
+        self._listeners |= {request.id: feed for request in requests}
         if self.is_alive:
             self._child.send(requests)
         else:
             self._fail_all()
         try:
-            yield events
+            yield feed
         finally:
             for request in requests:
                 self.abort(request.id)
+            feed.pause(False)
 
     def abort(self, request_id: int) -> None:
-        if self._listeners.pop(request_id, None):
+        if feed := self._listeners.pop(request_id, None):
+            feed.end_choice()
             self._child.send(Abort(request_id))
 
     async def _listen(self, rank: int) -> None:
@@ -112,7 +113,7 @@ class EngineClient:
 
     async def _watch(self) -> None:
         while self.is_alive:
-            steps, had_work = self._steps, bool(self._listeners)
+            steps, had_work = self._steps, not all(feed.is_paused for feed in self._listeners.values())
             await asyncio.sleep(_STALL_SECONDS)
             if had_work and steps == self._steps and self.is_alive:
                 self.failure.set_result(f"the engine has finished no step in {_STALL_SECONDS} seconds")
@@ -122,12 +123,12 @@ class EngineClient:
         self._steps += 1
         self._on_report(report)
         for event in report.events:
-            if listener := self._listeners.get(event.id):
-                listener.put_nowait(event)
+            if feed := self._listeners.get(event.id):
+                feed.put(event)
                 if isinstance(event, Failure) or event.finish:
-                    del self._listeners[event.id]
+                    self._listeners.pop(event.id).end_choice()
 
     def _fail_all(self) -> None:
         while self._listeners:
-            request_id, listener = self._listeners.popitem()
-            listener.put_nowait(Failure(request_id, "the engine has ended"))
+            request_id, feed = self._listeners.popitem()
+            feed.put(Failure(request_id, "the engine has ended"))

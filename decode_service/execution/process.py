@@ -4,7 +4,7 @@ import gc
 from typing import NoReturn
 
 from decode_service.engine.engine import Engine
-from decode_service.engine.messages import Abort, Ready
+from decode_service.engine.messages import Abort, Pause, Ready
 from decode_service.execution import startup
 from decode_service.execution.setup import Setup
 from shared.child import Parent
@@ -36,6 +36,8 @@ def _serve(engine: Engine, parent: Parent) -> NoReturn:
         for message in messages:
             if isinstance(message, Abort):
                 engine.remove(message.id)
+            elif isinstance(message, Pause):
+                engine.scheduler.pause(message.owner, message.is_paused)
             else:
                 for request in message:
                     engine.add(request)

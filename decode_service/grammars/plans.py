@@ -22,6 +22,7 @@ from shared.logs import REQUEST_ID
 from shared.plan import SERVED, Options, Source, Version, plan_key
 from shared.snapshot import Preface, SnapshotError, check_seal
 from shared.tasks import SingleFlight
+from shared.turns import CURRENT_CALLER
 from shared.vocabulary import Vocabulary
 
 _RESOLVE_SECONDS = 2  # How long a slow compiler may delay a request that could go on without it.
@@ -106,7 +107,7 @@ class Plans:
         snapshot = await asyncio.to_thread(self._disk.snapshot, digest, key) if digest else None
         self._on_lookup(snapshot is not None)
         if snapshot is None:
-            question = question.model_copy(update={"request_id": REQUEST_ID.get()})
+            question = question.model_copy(update={"request_id": REQUEST_ID.get(), "caller": CURRENT_CALLER.get()})
             snapshot = (await self.link.ask(question, wire.Compiled)).snapshot
             try:
                 await asyncio.to_thread(check_seal, snapshot)

@@ -3,10 +3,10 @@ from random import Random
 
 import pytest
 
+from decode_service.engine.admission import PATIENCE
 from decode_service.engine.grammar import Grammar
 from decode_service.engine.messages import Capacity, Failure, Origin, Plan, Request, Sampling
 from decode_service.engine.overlap import Overlap
-from decode_service.engine.scheduler import PATIENCE
 from decode_service.model.checkpoint import Checkpoint
 from shared import Vocabulary
 from tests.support.engines import Checksum, Flat, as_bytes, constrained, engine_of, finish, plan, reply, tokens_of
@@ -36,7 +36,7 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_wr
     scheduler, cache = engine.scheduler, engine.scheduler.cache
     stems, grammars = [random.choices(b"abc", k=20) for _ in range(3)], [None, plan("(a|bca|cbbb[ab])*cc")]
     requests, aborted, events, guesses = [], set(), defaultdict(list), 0
-    while len(requests) < 60 or not engine.is_idle:
+    while len(requests) < 60 or not engine.is_idle or scheduler.waiting:
         if len(requests) < 60 and random.random() < 0.4:
             prompt = random.choice(stems)[: random.randint(1, 20)] + random.choices(b"abc", k=random.randrange(4))
             options = {"temperature": random.choice([0, 0.3, 1]), "top_logprobs": random.choice([None, None, 1])}
@@ -44,11 +44,16 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_wr
             sampling = Sampling(random.randint(2, 64 - len(prompt)), seed=seed, stop_tokens=STOP, **options)
             grammar, salt = random.choice(grammars), random.choice(["", "salt"])
             endings = {"closes": random.random() < 0.7, "has_prose": random.random() < 0.2}
-            requests.append(Request(len(requests), prompt, sampling, grammar, cache_salt=salt, **endings))
+            owner = {"caller": random.choice("ab"), "group": random.choice([None, 1, 2])}
+            requests.append(Request(len(requests), prompt, sampling, grammar, cache_salt=salt, **endings, **owner))
             engine.add(requests[-1])
         if (live := [*scheduler.running, *scheduler.waiting]) and random.random() < 0.03:
             aborted.add(victim := random.choice(live).request.id)
             engine.remove(victim)
+        if paused := list(scheduler.waiting.paused):
+            scheduler.pause(paused[0], random.random() < 0.7 and not engine.is_idle)
+        elif live and random.random() < 0.03:
+            scheduler.pause(random.choice(live).owner, True)
         report = engine.step()
         guesses += report.counts.get("guesses", 0)
         for event in report.events:
@@ -138,15 +143,6 @@ def test_a_request_with_no_affinity_does_not_starve():
         engine.add(Request(number, [7] * 9, Sampling(1)))
         served += [event.id for event in engine.step().events]
     assert served.index(-1) == PATIENCE
-
-
-def test_the_choices_of_one_request_leave_room_for_others():
-    engine = engine_of(Flat(), capacity=Capacity(64, 999, sequences=4))
-    for number in range(9):
-        engine.add(Request(number, [1], Sampling(50), group=0))
-    engine.step()
-    engine.add(Request(9, [1], Sampling(1), group=1))
-    assert 9 in [event.id for event in engine.step().events]
 
 
 def test_a_slow_mask_holds_up_its_own_request_only(monkeypatch):
