@@ -7,13 +7,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from compiler_service import limits, warming
-from compiler_service.automata.spelling import as_utf8
 from compiler_service.cfg.gbnf import lower_gbnf
 from compiler_service.cfg.lark import lower_lark
 from compiler_service.errors import GrammarError
 from compiler_service.json_schema.lower import lower_schema
 from compiler_service.json_schema.showing import show
-from compiler_service.regex.lower import regex_dfa
+from compiler_service.regex.symbols import regex_symbol
 from compiler_service.report import Compiled, advise_if_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START
@@ -85,9 +84,10 @@ def _lower(builder: Builder, source: Any, kind: str, options: Options, reference
 
 
 def _lower_regex(builder: Builder, source: str) -> Snapshot:
-    lexeme = builder.lexeme(as_utf8(regex_dfa(source)))
-    advise_if_wide(builder.findings, (1, 1), "the regex", lexeme)
-    return only_lexeme(builder, lexeme)
+    rule, symbol = builder.rule(), regex_symbol(builder, source)
+    advise_if_wide(builder.findings, (1, 1), "the regex", symbol)
+    rule.edge(START, symbol, rule.node(final=True))
+    return builder.build()
 
 
 def _lower_choice(builder: Builder, options: Any) -> Snapshot:

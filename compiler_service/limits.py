@@ -53,6 +53,12 @@ KEPT_ALTERNATIVES = 64
 SOLUTION_STEPS = 30_000  # A value that has taken this many keeps an eighth as many from then on.
 SCHEMA_STEPS = 100_000  # Once a whole schema has, a product or a negation keeps no more than it started with.
 
+# A repeat is counted, and not written out, if it would be larger than so many ASCII classes. One of few copies is
+# allowed more, since counting it would save little.
+WRITTEN_OUT = 200
+FEW_REPEATS, FEW_WRITTEN_OUT = 8, 1_000
+UNFOLDED = 16  # Alternatives into which a regex is taken apart, so that each can be counted by its length.
+
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512
 

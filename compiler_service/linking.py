@@ -12,6 +12,7 @@ from compiler_service.automata.spelling import as_utf8
 from compiler_service.errors import GrammarError
 from compiler_service.regex.lower import regex_dfa
 from compiler_service.rules.builder import Builder
+from compiler_service.rules.counting import length_bounds
 from compiler_service.rules.draft import START
 from shared.automaton import Arc, Automaton
 from shared.frame import Frame, Reads
@@ -58,17 +59,20 @@ def _free_text(reads: Reads, mark: str) -> dfa.Dfa:
 
 
 def _quoted(snapshot: Snapshot) -> Snapshot:
-    """For a regex or a context-free grammar, whose lexemes count nothing."""
+    """A regex or a context-free grammar, as the inside of a JSON string."""
     if snapshot.special_names:
         raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
-    new: dict[Symbol, Symbol] = {
-        one: Lexeme(_escaped(one.automaton)) for one in snapshot.symbols if isinstance(one, Lexeme)
-    }
+    new: dict[Symbol, Symbol] = {one: _quoted_lexeme(one) for one in snapshot.symbols if isinstance(one, Lexeme)}
     rules = []
     for rule in snapshot.rules:
         rows = (tuple(edge._replace(symbol=new.get(edge.symbol, edge.symbol)) for edge in row) for row in rule.edges)
         rules.append(replace(rule, edges=tuple(rows)))
     return Snapshot(tuple(rules))
+
+
+def _quoted_lexeme(lexeme: Lexeme) -> Lexeme:
+    automaton, length = _escaped(lexeme.automaton), lexeme.length
+    return Lexeme(automaton, length and length_bounds(automaton, length.least, length.most))
 
 
 def _escaped(automaton: Automaton) -> Automaton:

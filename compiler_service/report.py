@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from compiler_service.errors import Place, describe_place
 from compiler_service.speller import END, byte_vocabulary
-from shared.grammar import Lexeme
+from shared.bounds import UNBOUNDED
+from shared.grammar import Lexeme, Symbol
 from shared.matcher import Matcher
 from shared.parser import AmbiguityError
 from shared.snapshot import Snapshot
@@ -43,17 +44,19 @@ class Findings:
         self.wide[Finding(describe_place(place), message)] = None
 
 
-def is_wide(lexeme: Lexeme) -> bool:
-    """Whether one of its states loops on an alphabet's worth of bytes."""
-    automaton = lexeme.automaton
+def is_wide(symbol: Symbol) -> bool:
+    """Whether it is a lexeme of any length, one of whose states loops on an alphabet's worth of bytes."""
+    if not isinstance(symbol, Lexeme) or (symbol.length and symbol.length.most < UNBOUNDED):
+        return False
+    automaton = symbol.automaton
     return any(
         sum(high - low + 1 for low, high, target in automaton.arcs(state) if target == state) >= _LETTERS
         for state in range(len(automaton))
     )
 
 
-def advise_if_wide(findings: Findings, place: Place, name: str, lexeme: Lexeme) -> None:
-    if is_wide(lexeme):
+def advise_if_wide(findings: Findings, place: Place, name: str, symbol: Symbol) -> None:
+    if is_wide(symbol):
         findings.advise(place, f"{name} reads free text of any length: bound the repetition, as in {{1,40}}")
 
 

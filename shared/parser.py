@@ -74,7 +74,7 @@ class Parser:
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.size = 0
-        self._rules = rules
+        self.rules = rules
         self._frames: dict[object, Frame] = {}
         self._threads: dict[tuple[Lexeme | Special, Place], Thread] = {}
         self._rows: dict[tuple[Item | Ending, ...], Row] = {}
@@ -99,7 +99,7 @@ class Parser:
         return row
 
     def row(self, seeds: list[Place]) -> Row:
-        callers, reads, complete = _close(self._rules, seeds)
+        callers, reads, complete = _close(self.rules, seeds)
         here = self._frame(callers) if callers else None
         threads, known = [], self._threads
         specials: tuple[tuple[str, Place], ...] = ()

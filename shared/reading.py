@@ -5,6 +5,7 @@ from shared.distinct import SPENT
 from shared.parser import Ending, Parser, Row, Thread
 
 MID_LEXEME = Row()
+_FEW_THREADS = 8  # So many cost less to follow than to compare.
 
 
 def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple[tuple[Thread, ...], Row]:
@@ -16,6 +17,8 @@ def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple
         for thread in threads:
             if thread[1] or thread[0].first_bytes & first:
                 _run(thread, text, going, endings)
+        if len(going) > _FEW_THREADS:
+            going = _roomiest(parser, going)
         if not endings:
             return tuple(dict.fromkeys(going) if len(going) > 1 else going), MID_LEXEME
         left = max(endings)
@@ -36,6 +39,24 @@ def forced_text(
         threads, row = read_text(parser, threads, byte)
         text += byte
     return text
+
+
+def _roomiest(parser: Parser, threads: list[Thread]) -> list[Thread]:
+    """Drop each thread that another covers: one that is alike but has counted less, and yet enough.
+
+    Where a text can be shared among repeats in many ways, as in `(\\w+ ?){1,500}`, this keeps a few of those ways.
+    """
+    kept: dict[object, list[tuple[int, Thread]]] = {}
+    for thread in sorted(threads, key=lambda thread: (thread[0].place[3].ticks, thread[2])):
+        item, state, length, read = thread
+        index, node, origin, (ticks, marks, texts) = item.place
+        count, bounds = parser.rules[index].count, item.lexeme.length
+        counted = min(ticks, count.least if count else 0), min(length, bounds.least if bounds else 0)
+        alike = kept.setdefault((item.lexeme, state, read, index, node, origin, marks, texts, counted), [])
+        if not alike or length < alike[-1][0]:
+            alike.append((length, thread))
+    survivors = {thread for alike in kept.values() for _, thread in alike}
+    return [thread for thread in threads if thread in survivors]
 
 
 def _only_byte(threads: tuple[Thread, ...]) -> bytes:

@@ -25,12 +25,18 @@ class Dfa:
     finals: frozenset[int]
 
     def matches(self, text: str) -> bool:
+        return len(text) in self.prefixes(text)
+
+    def prefixes(self, text: str) -> Iterator[int]:
+        """The lengths of the prefixes that it accepts."""
         state: int | None = 0
-        for point in map(ord, text):
-            if state is None:
+        for length in range(len(text) + 1):
+            if state in self.finals:
+                yield length
+            if state is None or length == len(text):
                 break
+            point = ord(text[length])
             state = next((target for low, high, target in self.ranges(state) if low <= point <= high), None)
-        return state in self.finals
 
     @cached_property
     def certain(self) -> int | None:
@@ -177,3 +183,4 @@ def _equivalence(rows: list[list[tuple[int, int]]], blocks: list[set[int]]) -> d
 
 ANY_TEXT = Dfa((charset.EVERYTHING,), ({0: 0},), frozenset({0}))
 NO_TEXT = Dfa((), ({},), frozenset())
+EMPTY_TEXT = Dfa((), ({},), frozenset({0}))

@@ -31,19 +31,23 @@ def as_utf8(dfa: Dfa) -> Automaton:
 
 
 @lru_cache(maxsize=512)
-def as_json_string(dfa: Dfa, *, one_spelling: bool = False) -> Automaton:
-    """What follows a string's opening quote. Each decoded character ticks. The one spelling is that of `json.dumps`."""
-    speller = _Speller(len(dfa.moves) + 1)
+def as_json_string(dfa: Dfa, *, one_spelling: bool = False, closes: bool = True) -> Automaton:
+    """What follows a string's opening quote, with the other quote if it `closes`. Each decoded character ticks.
+
+    The one spelling is that of `json.dumps`.
+    """
     end = len(dfa.moves)
-    speller.flags[end] = ACCEPTS
+    speller = _Speller(end + closes)
+    speller.flags[end:] = [ACCEPTS] * closes
     for state in range(end):
         spans = tuple(dfa.ranges(state))
         arcs = speller.utf8(_clip(spans, *_UNESCAPED))
         if escapes := speller.escapes(spans, one_spelling):
             arcs.append((_BACKSLASH, _BACKSLASH, speller.state(escapes)))
-        if state in dfa.finals:
+        if state in dfa.finals and closes:
             arcs.append((_QUOTE, _QUOTE, end))
-        speller.arcs[state], speller.flags[state] = sorted(arcs), TICKS
+        speller.arcs[state] = sorted(arcs)
+        speller.flags[state] = TICKS | ACCEPTS * (state in dfa.finals and not closes)
     return Automaton.from_arcs(speller.arcs, speller.flags)
 
 

@@ -4,19 +4,19 @@ That parser tries every terminal that it expects, but takes from each only the o
 terminal therefore becomes lexemes with limits on what may follow them. Priorities only choose among trees.
 """
 
-from compiler_service.automata.spelling import as_utf8
 from compiler_service.cfg import lark_loader
 from compiler_service.errors import GrammarError, located
-from compiler_service.regex.lower import terminal_dfas
+from compiler_service.regex.symbols import terminal_symbols
 from compiler_service.report import advise_if_wide, is_wide
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.draft import START, Draft
-from shared.grammar import Lexeme
+from shared.grammar import Call, Lexeme
 from shared.snapshot import Snapshot
 
 
 def lower_lark(builder: Builder, source: str) -> Snapshot:
     bnf = lark_loader.load(source)
+    top, rules = builder.rule(), {name: builder.rule() for name in bnf.rules}
     terminals = {name: _lexemes(builder, source, name, regex) for name, regex in bnf.terminals.items()}
     ignored = [lexeme for name in bnf.ignored for lexeme in terminals[name]]
 
@@ -26,7 +26,6 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
             rule.edge(node, lexeme, node)
         return node
 
-    top, rules = builder.rule(), {name: builder.rule() for name in bnf.rules}
     top.edge(skip_ignored(top, START), rules["start"].call, top.node(final=True))
     for name, rule in rules.items():
         onward: dict[tuple[int, str], int] = {}  # Alternatives share their common prefixes.
@@ -45,10 +44,14 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
         return builder.build()
 
 
-def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme]:
+def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme | Call]:
     """Finding a terminal's place means searching the source, so it is done only when there is something to say."""
+
+    def warn(message: str) -> None:
+        builder.findings.warn(lark_loader.place_of(source, name, regex) or (1, 1), message)
+
     try:
-        lexemes = [builder.lexeme(as_utf8(texts), followed_by=rest) for texts, rest in terminal_dfas(regex)]
+        lexemes = terminal_symbols(builder, regex, warn)
     except GrammarError as error:
         raise GrammarError(error.reason, lark_loader.place_of(source, name, regex)) from None
     if wide := next(filter(is_wide, lexemes), None):

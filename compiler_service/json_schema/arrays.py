@@ -100,7 +100,7 @@ class _Unique:
             yield values.notation.distinct_constants(scalars), 0
         for scalar in (shape for shape in shapes if isinstance(shape, Number | String)):
             values.check_digits(scalar, one_spelling=True)
-            yield values.notation.distinct_scalar(scalar), 0
+            yield from ((lexeme, 0) for lexeme in values.notation.distinct_scalars(scalar))
         for kind, value_type in ((Object, dict), (Array, list)):
             fixed = [one for one in constants if isinstance(one.value, value_type)]
             if any(isinstance(shape, kind) for shape in shapes):

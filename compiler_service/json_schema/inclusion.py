@@ -9,7 +9,8 @@ import math
 from fractions import Fraction
 
 from compiler_service import limits
-from compiler_service.automata import dfa
+from compiler_service.automata.bands import Band
+from compiler_service.automata.spelling import as_utf8
 from compiler_service.json_schema.document import Schema
 from compiler_service.json_schema.membership import Membership
 from compiler_service.json_schema.reader import Reader
@@ -27,8 +28,9 @@ from compiler_service.json_schema.shapes import (
     Typed,
 )
 from compiler_service.json_schema.solver import Solver
-from compiler_service.json_schema.strings import string_dfa
+from compiler_service.json_schema.strings import string_bands
 from compiler_service.report import Findings
+from compiler_service.rules.counting import length_bounds
 
 _MOST_TRIED = 1_000  # Multiples between two bounds.
 
@@ -100,9 +102,11 @@ def _no_count(shape: Array) -> bool:
 def _no_string(shape: String) -> bool:
     if any(language._replace(holds=not language.holds) in shape.languages for language in shape.languages):
         return True
-    least, most = shape.length
-    lengths = dfa.of_length(min(least, limits.KEY_LENGTH), most if most <= limits.KEY_LENGTH else None)
-    return bool(shape.languages or shape.other_than) and not dfa.intersection(string_dfa(shape, True), lengths).finals
+    return bool(shape.languages or shape.other_than) and not any(map(_may_have_text, string_bands(shape, True)))
+
+
+def _may_have_text(band: Band) -> bool:
+    return length_bounds(as_utf8(band.texts), min(band.least, limits.LOWER_BOUND.most), band.most).admits(0, 0)
 
 
 def _no_multiple(shape: Number) -> bool:

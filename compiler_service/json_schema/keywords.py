@@ -29,7 +29,7 @@ from compiler_service.json_schema.shapes import (
     String,
     exact,
 )
-from compiler_service.regex.lower import pattern_dfa
+from compiler_service.regex.counted import pattern_piece
 from compiler_service.report import Findings
 from shared.bounds import UNBOUNDED
 
@@ -136,7 +136,7 @@ class Keywords:
 
     def _pattern(self, source: str, *path: str) -> Language:
         with located(self.schema.at(*path)):
-            pattern_dfa(source, False)
+            pattern_piece(source, False)
         return Language("pattern", source)
 
     def _matching(self, source: str, *path: str) -> Formula:

@@ -29,7 +29,7 @@ from compiler_service.json_schema.shapes import (
     exact,
     identity,
 )
-from compiler_service.json_schema.strings import language_dfa
+from compiler_service.json_schema.strings import is_in
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -64,7 +64,7 @@ class Membership:
                 # In draft 4, 1.0 is no integer.
                 return _admits_number(shape, value) and (loose or not shape.integer or isinstance(value, int))
             case String(length, languages, other_than):
-                matches = (language_dfa(one, loose == one.holds).matches(value) == one.holds for one in languages)
+                matches = (is_in(one, value, loose == one.holds) == one.holds for one in languages)
                 is_doubtful = bool(languages and _SURROGATE.search(value))  # No automaton reads a lone surrogate.
                 return length.holds(len(value)) and value not in other_than and (loose if is_doubtful else all(matches))
             case Array():

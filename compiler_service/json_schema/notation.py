@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from compiler_service.automata.bands import Band
 from compiler_service.automata.dfa import Dfa
 from compiler_service.automata.spelling import as_json_string, as_utf8, with_opening_quote
 from compiler_service.json_schema.numbers import numbers
 from compiler_service.json_schema.shapes import Number, String, exact
-from compiler_service.json_schema.strings import string_dfa
+from compiler_service.json_schema.strings import string_bands, string_piece
 from compiler_service.regex.lower import regex_dfa
+from compiler_service.regex.pieces import Union, as_symbol
 from compiler_service.rules.builder import Builder
 from shared.bounds import UNBOUNDED
-from shared.grammar import Lexeme
+from shared.grammar import Call, Lexeme
 from shared.plan import Options
 
 GAP = 32  # The most whitespace between two JSON tokens.
@@ -36,34 +39,35 @@ class Notation:
         taken = frozenset(_spell(name)[1:] for name in declared)
         return self._builder.lexeme(as_json_string(keys, one_spelling=True), taken=taken)
 
-    def scalar(self, shape: Number | String) -> list[Lexeme]:
+    def scalar(self, shape: Number | String) -> list[Lexeme | Call]:
         if isinstance(shape, Number):
             texts, longest = numbers(shape, one_spelling=False)
             return [self._builder.lexeme(as_utf8(texts), most=longest)]
         # An escape is always at hand, so a model would take it as the way out when the character it wants is banned.
         is_plain = self._is_served and bool(shape.languages)
-        inside = as_json_string(string_dfa(shape, loose=False), one_spelling=is_plain)
-        return [
-            self._builder.literal(b'"'),
-            self._builder.lexeme(inside, least=shape.length.least, most=shape.length.most),
-        ]
+        piece, quote = string_piece(shape), self._builder.literal(b'"')
+        is_whole = all(isinstance(part, Band) for part in (piece.parts if isinstance(piece, Union) else [piece]))
+        inside = as_symbol(self._builder, piece, partial(as_json_string, one_spelling=is_plain, closes=is_whole))
+        return [quote, inside] if is_whole else [quote, inside, quote]
 
     def constants(self, values: list[Any]) -> Iterator[list[Lexeme]]:
         if scalars := [_spell(value) for value in values if not isinstance(value, dict | list)]:
             yield [self._builder.literal(*scalars)]
         yield from (list(self._container(value)) for value in values if isinstance(value, dict | list))
 
-    def distinct_scalar(self, shape: Number | String) -> Lexeme:
+    def distinct_scalars(self, shape: Number | String) -> Iterator[Lexeme]:
         """Each value has one spelling, so that equal values are equal texts."""
         if isinstance(shape, Number):
             texts, longest = numbers(shape, one_spelling=True)
-            return self._builder.lexeme(as_utf8(texts), most=longest, taken=frozenset())
-        string = with_opening_quote(as_json_string(string_dfa(shape, loose=False), one_spelling=True))
-        least, most = shape.length
-        return self._builder.lexeme(string, least=least and least + 1, most=min(most + 1, UNBOUNDED), taken=frozenset())
+            yield self._builder.lexeme(as_utf8(texts), most=longest, taken=frozenset())
+            return
+        for band in string_bands(shape, loose=False):
+            string = with_opening_quote(as_json_string(band.texts, one_spelling=True))
+            least, most = band.least and band.least + 1, min(band.most + 1, UNBOUNDED)
+            yield self._builder.lexeme(string, least=least, most=most, taken=frozenset())
 
     def distinct_constants(self, values: list[Any]) -> Lexeme:
-        """Of numbers and other scalars, in the spelling that `distinct_scalar` gives them."""
+        """Of numbers and other scalars, in the spelling that `distinct_scalars` gives them."""
         texts = (_plain(value) if isinstance(value, float) else _spell(value) for value in values)
         return self._builder.lexeme(self._builder.literal(*texts).automaton, taken=frozenset())
 

@@ -33,7 +33,7 @@ from compiler_service.json_schema.shapes import (
     both,
     exact,
 )
-from compiler_service.json_schema.strings import keys_dfa, string_dfa
+from compiler_service.json_schema.strings import keys_dfa, string_bands
 
 Shapes = tuple[Shape, ...]
 
@@ -210,7 +210,7 @@ class Solver:
             case Number():
                 return _no_number(shape)
             case String(length):
-                return length.least > length.most or (len(shape.languages) > 1 and not string_dfa(shape, True).finals)
+                return length.least > length.most or (len(shape.languages) > 1 and not string_bands(shape, True))
             case Array():
                 return self._no_array(shape)
             case Object():

@@ -1,28 +1,45 @@
-"""The automata of string constraints. With `loose` they accept what may be valid, and otherwise what certainly is."""
+"""The texts of string constraints. With `loose` they are what may be valid, and otherwise what certainly is."""
 
 from functools import reduce
 
 from compiler_service import limits
-from compiler_service.automata import dfa
+from compiler_service.automata import bands, dfa
+from compiler_service.automata.bands import Band
 from compiler_service.automata.dfa import ANY_TEXT, NO_TEXT, Dfa
 from compiler_service.json_schema.document import Schema
 from compiler_service.json_schema.formats import format_dfa
 from compiler_service.json_schema.reader import Reader
-from compiler_service.json_schema.shapes import ANY_SIZE, AllOf, Either, Every, Formula, Language, Leaf, Not, String
-from compiler_service.regex.lower import pattern_dfa
+from compiler_service.json_schema.shapes import AllOf, Either, Every, Formula, Language, Leaf, Not, String
+from compiler_service.regex import pieces
+from compiler_service.regex.counted import has_large_repeat, pattern_bands, pattern_lengths, pattern_piece
 from shared.bounds import UNBOUNDED
 
 
-def language_dfa(language: Language, loose: bool) -> Dfa:
-    """Of the pattern or format itself, whether or not it is to hold."""
-    return (pattern_dfa if language.keyword == "pattern" else format_dfa)(language.source, loose)
+def is_in(language: Language, text: str, loose: bool) -> bool:
+    """Whether a text fits the pattern or format itself, whether or not that is to hold."""
+    if language.keyword == "format":
+        return format_dfa(language.source, loose).matches(text)
+    return pieces.matches(pattern_piece(language.source, loose), text)
 
 
-def string_dfa(shape: String, loose: bool) -> Dfa:
-    """All but the length, which a lexeme counts outside its automaton."""
-    texts = reduce(dfa.intersection, (language_dfa(one, loose) for one in shape.languages if one.holds), ANY_TEXT)
-    texts = reduce(dfa.difference, (language_dfa(one, not loose) for one in shape.languages if not one.holds), texts)
-    return dfa.difference(texts, dfa.one_of(shape.other_than)) if shape.other_than else texts
+def string_piece(shape: String) -> pieces.Piece:
+    """What is generated. A pattern that nothing else constrains need not fit in bands."""
+    match shape:
+        case String(length, (Language("pattern", source, True),)) if has_large_repeat(source) and not shape.other_than:
+            if all(map(length.holds, pattern_lengths(source))):
+                return pattern_piece(source, False)
+    return pieces.Union(tuple(string_bands(shape, loose=False)))
+
+
+def string_bands(shape: String, loose: bool) -> list[Band]:
+    found = [Band(ANY_TEXT, *shape.length)]
+    for keyword, source, holds in sorted(shape.languages, key=lambda language: not language.holds):
+        longest, way = max((band.most for band in found), default=0), loose == holds
+        texts = pattern_bands(source, way, longest) if keyword == "pattern" else [Band(format_dfa(source, way))]
+        found = bands.intersection(found, texts if holds else bands.complement(texts))
+    if shape.other_than:
+        return bands.intersection(found, bands.complement([Band(dfa.one_of(shape.other_than))]))
+    return found
 
 
 def keys_dfa(reader: Reader, formulas: AllOf, loose: bool) -> Dfa:
@@ -42,12 +59,15 @@ def _formula_dfa(reader: Reader, formula: Formula, loose: bool) -> Dfa:
         case Not(parts):
             return dfa.difference(ANY_TEXT, keys_dfa(reader, parts, not loose))
         case Leaf() if shape := formula.typed.get(String):
-            least, most = shape.length
-            if limits.KEY_LENGTH < most < UNBOUNDED:
-                most = UNBOUNDED if loose else max(least, limits.KEY_LENGTH)
-            lengths = (
-                ANY_TEXT if (least, most) == ANY_SIZE else dfa.of_length(least, most if most < UNBOUNDED else None)
-            )
-            return dfa.intersection(string_dfa(shape, loose), lengths)
+            return reduce(dfa.union, [_key_dfa(band, loose) for band in string_bands(shape, loose)] or [NO_TEXT])
         case Leaf():
             return dfa.one_of(frozenset(value for value in formula.constants if isinstance(value, str)))
+
+
+def _key_dfa(band: Band, loose: bool) -> Dfa:
+    least, most = band.least, band.most
+    if limits.KEY_LENGTH < most < UNBOUNDED:
+        most = UNBOUNDED if loose else max(least, limits.KEY_LENGTH)
+    if (least, most) == (0, UNBOUNDED):
+        return band.texts
+    return dfa.intersection(band.texts, dfa.of_length(least, most if most < UNBOUNDED else None))

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any
 
+import numpy as np
 import regex
 
 from compiler_service import limits
@@ -62,7 +63,8 @@ def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Dialect, *, n
 
 
 def as_class_text(ranges: Iterable[tuple[int, int]]) -> str:
-    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
+    """The members of a bracketed class. With no ranges, that is a surrogate, since a class cannot be empty."""
+    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges) or r"\ud800"
 
 
 def unicode_property(name: str) -> CharSet:
@@ -90,7 +92,7 @@ def _matches(runs: re.Pattern[str] | regex.Pattern[str]) -> CharSet:
 
 @cache
 def _all_characters() -> str:
-    return "".join(map(chr, range(sys.maxunicode + 1)))
+    return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 @cache

@@ -41,7 +41,7 @@ RUNAWAYS = {
     "many properties of characters": ("json_schema", {"pattern": r"\p{L}" * 5_000}, limits.AUTOMATA_WORK),
     "long regex": ("regex", "a" * (limits.TEXT_SOURCE.most + 1), limits.TEXT_SOURCE),
     "exponential regex": ("regex", "[xy]*x[xy]{28}", limits.DFA_STATES),
-    "nested counts": ("regex", "((a{999}){999}){999}", limits.NFA_STATES),
+    "nested counts": ("regex", "(?=((a{999}b?){999}){999})a+", limits.NFA_STATES),
     "brackets": ("lark", "start: " + "(" * 5_000 + '"a"' + ")" * 5_000, limits.GRAMMAR_DEPTH),
     "options": ("lark", "start:" + ' "a"?' * 40, limits.EXPANSIONS),
     "long options": ("lark", "start:" + ' "a"?' * 13 + ' "b"' * 3_000, limits.EXPANSIONS),

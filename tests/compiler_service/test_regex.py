@@ -3,6 +3,7 @@ import re
 from random import Random
 
 import pytest
+import regex
 
 from compiler_service import GrammarError, compile_grammar
 from tests.support.matching import BYTES, accepts, assert_language, vocabulary_of, walk
@@ -55,3 +56,11 @@ def test_patterns_are_read_as_ecma_262(pattern, good, bad):
 def test_a_regex_that_cannot_be_enforced_is_refused(source, message):
     with pytest.raises(GrammarError, match=message):
         compile_grammar(source, "regex")
+
+
+@pytest.mark.parametrize("source", [r"\p{Lu}\p{Ll}+", r"[\p{Greek}\d-]\P{L}*", r"[^\pL\s]\p{Script=Cyrillic}"])
+@pytest.mark.parametrize("kind", ["regex", "lark"])
+def test_unicode_properties_are_those_of_the_regex_module(kind, source):
+    snapshot = compile_grammar(source if kind == "regex" else f"start: /{source}/", kind)
+    for text in ("Émile", "Жук", "émile", "A1", "λ", "λ12", "-!", "7ж", " ж"):
+        assert accepts(snapshot, text) == bool(regex.fullmatch(source, text)), text
