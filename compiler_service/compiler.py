@@ -108,5 +108,6 @@ def only_lexeme(builder: Builder, lexeme: Lexeme) -> Snapshot:
 _TEXT_KINDS: dict[str, Callable[[Builder, str], Snapshot]] = {
     "regex": _lower_regex,
     "lark": lower_lark,
+    "guidance": lower_lark,
     "gbnf": lower_gbnf,
 }

@@ -10,8 +10,14 @@ from compiler_service.errors import GrammarError, place_in
 from shared.plan import Kind, Source, escape_surrogates
 from shared.validation import parse_json
 
-SchemaType = Literal["JSON", "LARK", "GBNF", "REGEX"]
-KINDS: dict[str, Kind] = {"JSON": "json_schema", "LARK": "lark", "GBNF": "gbnf", "REGEX": "regex"}
+SchemaType = Literal["JSON", "LARK", "GUIDANCE", "GBNF", "REGEX"]
+KINDS: dict[str, Kind] = {
+    "JSON": "json_schema",
+    "LARK": "lark",
+    "GUIDANCE": "guidance",
+    "GBNF": "gbnf",
+    "REGEX": "regex",
+}
 _BOM = "\ufeff"
 _WRAPPER_KEYS = {"schema", "schemaType", "references", "name", "strict", "description"}  # Confluent's and OpenAI's.
 _LINE_END = re.compile(r"\r+\n|\r")

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from guiderail.http import Json
 
-_SCHEMA_TYPES = {".lark": "LARK", ".gbnf": "GBNF", ".ebnf": "GBNF", ".regex": "REGEX"}
+_SCHEMA_TYPES = {".lark": "LARK", ".guidance": "GUIDANCE", ".gbnf": "GBNF", ".ebnf": "GBNF", ".regex": "REGEX"}
 
 
 class Model(Protocol):

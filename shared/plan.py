@@ -18,7 +18,7 @@ REGISTRY_SCHEME = "registry:"
 DATA_KEYWORDS = ("const", "enum", "default", "examples")  # In these, a `$ref` is only a key.
 NAMED_SCHEMAS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
 
-Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf", "frame"]
+Kind = Literal["json_schema", "regex", "choice", "lark", "guidance", "gbnf", "frame"]
 Whitespace = Literal["flexible", "spaced", "compact"]
 KeyOrder = Literal["declared", "any", "auto"]
 ExtraKeys = Literal["allow", "declared", "auto"]

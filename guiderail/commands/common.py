@@ -17,7 +17,7 @@ RegistryUrl = Annotated[str, typer.Option(envvar="GUIDERAIL_REGISTRY_URL", help=
 ApiKey = Annotated[str | None, typer.Option(envvar="GUIDERAIL_API_KEY", help="If the server has keys.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 SchemaType = Annotated[
-    Literal["JSON", "LARK", "GBNF", "REGEX"] | None,
+    Literal["JSON", "LARK", "GUIDANCE", "GBNF", "REGEX"] | None,
     typer.Option("--type", case_sensitive=False, help="JSON covers YAML.", show_default="by the file's suffix"),
 ]
 SchemaFile = Annotated[Path | None, typer.Option("--schema", help="A JSON Schema, or a .lark, .gbnf or .regex file.")]
