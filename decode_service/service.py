@@ -1,14 +1,18 @@
 """Puts the decode service together."""
 
+import logging
 import socket
 import sqlite3
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
+from pydantic import ValidationError
 
+from decode_service.api.bodies import Body
 from decode_service.api.preparation import Backend
 from decode_service.api.prompts import Prompts
 from decode_service.api.routes import InferenceApi
@@ -19,18 +23,24 @@ from decode_service.grammars.disk import Disk
 from decode_service.grammars.plans import Identity, Plans
 from decode_service.metrics import Metrics
 from decode_service.model.checkpoint import Checkpoint
+from decode_service.model.options import ModelOptions
 from shared.access import NO_KEYS, Access, protect
 from shared.plan import SERVED, Options
 from shared.serving import FAILURE, StartupError
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Settings:
     model: str
-    served_model_name: str | None
+    names: Sequence[str]  # In the API. Replies have the first.
+    model_options: ModelOptions
+    template_kwargs: Mapping[str, Any]  # For a request that does not set them.
     limits: Limits
     hardware: Hardware
     mechanisms: Mechanisms
+    required: frozenset[str]  # The mechanisms that a flag has named.
     data_dir: Path
     link: str
     most_queued: int
@@ -46,15 +56,26 @@ def decode_service(settings: Settings) -> AbstractAsyncContextManager[web.Applic
         disk = Disk(settings.data_dir / "grammars")
     except (OSError, sqlite3.Error) as error:
         raise StartupError(f"cannot use the data folder: {error}") from None
-    checkpoint = Checkpoint.find(settings.model)
-    if (context := settings.limits.context or 0) > checkpoint.context_length:
-        raise StartupError(f"--max-model-len {context} is more than this model's {checkpoint.context_length} tokens")
-    return _running(settings, checkpoint, disk)
+    return _running(settings, Checkpoint.find(settings.model, settings.model_options), disk)
+
+
+def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
+    """The generation config's, held to the limits of a request's own fields."""
+    given = checkpoint.sampling_defaults()
+    try:
+        defaults = Body.model_validate(given).model_dump(include=set(given))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{fault['loc'][0]} cannot be {fault['input']!r}: {fault['msg']}"
+        raise StartupError(f"in the generation config, {cause}; --generation-config vllm ignores the file") from None
+    if defaults:
+        _log.info("sampling defaults from the generation config: %s", defaults)
+    return defaults
 
 
 @asynccontextmanager
 async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> AsyncIterator[web.Application]:
-    metrics, name = Metrics(), settings.served_model_name or settings.model
+    metrics, (name, *aliases), defaults = Metrics(), settings.names, sampling_defaults(checkpoint)
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(EngineClient.start(settings.hardware.ranks, metrics.count_step))
         tokenizer, vocabulary = checkpoint.tokenizer()
@@ -66,12 +87,11 @@ async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> As
         )
         stack.push_async_callback(plans.link.stop)
         metrics.compiler_connected.set_function(plans.link.up.is_set)
-        options = settings.limits, settings.hardware, settings.mechanisms
+        options = settings.limits, settings.hardware, settings.mechanisms, settings.required
         capacity = await engine.load(Setup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
-        prompts = Prompts(tokenizer, vocabulary, capacity.context)
-        app = InferenceApi(
-            Backend(name, vocabulary, prompts, plans, engine, metrics), settings.most_queued
-        ).application()
+        prompts = Prompts(tokenizer, vocabulary, capacity.context, settings.template_kwargs)
+        backend = Backend(name, vocabulary, prompts, plans, engine, metrics, defaults, aliases)
+        app = InferenceApi(backend, settings.most_queued).application()
         protect(app, settings.access, open_paths={"/health"})
         app[FAILURE] = engine.failure
         yield app

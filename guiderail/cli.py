@@ -3,6 +3,7 @@
 import typer
 
 from guiderail.commands import batch, bench, check, generate, schema, services
+from guiderail.commands.arguments import ServiceCommand
 
 app = typer.Typer(
     help="An LLM server whose replies fit a schema.",
@@ -10,8 +11,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (services.serve, services.compiler, services.decode):
-    app.command(rich_help_panel="Services")(_command)
+_with_model = app.command(cls=ServiceCommand, options_metavar="[MODEL] [OPTIONS]", rich_help_panel="Services")
+_with_model(services.serve)
+app.command(rich_help_panel="Services")(services.compiler)
+_with_model(services.decode)
 for _daily in (check.check, generate.generate, batch.batch, bench.bench):
     app.command()(_daily)
 app.add_typer(schema.app, name="schema")

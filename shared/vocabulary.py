@@ -70,7 +70,7 @@ def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
     """How to turn a piece of tokenizer.json into bytes, as its decoder would in the middle of a text."""
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])} if decoder else {}
     if "ByteLevel" in steps:
-        alphabet = _byte_alphabet()
+        alphabet = byte_alphabet()
         return lambda piece: b"".join(alphabet.get(char) or char.encode() for char in piece)
     if not steps.keys() & {"Metaspace", "Replace", "ByteFallback"}:
         raise ValueError("the tokenizer is neither byte-level BPE nor SentencePiece")
@@ -83,7 +83,7 @@ def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
     return spell
 
 
-def _byte_alphabet() -> dict[str, bytes]:
+def byte_alphabet() -> dict[str, bytes]:
     """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     hidden = [byte for byte in range(256) if byte not in visible]

@@ -29,6 +29,7 @@ class Backend(NamedTuple):
     engine: EngineClient
     metrics: Metrics
     sampling_defaults: Mapping[str, float] = {}  # By the names of a body's fields, for a request that is silent.
+    aliases: Sequence[str] = ()  # Other names that a request may call the model by.
 
     async def guide(self, body: Body) -> Guide:
         return await guide_of(body, self.plans, self.prompts.template.call_format, self.vocabulary)

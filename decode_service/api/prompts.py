@@ -1,6 +1,6 @@
 """Turns texts into token ids that the model can take, and back. The methods block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -16,9 +16,11 @@ _SEAM = 64  # The most tokens that cutting a text in two is taken to add.
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context: int) -> None:
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, context: int, template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         self.context = context
-        self.template = Template(tokenizer, vocabulary)
+        self.template = Template(tokenizer, vocabulary, template_kwargs)
         self._first = tokenizer.bos_token
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()

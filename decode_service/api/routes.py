@@ -79,11 +79,12 @@ class InferenceApi:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _models(self, _request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._card]})
+        cards = [self._card | {"id": name} for name in (self._backend.name, *self._backend.aliases)]
+        return web.json_response({"object": "list", "data": cards})
 
     async def _model(self, request: web.Request) -> web.Response:
-        self._check_model(request.match_info["name"])
-        return web.json_response(self._card)
+        self._check_model(name := request.match_info["name"])
+        return web.json_response(self._card | {"id": name})
 
     async def _info(self, _request: web.Request) -> web.Response:
         names = dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), self._backend.name)
@@ -111,7 +112,7 @@ class InferenceApi:
             return web.json_response(text=await _encoded(whole, dialect))
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._backend.name):
+        if name not in (None, self._backend.name, *self._backend.aliases):
             message = f"the model '{name}' is not served here; '{self._backend.name}' is"
             raise ApiError(message, "model", status=404, code="model_not_found")
 

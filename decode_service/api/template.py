@@ -1,6 +1,7 @@
 """The model's chat template, and what can be learned from it: how it calls tools, and how it marks its thoughts."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import TemplateError
@@ -21,8 +22,8 @@ _RESERVED = {"chat_template", "tokenize", "return_assistant_tokens_mask"}
 
 
 class Template:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
-        self._tokenizer, self._named = tokenizer, vocabulary.named
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, defaults: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer, self._named, self._defaults = tokenizer, vocabulary.named, dict(defaults or {})
         self.call_format = format.learn(self._apply, vocabulary)
         self._marks = next((marks for marks in _THOUGHT_MARKS if self._named.keys() >= set(marks)), None)
         self._ending: tuple[int, ...] = ()
@@ -71,7 +72,7 @@ class Template:
         return Reasoning(start, self._ending[:max_tokens], budget)
 
     def _apply(self, messages: list[Json], **options: Any) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._defaults | options))
 
     def _instruct(self, messages: list[Json], text: str) -> None:
         """At the start, where the prefix cache can reuse it for every conversation."""

@@ -1,8 +1,9 @@
 """Picks a rank's device and kernels, and joins it to the other ranks."""
 
 import logging
+import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 import torch
@@ -18,6 +19,7 @@ from decode_service.model.sizes import Sizes
 from shared.serving import StartupError
 
 T = TypeVar("T")
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
 _log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,8 @@ def claim_device(hardware: Hardware, ranks: Ranks, rendezvous: str) -> torch.dev
         if ranks.size > torch.cuda.device_count():
             raise StartupError(f"--tp {ranks.size} needs as many GPUs, and there are {torch.cuda.device_count()}")
         torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
+    elif hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError(f"--kernels triton needs a GPU, and {_why_no_card()}")
     if ranks.size > 1:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, f"file://{rendezvous}", world_size=ranks.size, rank=ranks.rank)
@@ -39,41 +43,60 @@ def claim_device(hardware: Hardware, ranks: Ranks, rendezvous: str) -> torch.dev
 
 
 def choose_kernels(
-    hardware: Hardware, device: torch.device, ranks: Ranks, sizes: Sizes, vocabulary_size: int
+    hardware: Hardware, device: torch.device, ranks: Ranks, config: Any, vocabulary_size: int
 ) -> NumbaKernels | TorchKernels:
-    if device.type == "cpu" and hardware.kernels in ("auto", "numba"):
-        if hardware.dtype not in ("auto", "float32"):
-            raise StartupError(f"--dtype {hardware.dtype} needs a GPU; the CPU's kernels compute in float32")
+    """Only `auto` settles for less: kernels and a dtype that were named are used, or the service does not start."""
+    dtype, name = choose_dtype(hardware.dtype, device, config.model_type), hardware.kernels
+    if name == "auto" and device.type == "cpu":
+        name = "numba" if dtype == torch.float32 else "torch"
+        if name == "torch":
+            _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
+    if name == "numba":
+        if dtype != torch.float32:
+            raise StartupError(f"--kernels numba computes in float32, not in --dtype {hardware.dtype}")
         return NumbaKernels()
-    reference = TorchKernels(device, _dtype(hardware.dtype, device))
-    if hardware.kernels != "torch":
+    reference = TorchKernels(device, dtype)
+    if name == "torch":
+        return reference
 
-        def triton_kernels() -> TorchKernels:
-            from decode_service.kernels.gpu.backend import TritonKernels
+    def triton_kernels() -> TorchKernels:
+        from decode_service.kernels.gpu.backend import TritonKernels
 
-            kernels = TritonKernels(device, reference.dtype)
-            check_kernels(kernels, reference, ranks.share(sizes).of(sizes), vocabulary_size)
-            return kernels
+        kernels, sizes = TritonKernels(device, dtype), Sizes.of(config)
+        check_kernels(kernels, reference, ranks.share(sizes).of(sizes), vocabulary_size)
+        return kernels
 
-        return on_trial(triton_kernels, ranks, "the Triton kernels", "torch's, which are much slower") or reference
-    return reference
+    instead = "torch's, which are much slower" if name == "auto" else None
+    return on_trial(triton_kernels, ranks, "the Triton kernels", instead) or reference
 
 
-def on_trial(attempt: Callable[[], T], ranks: Ranks, what: str, instead: str) -> T | None:
-    """The result, unless the attempt fails on any rank."""
+def choose_dtype(name: str, device: torch.device, model_type: str) -> torch.dtype:
+    overflows = model_type.startswith(_OVERFLOW_FLOAT16)
+    if name == "float16" and overflows:
+        raise StartupError(f"a {model_type} overflows in --dtype float16; use bfloat16 or float32")
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if device.type == "cpu" or overflows else torch.float16
+
+
+def on_trial(attempt: Callable[[], T], ranks: Ranks, what: str, instead: str | None) -> T | None:
+    """The result, unless the attempt fails on any rank. With nothing to use `instead`, that ends the start-up."""
     result = None
     try:
         result = attempt()
     except StartupError:
         raise
     except Exception as error:  # Drivers and compilers raise many kinds.
+        if instead is None:
+            raise StartupError(f"{what}, asked for by name, failed the start-up check: {first_line(error)}") from None
         _log.warning("%s failed the start-up check (%s); using %s", what, first_line(error), instead)
     return result if ranks.least(result is not None) else None
 
 
-def _dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        is_recent = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        name = "float32" if device.type == "cpu" else "bfloat16" if is_recent else "float16"
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+def _why_no_card() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA"
+    return f"torch finds none that it can use; it needs an NVIDIA driver for CUDA {torch.version.cuda}"

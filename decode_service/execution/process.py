@@ -18,12 +18,12 @@ def main() -> None:
     setup: Setup = parent.inbox.get()
     try:
         loaded = startup.load(setup)
+        if setup.rank:
+            loaded.forward.follow()
+        engine = startup.start_engine(setup, loaded)
     except StartupError as error:
         parent.send(error)
         return
-    if setup.rank:
-        loaded.forward.follow()
-    engine = startup.start_engine(setup, loaded)
     gc.freeze()  # Otherwise each full collection would stall a step to walk through torch and transformers.
     parent.send(Ready(loaded.capacity, startup.describe(loaded, setup.hardware.ranks)))
     _serve(engine, parent)

@@ -16,5 +16,6 @@ class Setup(NamedTuple):
     limits: Limits
     hardware: Hardware
     mechanisms: Mechanisms
+    required: frozenset[str] = frozenset()  # Mechanisms that a flag named, which a failed check must not just turn off.
     rank: int = 0
     rendezvous: str = ""  # A file that the ranks meet through.

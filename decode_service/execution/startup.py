@@ -26,7 +26,6 @@ from decode_service.model.batch import Batch, Span
 from decode_service.model.checkpoint import first_line
 from decode_service.model.loading import load_model
 from decode_service.model.ranks import Ranks
-from decode_service.model.sizes import Sizes
 from shared.automaton import ACCEPTS, TICKS, Automaton
 from shared.bounds import UNBOUNDED, Bounds
 from shared.grammar import Edge, Lexeme, Rule
@@ -45,7 +44,7 @@ def load(setup: Setup) -> Loaded:
     checkpoint, hardware, mechanisms, size = setup.checkpoint, setup.hardware, setup.mechanisms, len(setup.vocabulary)
     ranks = Ranks(setup.rank, hardware.ranks, mechanisms.overlapped_all_reduce and hardware.ranks > 1)
     device = claim_device(hardware, ranks, setup.rendezvous)
-    kernels = choose_kernels(hardware, device, ranks, Sizes.of(checkpoint.config), size)
+    kernels = choose_kernels(hardware, device, ranks, checkpoint.config, size)
     try:
         model = load_model(checkpoint, size, kernels, ranks, shares_attention=mechanisms.shared_attention)
         forward = Forward(model, ranks)
@@ -59,7 +58,7 @@ def load(setup: Setup) -> Loaded:
             captured.check()
             return captured
 
-        forward.graphs = on_trial(graphs, ranks, "the CUDA graphs", "none")
+        forward.graphs = on_trial(graphs, ranks, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
     return Loaded(forward, capacity)
 
 
@@ -71,7 +70,8 @@ def start_engine(setup: Setup, loaded: Loaded) -> Engine:
     if isinstance(kernels, TorchKernels):
         executor = DeviceExecutor(forward, kernels, masks)
         if mechanisms.overlap:
-            overlap = on_trial(lambda: _checked_overlap(executor), Ranks(), "overlap scheduling", "none")
+            instead = _fallback(setup, "overlap")
+            overlap = on_trial(lambda: _checked_overlap(executor), Ranks(), "overlap scheduling", instead)
     many = min(_MANY_ROWS[kernels.device.type], capacity.context, capacity.rows)
     engine = Engine(
         executor,
@@ -91,6 +91,10 @@ def describe(loaded: Loaded, ranks: int) -> str:
     device = torch.cuda.get_device_name() if kernels.device.type == "cuda" else "CPU"
     parts = [f"{ranks} x {device}" if ranks > 1 else device, str(kernels.dtype).removeprefix("torch."), kernels.name]
     return ", ".join(parts + ["CUDA graphs"] * bool(loaded.forward.graphs))
+
+
+def _fallback(setup: Setup, mechanism: str) -> str | None:
+    return None if mechanism in setup.required else "none"
 
 
 def _checked_overlap(executor: Executor) -> Overlap:

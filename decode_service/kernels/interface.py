@@ -54,7 +54,7 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Split `[row, head, size]`: rotated queries are returned, and rotated keys and values go to their slots."""
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
         """What `attend` needs as `reads`, in every layer of one pass."""
 
     def attend(

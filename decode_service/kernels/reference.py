@@ -44,7 +44,7 @@ class TorchKernels:
         keys[:, slots], values[:, slots] = rotated[:, -kv_heads:].transpose(0, 1), qkv[:, -kv_heads:].transpose(0, 1)
         return rotated[:, :-kv_heads].contiguous()
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
         """Runs of one request's rows: the first row, the end, and where their slots start and end."""
         firsts, runs = np.flatnonzero(np.diff(contexts.starts, prepend=-1)), []
         for first, end in zip(firsts, [*firsts[1:], len(contexts.starts)], strict=True):

@@ -18,6 +18,7 @@ from decode_service.model.checkpoint import Checkpoint, first_line
 from decode_service.model.interface import Inputs
 from decode_service.model.pool import Pool
 from decode_service.model.staging import stage
+from decode_service.model.weights import check_all_used
 from shared.jit import Ints
 from shared.serving import StartupError
 
@@ -75,13 +76,15 @@ class Borrowed:
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    checkpoint.weights()  # It checks their types, which transformers would convert unasked.
     options = {"attn_implementation": "eager", "use_safetensors": True, "trust_remote_code": False}
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, dtype=dtype, output_loading_info=True, **options
+        checkpoint.folder, config=checkpoint.config, dtype=dtype, output_loading_info=True, **options
     )
     model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"its files do not hold {min(report['missing_keys'])}")
+    check_all_used(report["unexpected_keys"])
     return model.requires_grad_(False)
 
 

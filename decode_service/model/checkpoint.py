@@ -1,44 +1,51 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub, and refuses a model that would be served wrongly."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
-from decode_service.model.weights import Weights
+from decode_service.model import generation_config, rope
+from decode_service.model.config import read_config
+from decode_service.model.options import ModelOptions
+from decode_service.model.tokenizer import check_spelling, load_tokenizer, use_chat_template
+from decode_service.model.weights import Weights, weight_patterns
 from shared.serving import StartupError
 from shared.vocabulary import Vocabulary
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # The other kinds make one request depend on its batch.
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_NO_OPTIONS = ModelOptions()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     config: Any
+    options: ModelOptions = _NO_OPTIONS
+    tokenizer_folder: Path | None = None  # If it is not the model's.
 
     @classmethod
-    def find(cls, name: str) -> Self:
-        """The weights are downloaded only once the configuration has passed."""
-        is_local = Path(name).is_dir()
+    def find(cls, name: str, options: ModelOptions = _NO_OPTIONS) -> Self:
+        """Fetch a model's files. The weights are downloaded only once the configuration has passed."""
+        folder, tokenizer_folder = _fetch("model", name, options.revision, _DESCRIPTION, options), None
         try:
-            folder = Path(name if is_local else snapshot_download(name, allow_patterns=_DESCRIPTION))
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            _check(config)
-            if not is_local:
-                snapshot_download(name, allow_patterns=["model*.safetensors"])
-        except Exception as error:  # The hub and transformers raise many kinds.
-            where = "" if is_local else " (it is no folder, so it was looked for on the hub)"
-            raise StartupError(f"cannot load model '{name}'{where}: {first_line(error)}") from None
-        return cls(folder, config)
+            config = read_config(folder, options.hf_overrides)
+            rope.settle_longrope(config, rope.context_length(config, options.max_model_len))
+            patterns = weight_patterns(folder)
+        except Exception as error:  # Transformers raises many kinds.
+            raise StartupError(f"cannot load model '{name}': {first_line(error)}") from None
+        if options.tokenizer or options.tokenizer_revision:
+            source = options.tokenizer or name
+            revision = options.tokenizer_revision or (options.revision if source == name else None)
+            tokenizer_folder = _fetch("tokenizer", source, revision, _DESCRIPTION, options)
+        _fetch("model", name, options.revision, patterns, options)
+        return cls(folder, config, options, tokenizer_folder)
 
     @property
     def context_length(self) -> int:
-        return int(self.config.max_position_embeddings)
+        return rope.context_length(self.config, self.options.max_model_len)
 
     @property
     def is_tuned(self) -> bool:
@@ -50,39 +57,39 @@ class Checkpoint:
     def weights(self) -> Weights:
         return Weights(self.folder)
 
+    def sampling_defaults(self) -> dict[str, Any]:
+        return generation_config.sampling_defaults(self.folder, self.options)
+
     def tokenizer(self) -> tuple[Any, Vocabulary]:
         """The tokenizer, and a vocabulary that stops at every end token which any of the files names."""
+        folder = self.tokenizer_folder or self.folder
+        ends = generation_config.end_tokens(self.folder, self.options) or self.config.eos_token_id
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-            has_own = (self.folder / "generation_config.json").exists()
-            ends = (GenerationConfig.from_pretrained(self.folder) if has_own else self.config).eos_token_id
+            tokenizer = load_tokenizer(folder)
             whole = Vocabulary.from_tokenizer(tokenizer, ends if isinstance(ends, list) else [ends])
+            check_spelling(tokenizer, whole)
             size = self.config.vocab_size  # A token that the model has no embedding for must never be forced.
             named = {name: token for name, token in whole.named.items() if token < size}
-            return tokenizer, Vocabulary(whole.tokens[:size], (end for end in whole.stop_tokens if end < size), named)
+            vocabulary = Vocabulary(whole.tokens[:size], (end for end in whole.stop_tokens if end < size), named)
         except Exception as error:
-            raise StartupError(f"cannot load the tokenizer in {self.folder}: {first_line(error)}") from None
+            raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        if self.options.chat_template is not None:
+            use_chat_template(tokenizer, self.options.chat_template)
+        return tokenizer, vocabulary
 
 
-def _check(config: Any) -> None:
-    """What the configuration shows. The model is also put to a test once it is loaded."""
-    name = config.model_type
-    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"quantized checkpoints are not supported, and this {name} is one")
-    if model is None or config.is_encoder_decoder or config.get_text_config() is not config:
-        raise ValueError(f"its architecture, {name}, is not a text-only decoder")
-    if not model.is_backend_compatible():
-        raise ValueError(f"its architecture, {name}, does not use transformers' attention interface")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"its architecture, {name}, has {min(others)} layers, which are not supported")
-    for needed in ("max_position_embeddings", "num_attention_heads", "hidden_size", "num_hidden_layers"):
-        if not getattr(config, needed, None):
-            raise ValueError(f"its architecture, {name}, has no {needed}")
-    ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in [ropes, *(one for one in ropes.values() if isinstance(one, dict))]:  # One, or one for each layer type.
-        if rope.get("rope_type", "default") not in _STATIC_ROPE:
-            raise ValueError(f"its kind of RoPE, {rope['rope_type']}, is not supported")
+def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: ModelOptions) -> Path:
+    """The folder that holds a repository's files, of which those that match are downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, cache_dir=options.download_dir, token=options.hf_token
+        )
+    except Exception as error:  # The hub raises many kinds.
+        where = f"it is no folder, so it was looked for on the hub{f' at revision {revision}' if revision else ''}"
+        raise StartupError(f"cannot load {what} '{name}' ({where}): {first_line(error)}") from None
+    return Path(folder)
 
 
 def first_line(error: Exception) -> str:

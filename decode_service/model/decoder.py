@@ -16,7 +16,7 @@ from decode_service.model.interface import Inputs
 from decode_service.model.pool import Pool
 from decode_service.model.ranks import Ranks
 from decode_service.model.sizes import Sizes
-from decode_service.model.weights import Weights
+from decode_service.model.weights import Weights, check_all_used
 from shared.jit import Ints
 
 
@@ -43,10 +43,11 @@ class _Loader(NamedTuple):
     def outward(self, unit: int, parts: dict[str, tuple[int, range]]) -> _Projection:
         """Matrices that read the hidden state, stacked. Each has so many units of outputs, of which these are ours."""
         matrices, biases = [], []
+        has_biases = any(f"{name}.bias" in self.weights for name in parts)
         for name, (count, own) in parts.items():
             rows = slice(own.start * unit, own.stop * unit)
             matrices.append(self.weights.get(f"{name}.weight", count * unit, self.sizes.hidden)[rows])
-            if f"{name}.bias" in self.weights:
+            if has_biases:
                 biases.append(self.weights.get(f"{name}.bias", count * unit)[rows])
         return _Projection(self.kernels, torch.cat(matrices), torch.cat(biases) if biases else None)
 
@@ -121,6 +122,7 @@ class Decoder:
             is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
             head = self._embedding if is_tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
             self._head = Head(head, vocabulary_size, kernels, is_tied=is_tied)
+            check_all_used(weights.unread)  # The other ranks leave the head and some biases to this one.
         frequencies, self._rope_scale = _rope(config, sizes.head)
         self._frequencies = frequencies.to(kernels.device)
 

@@ -38,7 +38,7 @@ class Pool:
 
     def plan(self, batch: Batch) -> list[Ints]:
         contexts = Contexts(batch.context, batch.starts, batch.positions)
-        return self.kernels.plan(contexts, self.sizes.heads, self.sizes.kv_heads, self._shares_attention)
+        return self.kernels.plan(contexts, self.sizes.heads, self.sizes.kv_heads, self.width, self._shares_attention)
 
     def attend(
         self,

@@ -18,11 +18,17 @@ def with_fields(body: Json, assignments: Sequence[str] | None) -> Json:
             raise CommandError(f"--field takes NAME=VALUE, such as top_p=0.9, not '{assignment}'")
         if path[0] in _OWN:
             raise CommandError(f"--field cannot set {path[0]}: the command sets that itself")
-        value = _value(name, text)
-        for step in reversed(path):
-            value = {step: value}
-        body = _merged(body, value)
+        body = with_value(body, name.strip(), text, "--field ")
     return body
+
+
+def with_value(body: Json, name: str, text: str, flag: str = "--") -> Json:
+    """Merge in the value that `text` spells, at a dotted name. An error shows the name after `flag`."""
+    value = _value(flag + name, text)
+    for step in reversed(name.split(".")):
+        value = {step: value}
+    merged: Json = _merged(body, value)
+    return merged
 
 
 def overruled_text(overruled: Iterable[Json]) -> str:
@@ -30,13 +36,13 @@ def overruled_text(overruled: Iterable[Json]) -> str:
     return ", ".join(f"{one['field'] or 'the whole value'} ({one['keyword']})" for one in overruled)
 
 
-def _value(name: str, text: str) -> Any:
+def _value(shown: str, text: str) -> Any:
     """JSON, or else plain text. What starts as an object, a list or a quoted string has to be JSON."""
     try:
         return json.loads(text, parse_constant=str)
     except (ValueError, RecursionError) as error:
         if text.lstrip().startswith(("{", "[", '"')):
-            raise CommandError(f"--field {name} is not valid JSON: {error}") from None
+            raise CommandError(f"{shown} is not valid JSON: {error}") from None
         return text
 
 

@@ -1,6 +1,8 @@
 """The services' flags. Each has a variable: `--max-model-len` is `GUIDERAIL_MAX_MODEL_LEN`."""
 
 import os
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +10,7 @@ import typer
 
 HOST, LINK = "127.0.0.1", "tcp://127.0.0.1:5570"
 DATA_DIR = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "guiderail"
+AUTO = -1  # As `--max-model-len`: all that fit.
 
 
 def _flag(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
@@ -19,6 +22,28 @@ def _size(name: str, meaning: str, default: str | bool = True, *, least: float =
     return _flag(name, meaning, min=least, show_default=default, rich_help_panel="Capacity", **options)
 
 
+def _amount(name: str, meaning: str, default: str | bool = True, *, least: int = 1, has_auto: bool = False) -> Any:
+    """A size that may have a suffix, as in vLLM: 32k is 32,000, and 32K is 32,768."""
+
+    def parse(given: str | int) -> int:
+        text = str(given).strip()
+        if has_auto and text.lower() in ("auto", str(AUTO)):
+            return AUTO
+        if not (found := re.fullmatch(r"\+?(\d[\d_]*)|(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
+            raise typer.BadParameter(f"'{text}' is not a whole number, or one such as 32k (32,000) or 32K (32,768)")
+        whole, number, suffix = found.groups()
+        unit = (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1) if suffix else 1
+        if (amount := int(Decimal(whole or number) * unit)) < least:
+            raise typer.BadParameter(f"it must be at least {least}")
+        return amount
+
+    return _flag(name, meaning, parser=parse, metavar="SIZE", show_default=default, rich_help_panel="Capacity")
+
+
+def _model(name: str, meaning: str, **options: Any) -> Any:
+    return _flag(name, meaning, rich_help_panel="Model", **options)
+
+
 def _hardware(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
     return _flag(name, meaning, *aliases, rich_help_panel="Hardware", **options)
 
@@ -27,8 +52,8 @@ def _style(name: str, meaning: str) -> Any:
     return _flag(name, meaning, rich_help_panel="Defaults for structured_outputs")
 
 
-def _access(name: str, meaning: str, **options: Any) -> Any:
-    return _flag(name, meaning, rich_help_panel="Access", **options)
+def _access(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
+    return _flag(name, meaning, *aliases, rich_help_panel="Access", **options)
 
 
 def _secrets(given: list[str] | None) -> list[str] | None:
@@ -43,9 +68,9 @@ def _link_secret(given: str | None) -> str | None:
     return given
 
 
-def _switch(name: str, meaning: str) -> Any:
+def _switch(name: str, meaning: str, default: str | bool = True) -> Any:
     flags, variable = f"--enable-{name}/--no-enable-{name}", f"GUIDERAIL_ENABLE_{name.upper().replace('-', '_')}"
-    return typer.Option(flags, envvar=variable, help=meaning, rich_help_panel="Mechanisms")
+    return typer.Option(flags, envvar=variable, help=meaning, show_default=default, rich_help_panel="Mechanisms")
 
 
 Host = Annotated[str, _flag("host", "The address to listen on.")]
@@ -61,10 +86,37 @@ InferenceUrl = Annotated[
     str | None, _flag("inference-url", "Where a browser reaches a decoder. serve sets it.", show_default=False)
 ]
 DrainSeconds = Annotated[float, _flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)]
-Model = Annotated[str, _flag("model", "A name on the Hugging Face Hub, or a folder.")]
-ServedModelName = Annotated[
-    str | None, _flag("served-model-name", "The model's name in the API.", show_default="--model")
+Config = Annotated[
+    Path | None, typer.Option("--config", help="A YAML file of flags. Those on the command line take precedence.")
 ]
+
+Model = Annotated[str, _model("model", "A name on the Hugging Face Hub, or a folder. It may also come by position.")]
+ServedModelName = Annotated[
+    str | None,
+    _model("served-model-name", "The model's names in the API. Replies have the first.", show_default="--model"),
+]
+Revision = Annotated[str | None, _model("revision", "A branch, a tag or a commit on the hub.", show_default="main")]
+Tokenizer = Annotated[
+    str | None, _model("tokenizer", "Another name or folder, for the tokenizer.", show_default="--model")
+]
+TokenizerRevision = Annotated[str | None, _model("tokenizer-revision", "The tokenizer's branch, tag or commit.")]
+ChatTemplate = Annotated[
+    str | None, _model("chat-template", "A Jinja template, or its file.", show_default="the model's")
+]
+DefaultChatTemplateKwargs = Annotated[
+    str, _model("default-chat-template-kwargs", "Values for the template, unless a request sets them.", metavar="JSON")
+]
+GenerationConfig = Annotated[
+    str, _model("generation-config", "Sampling defaults: auto for the model's, vllm for none, or a folder or file.")
+]
+OverrideGenerationConfig = Annotated[
+    str, _model("override-generation-config", "Sampling defaults that replace those.", metavar="JSON")
+]
+HfOverrides = Annotated[str, _model("hf-overrides", "Settings that replace those of config.json.", metavar="JSON")]
+DownloadDir = Annotated[
+    Path | None, _model("download-dir", "Where downloads are kept.", show_default="the hub's cache")
+]
+HfToken = Annotated[str | None, _model("hf-token", "For a gated or private model.", show_default="HF_TOKEN")]
 
 ApiKeys = Annotated[
     list[str] | None, _access("api-key", "A key that generates and reads the registry. Repeatable.", callback=_secrets)
@@ -81,23 +133,27 @@ AllowedOrigins = Annotated[
 AllowedHosts = Annotated[
     list[str] | None, _access("allowed-hosts", "A name to answer to when there are no keys, or *. Repeatable.")
 ]
-AllowUnauthenticated = Annotated[bool, _access("allow-unauthenticated", "Listen beyond loopback without keys.")]
+AllowUnauthenticated = Annotated[
+    bool, _access("allow-unauthenticated", "Listen beyond loopback without keys.", " /--no-allow-unauthenticated")
+]
 
 MaxModelLen = Annotated[
-    int | None, _size("max-model-len", "The most tokens of prompt and reply.", "all that fit", least=2)
+    int | None, _amount("max-model-len", "The most tokens of prompt and reply.", "all that fit", least=2, has_auto=True)
 ]
 MaxNumSeqs = Annotated[int | None, _size("max-num-seqs", "The most requests in one step.", "64; 256 on a GPU")]
 MaxNumQueued = Annotated[int, _size("max-num-queued", "The most requests that run or wait. More get a 429.")]
 MaxNumBatchedTokens = Annotated[
-    int | None, _size("max-num-batched-tokens", "The most tokens in one step.", "512; 2048 on a GPU")
+    int | None, _amount("max-num-batched-tokens", "The most tokens in one step.", "512; 2048 on a GPU")
 ]
 KvCacheMemoryBytes = Annotated[
-    int | None, _size("kv-cache-memory-bytes", "The size of each rank's KV pool.", "2 GiB; what is left of a GPU")
+    int | None, _amount("kv-cache-memory-bytes", "The size of each rank's KV pool.", "2 GiB; what is left of a GPU")
 ]
 GpuMemoryUtilization = Annotated[
     float, _size("gpu-memory-utilization", "The share of each GPU's memory to use.", least=0.01, max=1)
 ]
-GrammarCacheBytes = Annotated[int, _size("grammar-cache-bytes", "The limit on plans, states and masks.", least=1 << 20)]
+GrammarCacheBytes = Annotated[
+    int, _amount("grammar-cache-bytes", "The limit on plans, states and masks.", least=1 << 20)
+]
 
 Whitespace = Annotated[
     Literal["flexible", "spaced", "compact"], _style("whitespace", "flexible leaves the layout of JSON to the model.")
@@ -127,8 +183,13 @@ PrefixCaching = Annotated[bool, _switch("prefix-caching", "Compute a shared pref
 SharedAttention = Annotated[bool, _switch("shared-attention", "Read a shared prefix once for many rows.")]
 JumpForward = Annotated[bool, _switch("jump-forward", "Append the text that a grammar forces.")]
 Drafts = Annotated[bool, _switch("drafts", "Guess ahead, and check the guesses in the same pass.")]
-CudaGraphs = Annotated[bool, _switch("cuda-graphs", "On a GPU, launch a step's kernels as one graph.")]
-Overlap = Annotated[bool, _switch("overlap", "On a GPU, launch a step before the last one has been settled.")]
+_IF_IT_WORKS = "on, if it passes its check"
+CudaGraphs = Annotated[
+    bool | None, _switch("cuda-graphs", "On a GPU, launch a step's kernels as one graph.", _IF_IT_WORKS)
+]
+Overlap = Annotated[
+    bool | None, _switch("overlap", "On a GPU, launch a step before the last one has been settled.", _IF_IT_WORKS)
+]
 OverlappedAllReduce = Annotated[
     bool, _switch("overlapped-all-reduce", "With --tp, sum half of the rows while the other half are computed.")
 ]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import typer
 
 from guiderail.commands import flags, supervisor
-from guiderail.commands.common import fail, needing
+from guiderail.commands.common import fail, needing, reporting
+from guiderail.commands.model_flags import ModelFlags
 
 if TYPE_CHECKING:
     from shared.access import Access
@@ -90,13 +91,11 @@ def compiler(
         serving.run("the registry", service, serving.claim(common.host, registry_port), common.drain_seconds)
 
 
-@_with_flags_of(_Common)
+@_with_flags_of(ModelFlags, _Common)
 def decode(
-    model: flags.Model = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    config: flags.Config = None,  # `ServiceCommand` has read it.
     port: flags.Port = 8000,
     allowed_origins: flags.AllowedOrigins = None,
-    served_model_name: flags.ServedModelName = None,
-    max_model_len: flags.MaxModelLen = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_queued: flags.MaxNumQueued = 2048,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
@@ -113,8 +112,8 @@ def decode(
     enable_shared_attention: flags.SharedAttention = True,
     enable_jump_forward: flags.JumpForward = True,
     enable_drafts: flags.Drafts = True,
-    enable_cuda_graphs: flags.CudaGraphs = True,
-    enable_overlap: flags.Overlap = True,
+    enable_cuda_graphs: flags.CudaGraphs = None,
+    enable_overlap: flags.Overlap = None,
     enable_overlapped_all_reduce: flags.OverlappedAllReduce = False,
     **options: Any,
 ) -> None:
@@ -122,7 +121,8 @@ def decode(
     with _service("serve"):
         from shared import serving
 
-        common = _Common(**options)
+        model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
+        common, model_options = _Common(**options), model.options()
         common.check_host()
         claimed = serving.claim(common.host, port)
         from decode_service.engine.messages import Hardware, Limits, Mechanisms
@@ -130,10 +130,12 @@ def decode(
         from shared.plan import Options
 
         settings = Settings(
-            model=model,
-            served_model_name=served_model_name,
+            model=model.model,
+            names=model.names(),
+            model_options=model_options,
+            template_kwargs=model.template_kwargs(),
             limits=Limits(
-                context=max_model_len,
+                context=model.context,
                 sequences=max_num_seqs,
                 rows=max_num_batched_tokens,
                 pool_bytes=kv_cache_memory_bytes,
@@ -146,10 +148,11 @@ def decode(
                 shared_attention=enable_shared_attention,
                 jump_forward=enable_jump_forward,
                 drafts=enable_drafts,
-                cuda_graphs=enable_cuda_graphs,
-                overlap=enable_overlap,
+                cuda_graphs=enable_cuda_graphs is not False,
+                overlap=enable_overlap is not False,
                 overlapped_all_reduce=enable_overlapped_all_reduce,
             ),
+            required=frozenset(["cuda_graphs"] * bool(enable_cuda_graphs) + ["overlap"] * bool(enable_overlap)),
             data_dir=common.data_dir,
             link=common.link,
             most_queued=max_num_queued,
@@ -191,7 +194,7 @@ def serve(**options: Any) -> None:
 def _service(extra: str) -> Iterator[None]:
     """Set up logging, and turn a failure to start into one line."""
     supervisor.end_with_supervisor()
-    with needing(extra):
+    with needing(extra), reporting():
         from shared.logs import start_logging
         from shared.serving import StartupError
 

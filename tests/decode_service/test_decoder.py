@@ -129,6 +129,7 @@ def test_matrix_products_of_ragged_shapes(kind):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"intermediate_size": 64}, "has the shape"),
         ({"num_hidden_layers": 3}, "layers.2"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1.input_layernorm.weight and 8 more"),
     ],
 )
 def test_a_model_that_would_be_served_wrongly_is_refused(change, cause, tiny_model, tmp_path):

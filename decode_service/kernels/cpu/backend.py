@@ -44,7 +44,7 @@ class NumbaKernels:
         rotary.rotate_and_store(*(tensor.numpy() for tensor in (qkv, cos, sin, slots, keys, values, queries)))
         return queries
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
         return [*contexts, shared_prefix.tiles(*contexts, heads // kv_heads, shares_prefixes)]
 
     def attend(

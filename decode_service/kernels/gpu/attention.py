@@ -5,8 +5,6 @@ the last depend only on the number of rows, so that a CUDA graph can be replayed
 """
 
 from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,36 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from decode_service.kernels.gpu import tasks
+from decode_service.kernels.gpu.shapes import Shape, shape_of
 from decode_service.kernels.interface import NO_SINK, Contexts, Scoring
 from shared.jit import Ints
 
 _FIELDS, _LOWEST = tl.constexpr(tasks.FIELDS), tl.constexpr(NO_SINK)
-_FEWEST = 16  # What `tl.dot` needs in each dimension.
-_WIDE_LANES = 64
-_BLOCK_BYTES = 16 << 10  # Of keys, in one turn of the inner loop.
 _PARTS = 8  # Merged at a time.
 
 
-class _Shape(NamedTuple):
-    group: int
-    lanes: tuple[int, int]  # Of narrow tasks, such as one decoding row, and of wide ones.
-    splits: int
-
-    @property
-    def most_rows(self) -> int:
-        return self.lanes[1] // self.group
-
-
-@cache
-def _shape(heads: int, kv_heads: int, device: torch.device) -> _Shape:
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    narrow = max(triton.next_power_of_2(heads // kv_heads), _FEWEST)
-    return _Shape(heads // kv_heads, (narrow, max(narrow, _WIDE_LANES)), triton.cdiv(4 * processors, kv_heads))
-
-
-def plan(contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool, device: torch.device) -> list[Ints]:
+def plan(contexts: Contexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
     """A table of tasks has their count in its first row."""
-    shape = _shape(heads, kv_heads, device)
     found, parts = tasks.plan(*contexts, shape.most_rows, shape.splits, shares_prefixes)
     is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
     tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
@@ -56,18 +34,17 @@ def plan(contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool, d
 def attend(queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring) -> Tensor:
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
     *tables, parts, positions, context = reads
-    shape, padded = _shape(heads, kv_heads, queries.device), max(triton.next_power_of_2(size), _FEWEST)
+    shape = shape_of(heads, kv_heads, size, keys.dtype, keys.device)
     count = tasks.most_parts(rows, shape.splits, shape.most_rows)
     sums, tallies = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))
-    block = min(max(_BLOCK_BYTES // (padded * keys.element_size()), _FEWEST), 64)
     tensors = queries, keys, values, context, positions, parts, sums, tallies
     for table, lanes in zip(tables, shape.lanes, strict=True):
         if lanes == shape.lanes[0] or rows * shape.group > shape.lanes[0]:
             grid = min(len(table) - 1, 2 * shape.splits), kv_heads
-            sizes = heads, shape.group, size, padded, lanes, block
+            sizes = heads, shape.group, size, shape.padded, lanes, shape.block
             _attend[grid](table, *tensors, capacity, scoring.window, scoring.scale, scoring.cap, *sizes, num_stages=2)
     out = torch.empty_like(queries)
-    _merge[rows, heads](parts, sums, tallies, scoring.sinks, out, heads, size, padded, _PARTS, num_warps=2)
+    _merge[rows, heads](parts, sums, tallies, scoring.sinks, out, heads, size, shape.padded, _PARTS, num_warps=2)
     return out
 
 

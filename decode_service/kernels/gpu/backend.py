@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from decode_service.kernels.gpu import attention, pointwise, rotary, sampling
+from decode_service.kernels.gpu.shapes import shape_of
 from decode_service.kernels.interface import Contexts, Scoring
 from decode_service.kernels.reference import TorchKernels
 from shared.jit import Ints
@@ -24,8 +25,8 @@ class TritonKernels(TorchKernels):
     ) -> Tensor:
         return rotary.rotate_and_store(qkv, cos, sin, slots, keys, values)
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, shares_prefixes: bool) -> list[Ints]:
-        return attention.plan(contexts, heads, kv_heads, shares_prefixes, self.device)
+    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
+        return attention.plan(contexts, shape_of(heads, kv_heads, head, self.dtype, self.device), shares_prefixes)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring

@@ -1,6 +1,7 @@
 """A program that compiles whatever the Triton kernels would launch, for a card that need not be there.
 
-It must run without the interpreter. For each kernel, it prints a line of JSON.
+It takes the names of a card, a model and a dtype, and must run without the interpreter.
+For each kernel, it prints a line of JSON.
 """
 
 import json
@@ -13,10 +14,15 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from decode_service.execution.probes import _results
+from decode_service.kernels.gpu import shapes
 from decode_service.kernels.gpu.backend import TritonKernels
 from decode_service.model.sizes import Sizes
+from tests.support.cards import CARDS
 
-target, seen = GPUTarget("cuda", int(sys.argv[1]), 32), set()
+MODELS = {"llama": Sizes(1, 4096, 14336, 32, 8, 128, 1e-5, ()), "gemma": Sizes(1, 3584, 14336, 16, 8, 256, 1e-6, ())}
+
+card, sizes, dtype = CARDS[sys.argv[1]], MODELS[sys.argv[2]], getattr(torch, sys.argv[3])
+target, seen = GPUTarget("cuda", card.capability, 32), set()
 backend = make_backend(target)
 
 
@@ -32,4 +38,5 @@ def compile_instead(function, *arguments, grid, warmup, **options):
 
 
 JITFunction.run = compile_instead
-_results(TritonKernels(torch.device("cpu"), torch.bfloat16), Sizes(1, 4096, 14336, 32, 8, 128, 1e-5, ()), 128_256)
+shapes.card_of = lambda _: card
+_results(TritonKernels(torch.device("cpu"), dtype), sizes, 128_256)

@@ -1,6 +1,5 @@
 """The whole engine through the Triton kernels, token for token with the torch path."""
 
-import logging
 from collections import Counter
 
 import pytest
@@ -13,6 +12,7 @@ from decode_service.kernels.gpu import pointwise
 from decode_service.kernels.gpu.backend import TritonKernels
 from decode_service.kernels.reference import TorchKernels
 from decode_service.model.checkpoint import Checkpoint
+from shared.serving import StartupError
 from tests.support.devices import DEVICE, capture_again, device_engine
 from tests.support.engines import Always, engine_of, finish, plan, tokens_of
 from tests.support.models import forward_of, save_tiny_model
@@ -82,18 +82,15 @@ def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monke
         graphs.Graphs(model, capacity, lambda run: run().clone).check()
 
 
-@pytest.mark.parametrize("is_broken", [False, True])
-def test_triton_is_served_only_if_it_passes_its_check_at_start_up(is_broken, tiny_model, monkeypatch, caplog):
-    if is_broken:
-        monkeypatch.setattr(pointwise, "gated_silu", lambda gate_up: gate_up.chunk(2, 1)[1])
+def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_model, monkeypatch):
     checkpoint = Checkpoint.find(str(tiny_model))
     tokenizer, vocabulary = checkpoint.tokenizer()
     options = Limits(rows=16, pool_bytes=1 << 20), Hardware("triton"), Mechanisms(drafts=False)
     setup = Setup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options)
-    with caplog.at_level(logging.WARNING):
-        engine = startup.start_engine(setup, loaded := startup.load(setup))
+    engine = startup.start_engine(setup, loaded := startup.load(setup))
     description = startup.describe(loaded, 1)
-    assert ("torch kernels" if is_broken else "Triton kernels") in description
-    assert ("CUDA graphs" in description) == (DEVICE.type == "cuda" and not is_broken)
-    assert ["the activation is off" in record.message for record in caplog.records] == [True] * is_broken
+    assert "Triton kernels" in description and ("CUDA graphs" in description) == (DEVICE.type == "cuda")
     assert len(tokens_of(finish(engine, Request(0, [1, 2], Sampling(3)))[0])) == 3
+    monkeypatch.setattr(pointwise, "gated_silu", lambda gate_up: gate_up.chunk(2, 1)[1])
+    with pytest.raises(StartupError, match=r"Triton kernels, asked for by name, .* the activation is off"):
+        startup.load(setup)

@@ -6,7 +6,7 @@ import torch
 
 from decode_service.execution.probes import check_kernels
 from decode_service.kernels.cpu import sampling as on_host
-from decode_service.kernels.gpu import attention, sampling, tasks
+from decode_service.kernels.gpu import attention, sampling, shapes, tasks
 from decode_service.kernels.gpu.backend import TritonKernels
 from decode_service.kernels.interface import NO_TOKEN, Contexts
 from decode_service.kernels.reference import TorchKernels
@@ -14,6 +14,7 @@ from decode_service.model.batch import Batch, Span
 from decode_service.model.pool import Pool
 from decode_service.model.sizes import Sizes
 from decode_service.model.staging import stage, upload
+from tests.support.cards import CARDS
 from tests.support.devices import DEVICE, HALF
 
 
@@ -93,6 +94,19 @@ def test_triton_attention(pair, seed):
     assert_close(results[0][:rows], results[1])
 
 
+def test_triton_attention_in_the_small_blocks_of_a_t4(monkeypatch):
+    monkeypatch.setattr(shapes, "card_of", lambda _: CARDS["T4"])
+    shape = shapes.shape_of(2, 1, 256, torch.float32, DEVICE)
+    assert (shape.lanes, shape.block) == ((16, 16), 16)
+    batch, results = ragged(np.random.default_rng(0), 3), []
+    queries, stored = torch.randn(len(batch.tokens), 2, 256).to(DEVICE), torch.randn(2, 1, 4000, 256).to(DEVICE)
+    for kind in (TritonKernels, TorchKernels):
+        pool = Pool(Sizes(1, 0, 0, 2, 1, 256, 0, (None,)), kind(DEVICE, torch.float32))
+        pool.keys, pool.values = [stored[0]], [stored[1]]
+        results.append(pool.attend(0, queries, stage(batch, pool)[0].reads, 1 / 16))
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_triton_tasks_cover_each_context_once_within_their_bounds(seed):
     random = np.random.default_rng(seed)
@@ -110,7 +124,8 @@ def test_triton_tasks_cover_each_context_once_within_their_bounds(seed):
 def test_triton_tasks_read_a_shared_prefix_once_and_split_a_long_context():
     def planned(spans, shares=True):
         batch = Batch.pack(spans)
-        tables = attention.plan(Contexts(batch.context, batch.starts, batch.positions), 8, 2, shares, DEVICE)[:2]
+        shape = shapes.shape_of(8, 2, 64, torch.float32, DEVICE)
+        tables = attention.plan(Contexts(batch.context, batch.starts, batch.positions), shape, shares)[:2]
         return np.concatenate([table[1 : 1 + table[0, 0]] for table in tables])
 
     spans = [Span([0], np.array([*range(500), 500 + number], np.int32), ()) for number in range(16)]

@@ -1,0 +1,169 @@
+"""Reads a command line as `vllm serve` does, and rewrites it in the one spelling that Typer knows.
+
+It takes a model by position, underscores for dashes, several values after one flag, a key of a JSON flag after a dot,
+and a file of flags. Each flag is passed on, or noted in the log, or refused: none is dropped in silence.
+"""
+
+import json
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from typer.core import TyperCommand, TyperOption
+
+from guiderail.commands.common import CommandError, needing, reporting
+from guiderail.commands.config_file import read_config_file
+from guiderail.commands.fields import with_value
+from guiderail.commands.model_flags import parse_json
+from guiderail.commands.vllm_flags import FOREIGN, RENAMED, SHORT, TRANSLATED
+from guiderail.http import Json
+
+_OWN_OBJECTS = ("default-chat-template-kwargs", "hf-overrides", "override-generation-config")
+_OBJECTS = {*_OWN_OBJECTS, *(name.partition(".")[0] for name in FOREIGN if "." in name)}  # Taken key by key.
+_LISTS = ("api-key", "cudagraph-capture-sizes", "ignore-patterns", "lora-modules", "served-model-name")
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_log = logging.getLogger(__name__)
+
+
+class Flag(NamedTuple):
+    name: str  # Without its first dashes.
+    values: list[str]
+
+
+class ServiceCommand(TyperCommand):
+    """A command that reads its arguments in that way."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {one.opts[0].removeprefix("--"): one for one in self.params if isinstance(one, TyperOption)}
+        with reporting():
+            args, self._notes = (["--help"], []) if "--help" in args else _CommandLine(options).rewrite(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with needing("serve"):
+            from shared.logs import start_logging
+        start_logging()
+        for note in self._notes:
+            _log.info("%s", note)
+        return super().invoke(ctx)
+
+
+class _CommandLine:
+    def __init__(self, options: Mapping[str, TyperOption]) -> None:
+        self._repeatable = {name for name, one in options.items() if one.multiple}
+        self._switches = {name for name, one in options.items() if one.is_flag}
+        self._switches |= {name for name, one in FOREIGN.items() if one.is_switch}
+        self._known = {*options, *FOREIGN, *RENAMED, *_OBJECTS, *(f"no-{name}" for name in self._switches)}
+
+    def rewrite(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Arguments for Typer, and a note on each flag that needs no action."""
+        given = list(self._split(words))
+        flags = self._gathered(given)
+        if paths := flags.pop("config", None):
+            flags = self._from_file(Path(paths[0])) | flags
+        greedy = next((flag.name for flag in given if len(flag.values) > 1), None)
+        if greedy and "model" not in flags and not os.environ.get("GUIDERAIL_MODEL"):
+            raise CommandError(f"--{greedy} takes all the words that follow it, so name the model first")
+        foreign = [name for name in flags if {name, _stem(name)} & FOREIGN.keys()]
+        notes = [_note(Flag(name, flags.pop(name))) for name in foreign]
+        return list(self._spelled(flags)), notes
+
+    def _split(self, words: Sequence[str]) -> Iterator[Flag]:
+        rest, model = deque(words), None
+        while rest:
+            word = re.sub(r"^-O(?=\d)", "-O=", rest.popleft())
+            if not word.startswith("-"):
+                if model:
+                    raise CommandError(f"'{word}' belongs to no flag, and the model is already '{model}'")
+                word = f"--model={word}"
+            spelled, equals, value = word.partition("=")
+            name, values = self._name(spelled), [value if equals else "true"]
+            if not equals and (name.removeprefix("no-") not in self._switches or "." in name):
+                if not rest or rest[0].startswith("--"):
+                    raise CommandError(f"{spelled} needs a value")
+                values = [rest.popleft()]
+                while name in _LISTS and rest and not rest[0].startswith("-"):
+                    values.append(rest.popleft())
+            model = values[0] if name == "model" else model
+            yield Flag(name, values)
+
+    def _from_file(self, path: Path) -> dict[str, list[str]]:
+        given = read_config_file(path)
+        try:
+            flags = self._gathered(Flag(self._name(key), values) for key, values in given.items())
+        except CommandError as error:
+            raise CommandError(f"{path}: {error}") from None
+        if "config" in flags:
+            raise CommandError(f"{path} cannot name another file of flags")
+        return flags
+
+    def _name(self, spelled: str) -> str:
+        flag, dot, key = spelled.partition(".")
+        stem = SHORT.get(flag, flag.removeprefix("--").replace("_", "-"))
+        if stem not in self._known:
+            near = "".join(f"; did you mean --{one}?" for one in get_close_matches(stem, self._known, 1))
+            raise CommandError(f"there is no flag {flag}{near}")
+        if dot and stem not in _OBJECTS and stem not in FOREIGN:
+            raise CommandError(f"{flag} has no keys, so {spelled} means nothing")
+        return stem + dot + key
+
+    def _gathered(self, given: Iterable[Flag]) -> dict[str, list[str]]:
+        """Of a flag that is given twice the last one counts, unless it is repeatable."""
+        flags: dict[str, list[str]] = {}
+        for flag in given:
+            for name, values in self._plain(flag):
+                flags[name] = [*flags.get(name, ()), *values] if name in self._repeatable else values
+        return flags
+
+    def _plain(self, flag: Flag) -> Iterator[Flag]:
+        """What a flag stands for: Guiderail's name for it, a switch as `true` or `false`, and JSON taken apart."""
+        name, values = RENAMED.get(flag.name, flag.name), flag.values
+        if len(values) > 1 and not (name in _LISTS or name in self._repeatable or name in FOREIGN):
+            raise CommandError(f"--{name} takes one value")
+        if name in _OBJECTS:
+            for key, value in parse_json(name, values[0], dict).items():
+                is_bare = isinstance(value, str) and name not in _OWN_OBJECTS
+                yield from self._plain(Flag(f"{name}.{key}", [value if is_bare else json.dumps(value)]))
+            return
+        if name == "allowed-origins" and values[0].startswith("["):
+            values = [*map(str, parse_json(name, values[0], list))]
+        if (switch := name.removeprefix("no-")) in self._switches:
+            if (truth := _TRUTHS.get(values[0].lower())) is None:
+                raise CommandError(f"--{name} is true or false, not '{values[0]}'")
+            name, values = switch, [json.dumps(truth == (name == switch))]
+        if translated := TRANSLATED.get((name, values[0])):
+            name, *values = translated
+        yield Flag(name, values)
+
+    def _spelled(self, flags: Mapping[str, list[str]]) -> Iterator[str]:
+        objects: Json = {}
+        for name, values in flags.items():
+            if _stem(name) in _OWN_OBJECTS:
+                objects = with_value(objects, name, values[0])
+            elif "." in name:
+                raise CommandError(f"--{name} is not supported")
+            elif name in self._switches:
+                yield f"--{name}" if values == ["true"] else f"--no-{name}"
+            elif name == "served-model-name" and len(values) > 1:
+                yield f"--{name}={json.dumps(values)}"
+            else:
+                yield from (f"--{name}={value}" for value in values)
+        yield from (f"--{name}={json.dumps(value)}" for name, value in objects.items())
+
+
+def _note(flag: Flag) -> str:
+    """Why one of vLLM's flags needs no action. It raises if the flag asks for what cannot be done."""
+    foreign, value = FOREIGN.get(flag.name) or FOREIGN[_stem(flag.name)], " ".join(flag.values)
+    shown = f"--{'no-' * (value == 'false')}{flag.name}" if foreign.is_switch else f"--{flag.name} {value}"
+    if not re.fullmatch(foreign.harmless, value):
+        raise CommandError(f"{shown} cannot be honoured: {foreign.reason}")
+    return f"{shown} needs no action: {foreign.reason}"
+
+
+def _stem(name: str) -> str:
+    return name.partition(".")[0]

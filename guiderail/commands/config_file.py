@@ -1,0 +1,32 @@
+"""Reads the YAML file of `--config`, whose keys are flags."""
+
+import json
+from pathlib import Path
+
+from guiderail.commands.common import CommandError, needing
+
+
+def read_config_file(path: Path) -> dict[str, list[str]]:
+    """Each key's values, as a command line would spell them. A key with no value is left out."""
+    with needing("serve"):
+        from ruamel.yaml import YAML
+        from ruamel.yaml.error import YAMLError
+
+    data = path.read_bytes()
+    try:
+        # Read with types, a key of 0123 or a revision of 1e10 would come back as another text.
+        typed, texts = (YAML(typ=kind, pure=True).load(data) for kind in ("safe", "base"))
+    except (YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        cause = f", line {mark.line + 1}: {problem}" if mark else f": {error}".partition("\n")[0]
+        raise CommandError(f"{path}{cause}; it must be YAML, in UTF-8") from None
+    if not isinstance(typed, dict | None):
+        raise CommandError(f"{path} must hold a flag and its value on each line, such as `max-model-len: 32k`")
+    flags = {}
+    for key, value in (typed or {}).items():
+        if isinstance(value, dict):
+            flags[str(key)] = [json.dumps(value, default=str)]
+        elif value not in (None, []):
+            text = texts.get(key, value)
+            flags[str(key)] = [*map(str, text)] if isinstance(text, list) else [str(text)]
+    return flags

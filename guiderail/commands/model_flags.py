@@ -1,0 +1,78 @@
+"""The flags that say which model to serve, and how to read its files."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from guiderail.commands import flags
+from guiderail.commands.common import CommandError
+
+if TYPE_CHECKING:
+    from decode_service.model.options import ModelOptions
+
+
+class ModelFlags(NamedTuple):
+    model: flags.Model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    served_model_name: flags.ServedModelName = None
+    revision: flags.Revision = None
+    tokenizer: flags.Tokenizer = None
+    tokenizer_revision: flags.TokenizerRevision = None
+    chat_template: flags.ChatTemplate = None
+    default_chat_template_kwargs: flags.DefaultChatTemplateKwargs = "{}"
+    generation_config: flags.GenerationConfig = "auto"
+    override_generation_config: flags.OverrideGenerationConfig = "{}"
+    hf_overrides: flags.HfOverrides = "{}"
+    download_dir: flags.DownloadDir = None
+    hf_token: flags.HfToken = None
+    max_model_len: flags.MaxModelLen = None
+
+    @property
+    def context(self) -> int | None:
+        return None if self.max_model_len == flags.AUTO else self.max_model_len
+
+    def names(self) -> list[str]:
+        """What the API calls the model. Several names come as a JSON list, since one may hold a space."""
+        if not (self.served_model_name or "").startswith('["'):
+            return [self.served_model_name or self.model]
+        return [*map(str, parse_json("served-model-name", self.served_model_name or "", list))]
+
+    def template_kwargs(self) -> dict[str, Any]:
+        return dict(parse_json("default-chat-template-kwargs", self.default_chat_template_kwargs, dict))
+
+    def options(self) -> "ModelOptions":
+        from decode_service.model.options import ModelOptions
+
+        return ModelOptions(
+            revision=self.revision,
+            tokenizer=self.tokenizer,
+            tokenizer_revision=self.tokenizer_revision,
+            chat_template=_template_text(self.chat_template) if self.chat_template else None,
+            generation_config=self.generation_config,
+            override_generation_config=parse_json("override-generation-config", self.override_generation_config, dict),
+            hf_overrides=parse_json("hf-overrides", self.hf_overrides, dict),
+            max_model_len=self.context,
+            download_dir=self.download_dir,
+            hf_token=self.hf_token,
+        )
+
+
+def parse_json(flag: str, text: str, kind: type) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"--{flag} is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise CommandError(f"--{flag} takes a JSON {'object' if kind is dict else 'list'}")
+    return value
+
+
+def _template_text(given: str) -> str:
+    """The flag holds a template, or names a file that does."""
+    if "{{" in given or "{%" in given:
+        return given
+    if Path(given).suffix.lower() == ".json":
+        raise CommandError(f"--chat-template takes a file of Jinja; save the chat_template of {given} as one")
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{given} is not UTF-8, at byte {error.start}; save the template as that") from None
