@@ -32,6 +32,7 @@ MERGES = Limit(600_000, "steps to combine subschemas")
 EVALUATIONS = Limit(256, "ways to tell which keys or items are unevaluated")
 KEY_CLASSES = Limit(256, "kinds of key that an object's patterns tell apart")
 ARRAY_STATES = Limit(5_000, "states to count what an array contains")
+SET_ITEMS = Limit(200, "as the least count of unique objects or arrays")
 NUMBER_DIGITS = Limit(400, "digits in a numeric bound")
 RULES = Limit(100_000, "rules")
 EDGES = Limit(1_000_000, "rule edges")
@@ -58,6 +59,8 @@ SCHEMA_STEPS = 100_000  # Once a whole schema has, a product or a negation keeps
 WRITTEN_OUT = 200
 FEW_REPEATS, FEW_WRITTEN_OUT = 8, 1_000
 UNFOLDED = 16  # Alternatives into which a regex is taken apart, so that each can be counted by its length.
+
+REMAINDERS = 250  # An automaton follows so many for `multipleOf`. Past these, the matcher does the arithmetic.
 
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512

@@ -62,6 +62,8 @@ def _quoted(snapshot: Snapshot) -> Snapshot:
     """A regex or a context-free grammar, as the inside of a JSON string."""
     if snapshot.special_names:
         raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
+    if any(rule.is_set for rule in snapshot.rules):
+        raise GrammarError("uniqueItems over objects or arrays cannot be enforced in the input of a custom tool")
     new: dict[Symbol, Symbol] = {one: _quoted_lexeme(one) for one in snapshot.symbols if isinstance(one, Lexeme)}
     rules = []
     for rule in snapshot.rules:
@@ -72,7 +74,8 @@ def _quoted(snapshot: Snapshot) -> Snapshot:
 
 def _quoted_lexeme(lexeme: Lexeme) -> Lexeme:
     automaton, length = _escaped(lexeme.automaton), lexeme.length
-    return Lexeme(automaton, length and length_bounds(automaton, length.least, length.most))
+    bounds = length and length_bounds(automaton, length.least, length.most)
+    return Lexeme(automaton, bounds, multiples=lexeme.multiples)
 
 
 def _escaped(automaton: Automaton) -> Automaton:

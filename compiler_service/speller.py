@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 
 import numpy as np
 
@@ -70,10 +71,16 @@ class Speller:
     def forced(self, state: State, most: int) -> bytes:
         return forced_text(self._states.parser, state.threads, state.row, most)
 
-    def closing(self, state: State) -> tuple[int, ...] | None:
+    def closing(self, state: State, work: float = _WORK) -> tuple[int, ...] | None:
         """A short way to finish the text, if one is found. Raises `PostponedError` if the search is long."""
-        return self._states.closing(state, _LONGEST_CLOSING, _WORK)
+        return self._states.closing(state, _LONGEST_CLOSING, work)
 
     def text(self, tokens: Iterable[int]) -> str:
         names, texts = self._vocabulary.names, self._vocabulary.tokens
         return b"".join(names[token].encode() if token in names else texts[token] for token in tokens).decode()
+
+
+def has_text(snapshot: Snapshot) -> bool:
+    """Whether the search for a closing finds one from the start."""
+    speller = Speller(snapshot)
+    return speller.closing(speller.start, inf) is not None

@@ -17,6 +17,7 @@ from shared.estimates import rule_costs
 from shared.grammar import Lexeme
 from shared.parser import AmbiguityError, Parser
 from shared.reach import Reaches, Situation
+from shared.sets import Reading
 from shared.snapshot import Snapshot, WarmMask
 from shared.vocabulary import Vocabulary
 
@@ -38,8 +39,8 @@ def refusing_ambiguity() -> Iterator[None]:
 def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snapshot:
     snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
     parser = Parser(snapshot.rules)
-    closer, row = Closer(parser, snapshot.rules, costs, vocabulary, Cache.of(vocabulary).masks.trie), parser.start()
-    return replace(snapshot, costs=costs, shortest=closer.tokens(row.threads, row, _LONGEST_SHORTEST))
+    closer, row = Closer(parser, costs, vocabulary, Cache.of(vocabulary).masks.trie), parser.start()
+    return replace(snapshot, costs=costs, shortest=closer.tokens(Reading(row.threads, row), _LONGEST_SHORTEST))
 
 
 @refusing_ambiguity()

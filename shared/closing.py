@@ -12,9 +12,9 @@ from math import inf
 
 from shared.estimates import Estimates
 from shared.finishing import finish, literal_endings, padding_ranks
-from shared.grammar import Rule
 from shared.jit import Ints
 from shared.parser import Parser, Row, Thread
+from shared.sets import Reading, Sets
 from shared.trie import Trie
 from shared.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ _LITERALS = 256  # Of a larger enum, only the shortest are compared.
 _BYTES_PER_ROW = 300
 _NOT_TEXT = b"\xff"  # No UTF-8 has this byte. It stands on both sides of a special token's name.
 
-_Step = tuple[bytes, Row]
+_Step = tuple[bytes, Reading]
 
 
 @lru_cache(maxsize=4)
@@ -38,36 +38,46 @@ class PostponedError(Exception):
 class Closer:
     """`size` estimates its bytes."""
 
-    def __init__(
-        self, parser: Parser, rules: Sequence[Rule], costs: Sequence[int], vocabulary: Vocabulary, trie: Trie
-    ) -> None:
+    def __init__(self, parser: Parser, costs: Sequence[int], vocabulary: Vocabulary, trie: Trie) -> None:
         self.size = 0
-        self._parser = parser
-        self._estimates = Estimates(rules, costs)
+        self._parser, self._sets = parser, Sets.of(parser)
+        self._estimates = Estimates(parser.rules, costs)
         self._named, self._trie = vocabulary.named, trie
         self._padding = _padding(vocabulary)
-        self._steps: dict[Row, _Step | None] = {}
+        self._steps: dict[Reading, _Step | None] = {}
 
-    def tokens(self, threads: tuple[Thread, ...], row: Row, budget: int, work: float = inf) -> tuple[int, ...] | None:
+    def tokens(self, at: Reading, budget: int, work: float = inf) -> tuple[int, ...] | None:
         """None if no closing was found. One that is found may be longer than the budget."""
-        if row.complete:
+        if at.row.complete:
             return ()
-        parts, step = list[bytes](), self._step(threads, row, budget)
+        parts, step = list[bytes](), self._step(at, budget)
         while step and len(parts) < _LEXEMES_PER_TOKEN * budget:
-            text, row = step
+            text, at = step
             parts.append(text)
-            if row.complete:
+            if at.row.complete:
                 return self._spell(b"".join(parts))
-            if row not in self._steps:
+            if at not in self._steps:
                 if work < 0:
                     raise PostponedError
-                work -= sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in row.threads)
-                self._steps[row] = self._step(row.threads, row)
-                self.size += _BYTES_PER_ROW
-            step = self._steps[row]
+                work -= at.rivals + sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in at.threads)
+                self._steps[at] = self._step(at)
+                self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.watches)
+            step = self._steps[at]
         return None
 
-    def _step(self, threads: tuple[Thread, ...], row: Row, budget: float = inf) -> _Step | None:
+    def _step(self, at: Reading, budget: float = inf) -> _Step | None:
+        """The cheapest way on, unless that leaves a set nothing but to repeat an item."""
+        if not (cheapest := self._cheapest(at.threads, at.row, budget)):
+            return None
+        text, row = cheapest
+        if not self._sets or text.startswith(_NOT_TEXT) or not (at.watches or b"[" in text):
+            return text, Reading(row.threads, row)
+        if (onward := self._sets.after(at, text)).is_alive:
+            return text, onward
+        way_out = self._sets.way_out(at)
+        return (way_out, self._sets.read(at, way_out)) if way_out else None
+
+    def _cheapest(self, threads: tuple[Thread, ...], row: Row, budget: float) -> tuple[bytes, Row] | None:
         """The most promising lexeme or special token. None if even that is hopeless within the budget."""
         least, best = budget * self._trie.depth, None
         for item, state, length, read in threads:

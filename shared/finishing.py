@@ -14,15 +14,15 @@ from shared.grammar import Lexeme
 from shared.jit import Bytes, Ints, int64, kernel
 
 # Among equally short texts, the plainest is chosen.
-_PLAINEST_FIRST = list(dict.fromkeys([*f"{digits}{ascii_letters} {punctuation}".encode(), *range(256)]))
-_RANKS = np.argsort(_PLAINEST_FIRST).astype(np.int32)
+PLAINEST_FIRST = list(dict.fromkeys([*f"{digits}{ascii_letters} {punctuation}".encode(), *range(256)]))
+_RANKS = np.argsort(PLAINEST_FIRST).astype(np.int32)
 _NO_LIMITS = NO_SLACK, 0, 0, UNBOUNDED
 
 
 def padding_ranks(tokens: Sequence[bytes]) -> Ints:
     """The order of bytes that best fills a least length: by the longest run of each that is one token."""
     runs = {text[0]: len(text) for text in sorted((text for text in tokens if len(set(text)) == 1), key=len)}
-    return np.argsort(sorted(_PLAINEST_FIRST, key=lambda byte: -runs.get(byte, 0))).astype(np.int32)
+    return np.argsort(sorted(PLAINEST_FIRST, key=lambda byte: -runs.get(byte, 0))).astype(np.int32)
 
 
 def literal_endings(automaton: Automaton, start: int) -> Iterator[bytes]:
@@ -38,6 +38,8 @@ def finish(
     lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Bans | None = None, padding: Ints = _RANKS
 ) -> bytes:
     """At least one byte, or none if the lexeme cannot go on. A distinct lexeme has `read` a text and avoids others."""
+    if lexeme.multiples:
+        return min(lexeme.multiples.endings(read), key=len, default=read)[len(read) :]
     text = read
     rivals = [rival for rival in banned.kinds if rival.startswith(read)] if banned else []
     while banned and (rivals := [rival for rival in rivals if len(rival) > len(text)]):

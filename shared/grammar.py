@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shared.automaton import Automaton
 from shared.bounds import UNBOUNDED, Bounds
+from shared.multiples import Multiples
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +19,13 @@ class Lexeme:
     """Text that an automaton accepts.
 
     With `taken`, the lexeme is *distinct*: its text is none of those, and none that a distinct lexeme has read earlier
-    in the same run of the rule.
+    in the same run of the rule. With `multiples`, its text is one of those too.
     """
 
     automaton: Automaton
     length: Bounds | None = None
     taken: frozenset[bytes] | None = None
+    multiples: Multiples | None = None
 
     @property
     def is_endless(self) -> bool:
@@ -64,6 +66,7 @@ class Rule:
     finals: frozenset[int]
     count: Bounds | None = None
     required: frozenset[int] = frozenset()
+    is_set: bool = False  # Whether it reads a JSON array in which no object or array may repeat.
     is_plain: bool = field(init=False)  # Whether it has no count and no marks, which could close an edge.
 
     def __post_init__(self) -> None:

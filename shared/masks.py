@@ -22,12 +22,17 @@ class Mask:
     """Shared mask words, and 32-bit ids to allow as well.
 
     The walk does not know which text a token gives a distinct lexeme. Where that could matter later in the same token,
-    the token is `doubtful`, and only reading it can tell.
+    the token is `doubtful`, and only reading it can tell. So is a token in a number that must be a multiple.
     """
 
     many: Bits
     few: bytes
     doubtful: tuple[int, ...] = ()
+
+    def bits(self) -> Bits:
+        bits = self.many.copy()
+        walk.allow(bits, self.few)
+        return bits
 
 
 class Masks:
@@ -72,6 +77,8 @@ class Masks:
                 else:
                     usual = None if lexeme.length else known.get((lexeme.automaton.digest, state))
                     reach = usual or reaches.reach(lexeme, state, length, start)
+                    if lexeme.multiples:
+                        doubtful += (reach, reach.exits or reach)
                 if reach.many is None:
                     few.append(reach.few)
                 else:
@@ -88,8 +95,7 @@ class Masks:
         return Mask(mask.many, mask.few, self._among(mask, doubtful)) if doubtful else mask
 
     def without(self, mask: Mask, banned: list[int]) -> Mask:
-        bits = mask.many.copy()
-        walk.allow(bits, mask.few)
+        bits = mask.bits()
         for token in banned:
             bits[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
         return Mask(bits, b"")
@@ -107,8 +113,7 @@ class Masks:
         return doubts
 
     def _among(self, mask: Mask, doubts: list[Frontier | Reach]) -> tuple[int, ...]:
-        allowed, suspect = mask.many.copy(), self._nothing.copy()
-        walk.allow(allowed, mask.few)
+        allowed, suspect = mask.bits(), self._nothing.copy()
         for doubt in doubts:
             if isinstance(doubt, Reach):
                 suspect |= self.reaches.bits(doubt)

@@ -52,7 +52,7 @@ class Item:
     first_bytes: int
 
 
-Thread = tuple[Item, int, int, bytes]  # An item being read: its automaton's state, its length, its text if distinct.
+Thread = tuple[Item, int, int, bytes]  # An item being read: its automaton's state, its length, its text if needed.
 Ending = tuple[Item, bytes]  # An item that has been read, and its text if that is to be remembered.
 
 

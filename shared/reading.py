@@ -2,6 +2,7 @@
 
 from shared.automaton import ACCEPTS, DEAD, TICKS
 from shared.distinct import SPENT
+from shared.multiples import Multiples
 from shared.parser import Ending, Parser, Row, Thread
 
 MID_LEXEME = Row()
@@ -74,6 +75,9 @@ def _only_byte(threads: tuple[Thread, ...]) -> bytes:
 def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]) -> None:
     """Note each point of the text at which the thread can end, and keep the thread if it can go on after all of it."""
     item, state, length, read = thread
+    if item.lexeme.multiples:
+        _run_multiple(thread, item.lexeme.multiples, text, going, endings)
+        return
     automaton, bounds, banned = item.lexeme.automaton, item.lexeme.length, item.bans
     step, flags, left = automaton.step, automaton.flags, len(text)
     for byte in text:
@@ -90,3 +94,16 @@ def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, di
             endings.setdefault(left, {})[item, read] = None
     if automaton.continues(state) and (bounds is None or bounds.admits(length, state)):
         going.append((item, state, length, read))
+
+
+def _run_multiple(
+    thread: Thread, multiples: Multiples, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]
+) -> None:
+    item, state, length, read = thread
+    for count, byte in enumerate(text, 1):
+        if (state := item.lexeme.automaton.step(state, byte)) == DEAD:
+            return
+        if multiples.accepts(read + text[:count]):
+            endings.setdefault(len(text) - count, {})[item, b""] = None
+    if any(multiples.endings(read + text)):
+        going.append((item, state, length, read + text))

@@ -7,7 +7,8 @@ bounds, so loading checks every index.
 import hashlib
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, astuple, dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -18,12 +19,15 @@ from shared.automaton import Automaton
 from shared.bounds import UNBOUNDED, Bounds
 from shared.grammar import Call, Edge, Lexeme, Rule, Special, Symbol
 from shared.jit import Bits, Ints
+from shared.multiples import Multiples
 from shared.reach import Situation
 
 FORMAT_VERSION = 1
 _MAGIC = b"GRSN"
-_HEADER = _MAGIC + FORMAT_VERSION.to_bytes(4, "little")
+# Version 2 adds sets and multiples. Only a snapshot that has those says so, and an older reader refuses only that.
+_HEADER, _HEADER_2 = (_MAGIC + version.to_bytes(4, "little") for version in (FORMAT_VERSION, 2))
 _PAYLOAD = len(_HEADER) + hashlib.sha256().digest_size
+_LONGEST_NUMBER = 10_000
 _EDGE_COLUMNS = 6  # source, symbol, target, ticks, mark, closes
 
 _Entry = TypeVar("_Entry")
@@ -115,7 +119,9 @@ class Snapshot:
                 },
             }
         )
-        return _HEADER + hashlib.sha256(payload).digest() + payload
+        has_multiples = any(isinstance(symbol, Lexeme) and symbol.multiples for symbol in symbols)
+        header = _HEADER_2 if has_multiples or any(rule.is_set for rule in self.rules) else _HEADER
+        return header + hashlib.sha256(payload).digest() + payload
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -129,7 +135,7 @@ class Snapshot:
             preface = _unpack_preface(*fields["preface"], fields.get("outline", ""))
             costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
         return cls(rules, warm=warm, costs=costs, **preface._asdict())
 
@@ -138,8 +144,8 @@ def check_seal(data: bytes) -> None:
     """Raise unless these are the undamaged bytes of a snapshot in this format. Much cheaper than loading them."""
     if data[: len(_MAGIC)] != _MAGIC:
         raise SnapshotError("these bytes are not a snapshot")
-    if data[: len(_HEADER)] != _HEADER:
-        raise SnapshotError(f"the snapshot is not of format version {FORMAT_VERSION}; compile it again")
+    if data[: len(_HEADER)] not in (_HEADER, _HEADER_2):
+        raise SnapshotError("the snapshot is not of format version 1 or 2; compile it again")
     if hashlib.sha256(data[_PAYLOAD:]).digest() != data[len(_HEADER) : _PAYLOAD]:
         raise SnapshotError("the snapshot is damaged: its checksum does not match")
 
@@ -176,8 +182,9 @@ def _unpack_bounds(packed: Any, states: int) -> Bounds | None:
 
 def _pack_symbol(symbol: Symbol, automata: Mapping[Automaton, int]) -> Any:
     match symbol:
-        case Lexeme(automaton, length, taken):
-            return automata[automaton], _pack_bounds(length), None if taken is None else sorted(taken)
+        case Lexeme(automaton, length, taken, multiples):
+            packed = automata[automaton], _pack_bounds(length), None if taken is None else sorted(taken)
+            return (*packed, *map(str, astuple(multiples))) if multiples else packed
         case Special(name):
             return name
         case Call(rule):
@@ -192,26 +199,37 @@ def _unpack_symbol(packed: Any, automata: list[Automaton], rules: int) -> Symbol
         return Special(packed)
     if isinstance(packed, int):
         return Call(_below(packed, rules))
-    index, length, taken = packed
+    index, length, taken, *multiples = packed
     automaton = automata[_below(index, len(automata))]
     texts = None if taken is None else frozenset(b"" + text for text in taken)
-    return Lexeme(automaton, _unpack_bounds(length, len(automaton)), texts)
+    return Lexeme(automaton, _unpack_bounds(length, len(automaton)), texts, _unpack_multiples(multiples))
+
+
+def _unpack_multiples(packed: list[str]) -> Multiples | None:
+    if not packed:
+        return None
+    step, least, most, longest = map(Fraction, packed)
+    if step <= 0:
+        raise ValueError("a step is not positive")
+    return Multiples(step, least, most, _below(int(longest), _LONGEST_NUMBER))
 
 
 def _pack_rule(rule: Rule, symbols: Mapping[Symbol, int]) -> Any:
     table = [(node, symbols[edge.symbol], *edge[1:]) for node, edges in enumerate(rule.edges) for edge in edges]
     words = np.array(table, np.int32).tobytes()
-    return len(rule.edges), words, sorted(rule.finals), _pack_bounds(rule.count), sorted(rule.required)
+    packed = len(rule.edges), words, sorted(rule.finals), _pack_bounds(rule.count), sorted(rule.required)
+    return (*packed, True) if rule.is_set else packed
 
 
 def _unpack_rule(packed: Any, symbols: list[Symbol]) -> Rule:
-    nodes, words, finals, count, required = packed
+    nodes, words, finals, count, required, *is_set = packed
     table = np.frombuffer(words, np.int32).reshape(-1, _EDGE_COLUMNS).tolist()
     edges: list[list[Edge]] = [[] for _ in range(_below(nodes - 1, len(table) + 1) + 1)]
     for source, symbol, target, ticks, mark, closes in table:
         edge = Edge(symbols[_below(symbol, len(symbols))], _below(target, nodes), bool(ticks), mark, bool(closes))
         edges[_below(source, nodes)].append(edge)
-    return Rule(tuple(map(tuple, edges)), frozenset(finals), _unpack_bounds(count, nodes), frozenset(required))
+    bounds = _unpack_bounds(count, nodes)
+    return Rule(tuple(map(tuple, edges)), frozenset(finals), bounds, frozenset(required), any(is_set))
 
 
 def _unpack_warm(situation: Any, inside: bytes, exits: bytes) -> WarmMask:

@@ -11,6 +11,7 @@ from shared.intent import Intent, intent_at
 from shared.masks import Mask, Masks
 from shared.parser import Parser, Row, Thread
 from shared.reading import MID_LEXEME, read_text
+from shared.sets import Reading, Sets, Watch
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
@@ -27,10 +28,11 @@ class Jump(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class State:
-    """The lexemes being read, and the parser's row if one has just ended."""
+    """The lexemes being read, the parser's row if one has just ended, and the sets that are open."""
 
     threads: tuple[Thread, ...]
     row: Row
+    watches: tuple[Watch, ...] = ()
     mask: Mask | None = None
     jump: Jump | None = None
     closing: tuple[int, ...] | None = None
@@ -58,7 +60,7 @@ class States:
 
     @property
     def size(self) -> int:
-        return self._size + self.parser.size + (self._closer.size if self._closer else 0)
+        return self._size + self.parser.size + sum(part.size for part in (self._closer, self._sets) if part)
 
     def forget(self) -> None:
         """States in use stay valid. They only lose what they remembered."""
@@ -66,6 +68,7 @@ class States:
         self._size = 0
         self._states = {}
         self.parser = Parser(self._rules)
+        self._sets = Sets.of(self.parser)
         self._start: State | None = None
         self._closer: Closer | None = None
 
@@ -77,7 +80,11 @@ class States:
 
     def mask(self, state: State) -> Mask:
         mask = self._masks.mask(self.parser, state.threads, state.row)
-        if mask.doubtful and (banned := [token for token in mask.doubtful if not self._read(state, token)]):
+        banned = [token for token in mask.doubtful if not self._read(state, token)] if mask.doubtful else []
+        if self._sets:
+            at = Reading(state.threads, state.row, state.watches)
+            banned += self._sets.banned(at, mask.bits(), self._vocabulary, self._masks.trie)
+        if banned:
             mask = self._masks.without(mask, banned)
             self._size += mask.many.nbytes
         state.mask = mask
@@ -91,10 +98,10 @@ class States:
         following = state.onward[token] = self._state(*read)
         return following
 
-    def closing(self, state: State, budget: int, work: int) -> tuple[int, ...] | None:
+    def closing(self, state: State, budget: int, work: float) -> tuple[int, ...] | None:
         if self._closer is None:
-            self._closer = Closer(self.parser, self._rules, self._costs, self._vocabulary, self._masks.trie)
-        state.closing = self._closer.tokens(state.threads, state.row, budget, work)
+            self._closer = Closer(self.parser, self._costs, self._vocabulary, self._masks.trie)
+        state.closing = self._closer.tokens(Reading(state.threads, state.row, state.watches), budget, work)
         self._size += _BYTES_PER_TOKEN * len(state.closing or ())
         return state.closing
 
@@ -114,17 +121,21 @@ class States:
             state.mask = state.jump = state.closing = state.intents = None
             state.onward.clear()
 
-    def _state(self, threads: tuple[Thread, ...], row: Row) -> State:
-        key = threads, row.specials, row.complete
+    def _state(self, threads: tuple[Thread, ...], row: Row, watches: tuple[Watch, ...] = ()) -> State:
+        key = threads, row.specials, row.complete, watches
         state = self._states.get(key)
         if state is None:
-            state = self._states[key] = State(threads, row)
+            state = self._states[key] = State(threads, row, watches)
+            self._size += sum(watch.reader.size for watch in watches) if watches else 0
             self._size += _BYTES_PER_STATE + 100 * len(threads) + (len(threads[0][3]) if threads else 0)
         return state
 
-    def _read(self, state: State, token: int) -> tuple[tuple[Thread, ...], Row] | None:
+    def _read(self, state: State, token: int) -> tuple[tuple[Thread, ...], Row, tuple[Watch, ...]] | None:
         text = self._texts[token]
-        if text:
+        watches: tuple[Watch, ...] = ()
+        if text and self._sets:
+            threads, row, watches = self._sets.after(Reading(state.threads, state.row, state.watches), text)
+        elif text:
             threads, row = read_text(self.parser, state.threads, text)
         else:
             threads, row = (), _ENDED if token in self._stop_tokens and state.row.complete else MID_LEXEME
@@ -135,4 +146,4 @@ class States:
                 threads + whole.threads,
                 Row((), row.specials + whole.specials, row.complete or whole.complete),
             )
-        return (threads, row) if threads or row.specials or row.complete else None
+        return (threads, row, watches) if threads or row.specials or row.complete else None

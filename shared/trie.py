@@ -5,7 +5,7 @@ bytes, so the tokens at and below a node are one range of ranks. The same tokens
 lets a snapshot name nodes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Trie:
 
     def __len__(self) -> int:
         return len(self.nodes) - 1
+
+    def children(self, node: int) -> Iterator[tuple[bytes, int]]:
+        """Each with the byte that leads to it."""
+        first, end = self.nodes[node : node + 2, CHILDREN].tolist()
+        return ((bytes((byte,)), child) for child, byte in enumerate(self.nodes[first:end, BYTE].tolist(), first))
+
+    def tokens_at(self, node: int) -> Ints:
+        return self.tokens[self.nodes[node, FIRST] : self.nodes[node, OWN_END]]
 
     def tokens_from(self, node: int) -> Ints:
         """The tokens that end at a node or below it."""

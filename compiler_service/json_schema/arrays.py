@@ -11,10 +11,9 @@ from compiler_service.json_schema.values import Values
 from compiler_service.rules.draft import START, Draft
 from shared.bounds import UNBOUNDED
 from shared.distinct import has_texts
-from shared.grammar import Lexeme, Symbol
+from shared.grammar import Call, Lexeme
 
 Tally = tuple[int, tuple[int, ...]]  # Items so far, as far as that matters, and the count for each `contains`.
-Choice = tuple[Symbol, int]  # A way to write an item, and its mark.
 
 
 def write_array(values: Values, shape: Array, rule: Draft) -> None:
@@ -39,8 +38,11 @@ def write_array(values: Values, shape: Array, rule: Draft) -> None:
                 rule.edge(opened, notation.close_empty_array, end)
         rule.edge(afters[number], notation.comma, befores[number])
         for formulas, target in row:
-            for symbol, mark in unique.choices(formulas) if unique else [(values.call(formulas), 0)]:
-                rule.edge(befores[number], symbol, afters[target], ticks=True, mark=mark)
+            for symbol in unique.choices(formulas) if unique else [values.call(formulas)]:
+                rule.edge(befores[number], symbol, afters[target], ticks=True)
+                rule.is_set |= bool(unique) and isinstance(symbol, Call)
+    if rule.is_set:
+        limits.SET_ITEMS.check(rule.least)
 
 
 def _items(shape: Array, tally: Tally) -> Iterator[tuple[AllOf, Tally]]:
@@ -68,12 +70,10 @@ def _last_position(shape: Array) -> int:
 
 
 class _Unique:
-    """Scalars are told apart by their text. Of objects and of arrays, there is one at most, or one of each constant."""
+    """Scalars are told apart by their text. Objects and arrays make the rule a set, which the matcher watches."""
 
     def __init__(self, values: Values) -> None:
         self._values = values
-        self._marks: dict[object, int] = {}
-        self._are_fixed: dict[type, bool] = {}
 
     def check(self, shape: Array, kinds: Iterable[tuple[int, AllOf]]) -> None:
         """Refuse where an early item could use up what a later one needs. `kinds` are the items at each position."""
@@ -84,7 +84,7 @@ class _Unique:
         for position, formulas in kinds if last or shape.contains else ():
             plenty = position + 1 if position < last else needed  # More than can have been used by then.
             if position < needed and plenty > 1:
-                symbols = [symbol for symbol, _ in self.choices(formulas)]
+                symbols = list(self.choices(formulas))
                 lexemes = tuple(symbol for symbol in symbols if isinstance(symbol, Lexeme))
                 is_possible = len(lexemes) < len(symbols) or has_texts(lexemes, 1)
                 if is_possible and not has_texts(lexemes, plenty):
@@ -92,28 +92,18 @@ class _Unique:
                         "uniqueItems cannot be enforced where required items have so few possible values"
                     )
 
-    def choices(self, formulas: AllOf) -> Iterator[Choice]:
+    def choices(self, formulas: AllOf) -> Iterator[Lexeme | Call]:
+        """The ways to write an item."""
         values = self._values
         shapes = values.shapes(formulas)
-        constants = [shape for shape in shapes if isinstance(shape, Constant)]
-        if scalars := [one.value for one in constants if not isinstance(one.value, dict | list)]:
-            yield values.notation.distinct_constants(scalars), 0
+        constants = [shape.value for shape in shapes if isinstance(shape, Constant)]
+        if scalars := [value for value in constants if not isinstance(value, dict | list)]:
+            yield values.notation.distinct_constants(scalars)
         for scalar in (shape for shape in shapes if isinstance(shape, Number | String)):
             values.check_digits(scalar, one_spelling=True)
-            yield from ((lexeme, 0) for lexeme in values.notation.distinct_scalars(scalar))
-        for kind, value_type in ((Object, dict), (Array, list)):
-            fixed = [one for one in constants if isinstance(one.value, value_type)]
-            if any(isinstance(shape, kind) for shape in shapes):
-                values.warn(f"uniqueItems is kept by generating at most one {kind.__name__.lower()} in this array")
-                yield values.call((*formulas, _ONLY[kind])), self._mark(kind)
-            else:
-                yield from ((values.call((Leaf((one,)),)), self._mark(kind, one)) for one in fixed)
-
-    def _mark(self, kind: type, constant: Constant | None = None) -> int:
-        # A constant could equal a free value of its kind at another position.
-        if self._are_fixed.setdefault(kind, bool(constant)) != bool(constant):
-            raise GrammarError("uniqueItems cannot be enforced on a mix of fixed and free objects or arrays")
-        return self._marks.setdefault(constant.identity if constant else kind, len(self._marks) + 1)
+            yield from values.notation.distinct_scalars(scalar)
+        if len(scalars) < len(constants) or any(isinstance(shape, Object | Array) for shape in shapes):
+            yield values.call((*formulas, _CONTAINER))
 
 
-_ONLY: dict[type, Leaf] = {Object: Leaf((Object(),)), Array: Leaf((Array(),))}
+_CONTAINER = Leaf((Object(), Array()))

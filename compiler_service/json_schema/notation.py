@@ -41,8 +41,8 @@ class Notation:
 
     def scalar(self, shape: Number | String) -> list[Lexeme | Call]:
         if isinstance(shape, Number):
-            texts, longest = numbers(shape, one_spelling=False)
-            return [self._builder.lexeme(as_utf8(texts), most=longest)]
+            texts, longest, multiples = numbers(shape, one_spelling=False)
+            return [self._builder.lexeme(as_utf8(texts), most=longest, multiples=multiples)]
         # An escape is always at hand, so a model would take it as the way out when the character it wants is banned.
         is_plain = self._is_served and bool(shape.languages)
         piece, quote = string_piece(shape), self._builder.literal(b'"')
@@ -58,7 +58,7 @@ class Notation:
     def distinct_scalars(self, shape: Number | String) -> Iterator[Lexeme]:
         """Each value has one spelling, so that equal values are equal texts."""
         if isinstance(shape, Number):
-            texts, longest = numbers(shape, one_spelling=True)
+            texts, longest, _ = numbers(shape, one_spelling=True)
             yield self._builder.lexeme(as_utf8(texts), most=longest, taken=frozenset())
             return
         for band in string_bands(shape, loose=False):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from compiler_service.automata.dfa import Dfa
 from compiler_service.json_schema.shapes import NO_FLOOR, Floor, Number
 from compiler_service.regex.lower import regex_dfa
 from shared.bounds import UNBOUNDED
+from shared.multiples import Multiples
 
 DIGITS = 20  # Before the point, and again after it: enough for any 64-bit integer and any float that has no exponent.
 _FLOAT_DIGITS = 15  # Decimals of this many digits are all different floats.
@@ -22,6 +24,7 @@ class Numbers(NamedTuple):
     dfa: Dfa
     # In characters. Beside remainders, counting digits in the automaton would multiply states.
     longest: int = UNBOUNDED
+    multiples: Multiples | None = None  # If given, the automaton checks only the syntax.
 
 
 @lru_cache(maxsize=512)
@@ -34,15 +37,21 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
     needed = max(
         (len(format(value, "f")) + 1 for value in (*(f.value for f in floors.values()), *shape.multiple_of)), default=0
     )
+    for divisor in (*shape.multiple_of, *shape.no_multiple_of):
+        limits.NUMBER_DIGITS.check(len(format(divisor, "f").replace(".", "")))
     if shape.multiple_of or shape.no_multiple_of or one_spelling:
         fraction = "" if shape.integer else r"(\.[0-9]*[1-9])?" if one_spelling else r"(\.[0-9]+)?"
         syntax = regex_dfa(f"{'(?!-0$)' * one_spelling}{minus}(0|[1-9][0-9]*){fraction}")
+        usual = max(DIGITS + 1, min(needed, 2 * DIGITS))
+        if not (shape.no_multiple_of or one_spelling) and _remainders(shape.multiple_of) > limits.REMAINDERS:
+            options = (_by_arithmetic(shape, floors, longest) for longest in (usual, 2 * needed))
+            multiples = next((option for option in options if any(option.endings(b""))), None)
+            return Numbers(syntax if multiples else dfa.NO_TEXT, multiples=multiples)
         texts = reduce(dfa.intersection, map(_multiples, shape.multiple_of), syntax)
         texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
         # A float reader must not round a number onto one that is excluded, or onto its neighbour in an array.
         rounds_badly = not shape.integer and (shape.no_multiple_of or one_spelling)
-        longest = _FLOAT_DIGITS if rounds_badly else max(DIGITS + 1, min(needed, 2 * DIGITS))
-        return Numbers(texts, longest if rounds_badly else max(longest, texts.shortest))
+        return Numbers(texts, _FLOAT_DIGITS if rounds_badly else max(usual, texts.shortest))
     for digits in (DIGITS, max(DIGITS, needed)):  # The bounds may leave only numbers that are longer than usual.
         source = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
         if not shape.integer:
@@ -78,11 +87,28 @@ def _scientific(shape: Number) -> Dfa:
     return regex_dfa("|".join(forms) or "(?!)")
 
 
+def _remainders(divisors: tuple[Decimal, ...]) -> int:
+    """How many an automaton would tell apart. Zeros at either end of a divisor add none."""
+    digits = (format(divisor, "f").replace(".", "") for divisor in divisors)
+    return math.lcm(*(int(text.strip("0")) for text in digits))
+
+
+def _by_arithmetic(shape: Number, floors: dict[int, Floor], longest: int) -> Multiples:
+    steps = [*map(Fraction, shape.multiple_of), *[Fraction(1)] * shape.integer]
+    step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
+
+    def first(floor: Floor) -> Fraction:
+        times = Fraction(floor.value) / step
+        return step * (math.floor(times) + 1 if floor.exclusive else math.ceil(times))
+
+    least, negated_most = (first(floors.get(sign, Floor(Decimal(f"-1e{longest}"), True))) for sign in (1, -1))
+    return Multiples(step, least, -negated_most, longest)
+
+
 @lru_cache(maxsize=512)
 def _multiples(divisor: Decimal) -> Dfa:
     """Among well-formed numbers with no exponent. Final zeros are counted apart, so a power of ten costs little."""
     whole, _, fraction = format(divisor, "f").partition(".")
-    limits.NUMBER_DIGITS.check(len(whole) + len(fraction))
     places, digits = len(fraction.rstrip("0")), whole + fraction.rstrip("0")
     modulus, zeros = int(digits.rstrip("0")), len(digits) - len(digits.rstrip("0"))
 

@@ -48,7 +48,7 @@ class Values:
 
     def check_digits(self, shape: Number | String, *, one_spelling: bool = False) -> None:
         if isinstance(shape, Number):
-            texts, longest = numbers(shape, one_spelling=one_spelling)
+            texts, longest, _ = numbers(shape, one_spelling=one_spelling)
             if texts.shortest > longest:
                 self.warn("these numbers have more digits than a float tells apart, so they are never generated")
 

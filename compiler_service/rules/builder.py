@@ -11,6 +11,7 @@ from compiler_service.rules.trim import trim
 from shared.automaton import Automaton
 from shared.bounds import UNBOUNDED
 from shared.grammar import Call, Lexeme, Symbol
+from shared.multiples import Multiples
 from shared.snapshot import Snapshot
 
 
@@ -37,13 +38,14 @@ class Builder:
         least: int = 0,
         most: int = UNBOUNDED,
         taken: frozenset[bytes] | None = None,
+        multiples: Multiples | None = None,
         followed_by: Dfa | None = None,
     ) -> Lexeme:
         """With `followed_by`, that automaton must accept all of the text after a non-empty match."""
-        key = automaton, least, most, taken, followed_by
+        key = automaton, least, most, taken, multiples, followed_by
         if key not in self._lexemes:
             length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
-            self._lexemes[key] = Lexeme(automaton, length, taken)
+            self._lexemes[key] = Lexeme(automaton, length, taken, multiples)
             if followed_by is not None and followed_by.certain != 0:
                 self._follow_limits[self._lexemes[key]] = Watcher(spelling.as_utf8(followed_by), followed_by.certain)
         return self._lexemes[key]
@@ -60,7 +62,7 @@ class Builder:
         offset = len(self._drafts)
         for rule in snapshot.rules:
             draft = self.rule()
-            draft.finals, draft.required = set(rule.finals), set(rule.required)
+            draft.finals, draft.required, draft.is_set = set(rule.finals), set(rule.required), rule.is_set
             if rule.count:
                 draft.least, draft.most = rule.count.least, rule.count.most
             draft.edges = [

@@ -19,6 +19,7 @@ class Draft:
     required: set[int] = field(default_factory=set)
     least: int = 0
     most: int = UNBOUNDED
+    is_set: bool = False
 
     def node(self, *, final: bool = False) -> int:
         if final:

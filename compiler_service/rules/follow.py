@@ -128,7 +128,7 @@ class _Splitter:
         parts = {after: _ending_at(nodes, rows, flags) for after, nodes in finals.items()}
         length = lexeme.length
         return {
-            after: Lexeme(part, length and length_bounds(part, length.least, length.most), lexeme.taken)
+            after: replace(lexeme, automaton=part, length=length and length_bounds(part, length.least, length.most))
             for after, part in parts.items()
         }
 

@@ -1,14 +1,17 @@
 """Removes all that cannot be part of a finished text, so that no allowed prefix is a dead end."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from compiler_service.automata.graph import reachable
 from compiler_service.errors import GrammarError
 from compiler_service.rules.counting import count_bounds
 from compiler_service.rules.draft import START, Draft
+from compiler_service.speller import has_text
 from shared.bounds import UNBOUNDED
 from shared.distinct import has_texts
 from shared.grammar import Call, Edge, Lexeme, Rule, Symbol
+from shared.snapshot import Snapshot
 
 
 class EmptyGrammarError(GrammarError):
@@ -19,13 +22,28 @@ class EmptyGrammarError(GrammarError):
 
 def trim(drafts: list[Draft]) -> tuple[Rule, ...]:
     rules = _productive(drafts)
+    for index in sorted(rules, reverse=True):  # Inner sets tend to be written after outer ones.
+        if drafts[index].is_set and drafts[index].least > 1 and index in rules and not _can_be_filled(rules, index):
+            drafts = [*drafts[:index], Draft(Call(index)), *drafts[index + 1 :]]
+            rules = _productive(drafts)
     if 0 not in rules:
         error = EmptyGrammarError("no text matches the grammar")
         error.productive = frozenset(rules)
         raise error
-    used = reachable([0], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
-    calls: dict[Symbol, Call] = {Call(index): Call(number) for number, index in enumerate(sorted(used))}
-    return tuple(_renumbered(rules[index], calls) for index in sorted(used))
+    return _grammar(rules, 0)
+
+
+def _grammar(rules: dict[int, Rule], start: int) -> tuple[Rule, ...]:
+    """One rule and those that it needs, numbered from 0."""
+    used = reachable([start], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
+    order = [start, *sorted(used - {start})]
+    calls: dict[Symbol, Call] = {Call(index): Call(number) for number, index in enumerate(order)}
+    return tuple(_renumbered(rules[index], calls) for index in order)
+
+
+def _can_be_filled(rules: dict[int, Rule], index: int) -> bool:
+    """Whether a set has as many different items as it needs. Only writing them out tells, as a value has many texts."""
+    return has_text(Snapshot(_grammar(rules, index)))
 
 
 def _productive(drafts: list[Draft]) -> dict[int, Rule]:
@@ -60,15 +78,11 @@ def _trimmed(draft: Draft, productive: dict[int, Rule]) -> Rule | None:
     if not draft.required <= {edge.mark for row in edges for edge in row}:
         return None
     finals = frozenset(number[node] for node in draft.finals & kept)
-    rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(draft.required))
+    rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(draft.required), draft.is_set)
     if not draft.least and draft.most >= UNBOUNDED:
         return rule
     count = count_bounds(rule, draft.least, draft.most)
-    return (
-        Rule(rule.edges, finals, count, rule.required)
-        if count.admits(0, START) and _can_tick(rule, draft.least)
-        else None
-    )
+    return replace(rule, count=count) if count.admits(0, START) and _can_tick(rule, draft.least) else None
 
 
 def _can_tick(rule: Rule, times: int) -> bool:
@@ -100,4 +114,4 @@ def _callees(rule: Rule | Draft) -> set[int]:
 
 def _renumbered(rule: Rule, calls: dict[Symbol, Call]) -> Rule:
     edges = tuple(tuple(Edge(calls.get(edge.symbol, edge.symbol), *edge[1:]) for edge in row) for row in rule.edges)
-    return Rule(edges, rule.finals, rule.count, rule.required)
+    return Rule(edges, rule.finals, rule.count, rule.required, rule.is_set)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shared.parser import Parser
-from shared.reading import read_text
+from shared.sets import Reading, Sets
 from shared.snapshot import Check, Snapshot
 
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.?)*+(?P<quote>")?|[][{}]|[\w.+-]+', re.DOTALL)
@@ -85,7 +85,7 @@ def _keeps(check: Check, value: bytes) -> bool:
     if value.startswith(b'"'):  # A constant has this one spelling.
         value = json.dumps(json.loads(value), ensure_ascii=False).encode(errors="backslashreplace")
     parser = Parser(Snapshot.from_bytes(check.snapshot).rules)
-    return read_text(parser, parser.start().threads, value)[1].complete
+    return Sets(parser).read(Reading((row := parser.start()).threads, row), value).row.complete
 
 
 def _step(key: str) -> str:

@@ -70,20 +70,13 @@ def test_equal_constants_are_one_item_but_true_is_not_one():
     assert_arrays({"items": {"enum": [1, 1.0, True, {"a": 1}]}}, arrays)
 
 
-def test_unique_free_objects_are_narrowed_to_one_with_a_warning():
-    snapshot = compile_grammar({"type": "array", "uniqueItems": True, "items": {"type": "object"}})
-    assert (accepts(snapshot, '[{"a": 1}]'), accepts(snapshot, '[{"a": 1}, {"a": 2}]')) == (True, False)
-    assert snapshot.warnings == ("uniqueItems is kept by generating at most one object in this array (at #)",)
-
-
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
         ({"items": {"type": "boolean"}, "minItems": 3}, "unsatisfiable"),
-        ({"items": {"type": "object"}, "minItems": 2}, "at most one object"),
+        ({"items": {"type": "object"}, "minItems": 201}, "least count of unique objects"),
         ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "minItems": 2}, "so few possible values"),
         ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "contains": {"const": 3}}, "so few possible values"),
-        ({"prefixItems": [{"const": {}}, {"type": "object"}]}, "fixed and free"),
         ({"items": {"type": "number", "minimum": 1e20}, "minItems": 2}, "more digits than a float"),
     ],
 )

@@ -1,0 +1,164 @@
+"""Keeps the objects and arrays in a *set*, an array with `uniqueItems`, from repeating.
+
+The parser knows nothing of this. A reader follows the text of each open set beside it, and a parse ends where its set
+repeats an item. While an item equals the start of an earlier one, a text is allowed only if a search finds a *way out*:
+bytes that the parser takes, and after which the item is certainly new. So no allowed prefix is a dead end here either.
+"""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+from shared import walk
+from shared.finishing import PLAINEST_FIRST
+from shared.jit import Bits
+from shared.parser import Frame, Parser, Row, Thread
+from shared.reading import MID_LEXEME, read_text
+from shared.repetition import ArrayReader
+from shared.trie import Trie
+from shared.vocabulary import Vocabulary
+
+_SEARCH = 10_000  # Texts tried for a way out. Past these there is taken to be none.
+_BLANKS = b" \t\n\r"
+_PIECES = re.compile(rb"\[|[^][}]*[]}]|[^][}]+")  # A set opens with a piece, and an item ends with one.
+_BYTES_PER_WAY = 600
+
+
+class Watch(NamedTuple):
+    runs: frozenset[tuple[int, Frame | None]]  # The rule and origin of each parse in which the array is a set.
+    reader: ArrayReader
+
+
+class Reading(NamedTuple):
+    threads: tuple[Thread, ...]
+    row: Row
+    watches: tuple[Watch, ...] = ()
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self.threads or self.row.specials or self.row.complete)
+
+    @property
+    def rivals(self) -> int:
+        return sum(len(watch.reader.rivals) for watch in self.watches)
+
+
+class Sets:
+    """`size` estimates its bytes."""
+
+    def __init__(self, parser: Parser) -> None:
+        self.size = 0
+        self._parser = parser
+        self._ways: dict[Reading, bytes | None] = {}
+
+    @classmethod
+    def of(cls, parser: Parser) -> "Sets | None":
+        """None for a grammar that has no set."""
+        return cls(parser) if any(rule.is_set for rule in parser.rules) else None
+
+    def after(self, at: Reading, text: bytes) -> Reading:
+        """As `read`, but not alive if there is no way out."""
+        onward = self.read(at, text)
+        return Reading((), MID_LEXEME) if self.way_out(onward) is None else onward
+
+    def banned(self, at: Reading, allowed: Bits, vocabulary: Vocabulary, trie: Trie) -> list[int]:
+        """Those of the tokens that the parser allows after which no reading is alive."""
+        doubtful = set(_tokens_with(vocabulary, rb"\[.*[]}].*,"))  # Each may open a set and reach its second item.
+        doubtful = doubtful.union(*(_doubtful(reader, allowed, vocabulary, trie) for _, reader in at.watches))
+        is_in_string, alike = any(reader.is_in_string for _, reader in at.watches), defaultdict(list)
+        for token in doubtful:
+            if (text := vocabulary.tokens[token]) and allowed[token >> 5] >> (token & 31) & 1:
+                is_layout = text[0] in _BLANKS and not is_in_string  # How much of it there is changes no value.
+                alike[b" " + text.lstrip(_BLANKS) if is_layout else text].append(token)
+        dead = (tokens for tokens in alike.values() if not self.after(at, vocabulary.tokens[tokens[0]]).is_alive)
+        return [token for tokens in dead for token in tokens]
+
+    def read(self, at: Reading, text: bytes) -> Reading:
+        """As `read_text`, but without the parses in which a set has repeated an item."""
+        threads, row, watches = at
+        for piece in _PIECES.findall(text):
+            opened = self._opened(threads) if piece == b"[" else None
+            threads, row = read_text(self._parser, threads, piece)
+            going = []
+            for runs, earlier in watches:
+                if (reader := earlier.read(piece)) and reader.has_repeat:
+                    threads = tuple(one for one in threads if (one[0].place[0], one[0].place[2]) not in runs)
+                    row = Row(tuple(one for one in row.threads if one in threads), row.specials, row.complete)
+                elif reader:
+                    going.append(Watch(runs, reader))
+            watches = (*going, Watch(opened, ArrayReader())) if opened else tuple(going)
+        return Reading(threads, row, watches)
+
+    def way_out(self, at: Reading) -> bytes | None:
+        """A short text after which no item can be a repeat, or None if this is a dead end."""
+        if not (at.is_alive and at.rivals):
+            return b"" if at.is_alive else None
+        at = at._replace(row=MID_LEXEME)
+        if at not in self._ways:
+            self._ways[at] = self._search(at)
+            self.size += _BYTES_PER_WAY
+        return self._ways[at]
+
+    def _opened(self, threads: tuple[Thread, ...]) -> frozenset[tuple[int, Frame | None]]:
+        places = (item.place for item, state, *_ in threads if not state and item.first_bytes >> ord("[") & 1)
+        return frozenset((rule, origin) for rule, _, origin, _ in places if self._parser.rules[rule].is_set)
+
+    def _search(self, start: Reading) -> bytes | None:
+        """Goes first where the fewest rivals are left, and among such places depth first."""
+        order, seen = count(), {start}
+        pending = [(0, 0, next(order), b"", start)]
+        while pending and len(seen) < _SEARCH:
+            *_, text, at = heapq.heappop(pending)
+            for byte in _next_bytes(at):
+                onward = self.read(at, byte)
+                if onward.is_alive and not onward.rivals:
+                    return text + byte
+                if onward.is_alive and (onward := onward._replace(row=MID_LEXEME)) not in seen:
+                    if known := self._ways.get(onward):
+                        return text + byte + known
+                    seen.add(onward)
+                    heapq.heappush(pending, (onward.rivals, -len(text), next(order), text + byte, onward))
+        return None
+
+
+def _next_bytes(at: Reading) -> Iterator[bytes]:
+    """What the lexemes can read next, the plainest first. Needless layout changes no value, and is left out."""
+    bits = 0
+    for item, state, *_ in at.threads:
+        for low, high, _ in item.lexeme.automaton.arcs(state):
+            bits |= (2 << high) - (1 << low)
+    if not any(watch.reader.scalar for watch in at.watches):
+        bits = bits & ~sum(1 << blank for blank in _BLANKS) or bits
+    return (bytes((byte,)) for byte in PLAINEST_FIRST if bits >> byte & 1)
+
+
+def _doubtful(reader: ArrayReader, allowed: Bits, vocabulary: Vocabulary, trie: Trie) -> Iterator[int]:
+    """At least the tokens that repeat an item of this set, or that leave it with rivals."""
+    # An item that is certainly new can be followed, within one token, by one that is not.
+    yield from _tokens_with(vocabulary, rb'".*' * reader.is_in_string + rb"[]}].*" * bool(reader.containers) + b",")
+    if reader.rivals:
+        yield from _following_rivals(reader, trie) if reader.is_in_string else walk.members(allowed).tolist()
+
+
+@lru_cache(maxsize=32)
+def _tokens_with(vocabulary: Vocabulary, pattern: bytes) -> tuple[int, ...]:
+    search = re.compile(pattern, re.DOTALL).search
+    return tuple(token for token, text in enumerate(vocabulary.tokens) if b"," in text and search(text))
+
+
+def _following_rivals(start: ArrayReader, trie: Trie) -> Iterator[int]:
+    """The tokens that go on with a string as some rival does."""
+    pending = [(0, start)]
+    for node, reader in pending:
+        expected = {rival[len(reader.scalar) :][:1] for rival in reader.rivals} | {b'"', b"\\"}
+        for byte, child in trie.children(node):
+            if (reader.escape or byte in expected) and (onward := reader.read(byte)):
+                if not onward.is_in_string:
+                    yield from trie.tokens_from(child).tolist()
+                elif onward.rivals:
+                    yield from trie.tokens_at(child).tolist()
+                    pending.append((child, onward))
