@@ -3,41 +3,46 @@
 import asyncio
 import json
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO, get_args
+from typing import Annotated, BinaryIO, Literal, get_args
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from guiderail.client import REGISTRY_URL, URL, server_root
+from guiderail.client import REGISTRY_URL, URL
 from guiderail.commands import common
 from guiderail.commands.common import CommandError, console, print_json, reporting, say
 from guiderail.commands.fields import with_fields
-from guiderail.commands.files import constraint_of, messages_of
-from guiderail.commands.results import Csv, JsonLines, Layout, Result, Status, key_of, progress_in
+from guiderail.commands.files import constraint_of
+from guiderail.commands.openai_batch import Request, is_request
+from guiderail.commands.results import Csv, JsonLines, Layout, OpenAiLines, Result, Status, claimed, key_of, progress_in
 from guiderail.commands.rows import Encoding, Row, Template, read_rows
+from guiderail.commands.sending import Job, Sender
 from guiderail.exchanges import subject_url, version_of
-from guiderail.http import ApiError, AsyncHttp, Http, Json
+from guiderail.http import Http
 
-_PAUSES = (0.5, 1, 2, 4, 8)  # Seconds, before each new try at a server that is full or away.
-_AHEAD = 8  # Times the concurrency: how many rows may be begun while the first unwritten one is slow.
+_Format = Literal["jsonl", "csv", "openai"]
 
 
 @reporting()
 def batch(
-    file: Annotated[Path, typer.Argument(help="JSON Lines, CSV, or a .txt with a prompt on each line.")],
+    file: Annotated[Path, typer.Argument(help="JSON Lines, CSV, a .txt of prompts, or an OpenAI Batch file.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .csv, or JSON Lines. A run resumes where this ends.")
+    ] = None,
+    output_format: Annotated[
+        _Format | None,
+        typer.Option("--format", help="Of the results.", show_default="csv for a .csv, openai for a Batch file"),
     ] = None,
     schema: common.SchemaFile = None,
     registry: common.Registered = None,
     template: Template = None,
     system: common.System = None,
     max_tokens: common.MaxTokens = None,
-    temperature: common.Temperature = 0,
+    temperature: Annotated[float | None, typer.Option(min=0, show_default="0, or a Batch file's own")] = None,
     seed: common.Seed = None,
     field: common.RequestFields = None,
     concurrency: common.Concurrency = 32,
@@ -48,35 +53,59 @@ def batch(
     api_key: common.ApiKey = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """Send each row of a file through a schema. It exits with 1 if any row failed."""
-    if not (constraint := constraint_of(schema, registry)):
-        raise CommandError("give --schema or --registry")
+    """Send each row of a file through a schema, or each request of a Batch file. It exits with 1 if any failed."""
+    constraint = constraint_of(schema, registry)
     if output and output.exists() and output.samefile(file):
         raise CommandError("the output cannot be the input file")
     rows, text = read_rows(file, template, encoding), constraint.get("json")
+    is_batch_file = _is_batch_file(file, rows)
+    if is_batch_file and system:
+        raise CommandError("--system cannot be used with a Batch file, whose lines have their own messages")
+    if not (is_batch_file or constraint):
+        raise CommandError("give --schema or --registry")
     if registry:
         constraint["registry"], text = _pinned(registry, registry_url, api_key)
     fields = {"structured_outputs": constraint, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    if is_batch_file:
+        fields = {name: value for name, value in fields.items() if value not in (None, {})}
+    else:
+        fields["temperature"] = temperature or 0.0
     fields = with_fields(fields, field)
     keys = [key_of(row, fields | {"system": system}) for row in rows]
-    is_csv = output and output.suffix.lower() == ".csv"
-    written = output.read_bytes() if output and output.exists() and not overwrite else b""
-    layout: Layout = Csv(rows, _properties(text), written) if is_csv else JsonLines()
-    sender = _Sender(f"{server_root(url)}/v1/chat/completions", api_key, fields, system, text is not None)
-    with ExitStack() as stack:
-        stream, counts = sys.stdout.buffer, Counter[str]()
+    output_format = output_format or _usual_format(output, is_batch_file)
+    with claimed(output) if output else nullcontext(sys.stdout.buffer) as stream:
+        written = stream.read() if output and not overwrite else b""
+        layout = _layout(output_format, rows, text, written)
+        end, counts = progress_in(written, layout, keys)
         if output:
-            end, counts = progress_in(written, layout, keys)
-            stream = stack.enter_context(output.open("ab"))
             stream.truncate(end)
-            stream.write(b"" if end else layout.header)
-        asyncio.run(_write(sender.results(rows[counts.total() :], concurrency), rows, keys, layout, stream, counts))
+        stream.write(b"" if end else layout.header)
+        sender = Sender(Job(rows, fields, system, bool(constraint), text is not None), url, api_key)
+        asyncio.run(_write(sender.results(keys, counts.total(), concurrency), rows, keys, layout, stream, counts))
     if as_json and output:
         print_json({"rows": len(rows), **{status: counts[status] for status in get_args(Status)}})
     else:
         overruled = f"{counts['overruled']} overruled by the schema, " * bool(counts["overruled"])
         say(f"{counts['ok']} ok, {overruled}{counts['closed']} closed early, {counts['error']} failed", stderr=True)
     raise typer.Exit(bool(counts["error"]))
+
+
+def _is_batch_file(file: Path, rows: Sequence[Row]) -> bool:
+    """Whether its lines are whole requests. Those take other defaults than prompts do, so the two cannot be mixed."""
+    lines = {isinstance(row.prompt, Request): row.line for row in reversed(rows) if not row.error}
+    if len(lines) > 1:
+        raise CommandError(f"{file}: line {lines[True]} is a request of a Batch file, but line {lines[False]} is not")
+    return True in lines if lines else any(is_request(row.input) for row in rows)
+
+
+def _usual_format(output: Path | None, is_batch_file: bool) -> _Format:
+    return "csv" if output and output.suffix.lower() == ".csv" else "openai" if is_batch_file else "jsonl"
+
+
+def _layout(output_format: _Format, rows: Sequence[Row], schema: str | None, written: bytes) -> Layout:
+    if output_format == "csv":
+        return Csv(rows, _properties(schema), written)
+    return OpenAiLines() if output_format == "openai" else JsonLines()
 
 
 def _pinned(reference: str, registry_url: str, api_key: str | None) -> tuple[str, str | None]:
@@ -117,61 +146,3 @@ async def _write(
                 progress.advance(bar)
                 if result.error:
                     errors.print(common.inert(f"line {row.line}: {result.error}"))
-
-
-class _Sender:
-    def __init__(self, url: str, api_key: str | None, fields: Json, system: str | None, is_json: bool) -> None:
-        self._url, self._http = url, AsyncHttp(api_key, 3600)
-        self._fields, self._system, self._is_json = fields, system, is_json
-        self._fails_every_row = ["invalid_grammar", "unsupported_parameter"] + ["budget_too_small"] * bool(
-            fields["max_tokens"]
-        )
-
-    async def results(self, rows: Sequence[Row], concurrency: int) -> AsyncGenerator[Result]:
-        """In the order of the rows. It raises if the fault is not a row's own, so that a later run can resume."""
-        gate, begun = asyncio.Semaphore(concurrency), deque[asyncio.Task[Result]]()
-        try:
-            for row in rows:
-                begun.append(asyncio.create_task(self._result(row, gate)))
-                if len(begun) > _AHEAD * concurrency:
-                    yield await begun.popleft()
-            while begun:
-                yield await begun.popleft()
-        finally:
-            for task in begun:
-                task.cancel()
-            await asyncio.gather(*begun, return_exceptions=True)
-            await self._http.close()
-
-    async def _result(self, row: Row, gate: asyncio.Semaphore) -> Result:
-        if row.error:
-            return Result("error", error=row.error)
-        try:
-            async with gate:
-                (choice,) = (await self._ask(row))["choices"]
-        except ApiError as error:
-            is_setting = error.code is None and (error.param or "").partition(".")[0] in self._fields
-            if error.status not in (400, 413, 500) or error.code in self._fails_every_row or is_setting:
-                raise
-            return Result("error", error=str(error))
-        text, details = choice["message"]["content"] or "", choice["guiderail"]
-        if choice["finish_reason"] == "length" and self._fields.get("on_budget") == "cut":
-            return Result("error", error="the reply was cut at its budget")
-        try:
-            output = json.loads(text) if self._is_json and not self._fields.get("tail") else text
-        except ValueError:
-            return Result("error", error="the reply is not JSON")
-        overruled = details.get("overruled_fields") or ()
-        status: Status = "closed" if details["closed_early"] else "overruled" if overruled else "ok"
-        return Result(status, output, details["closed_fields"], overruled, details["relaxed_violations"])
-
-    async def _ask(self, row: Row) -> Json:
-        body, pauses = {"messages": messages_of(row.prompt, self._system), **self._fields}, iter(_PAUSES)
-        while True:
-            try:
-                reply: Json = await self._http.call("POST", self._url, json=body)
-                return reply
-            except ApiError as error:
-                if error.status not in (None, 429, 500, 502, 503, 504) or (pause := next(pauses, None)) is None:
-                    raise
-                await asyncio.sleep(pause)

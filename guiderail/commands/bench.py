@@ -15,6 +15,7 @@ from guiderail.commands import common
 from guiderail.commands.common import CommandError, print_json, print_table, reporting, say
 from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of, messages_of
+from guiderail.commands.openai_batch import Request
 from guiderail.commands.rows import Encoding, Template, read_rows
 from guiderail.http import ApiError, AsyncHttp, Json
 
@@ -50,11 +51,14 @@ def bench(
 ) -> None:
     """Compare plain and constrained replies to your own prompts, on any server."""
     parsed, is_valid = _judge(schema)
-    rows = read_rows(file, template, encoding)
-    for row in rows:
-        if row.error:
-            say(f"line {row.line} is left out: {row.error}", stderr=True)
-    if not (prompts := [messages_of(row.prompt, system) for row in rows if not row.error]):
+    prompts = []
+    for row in read_rows(file, template, encoding):
+        prompt = row.prompt.body.get("messages") if isinstance(row.prompt, Request) else row.prompt
+        if row.error or not prompt:
+            say(f"line {row.line} is left out: {row.error or 'it has no messages'}", stderr=True)
+        else:
+            prompts.append(messages_of(prompt, system))
+    if not prompts:
         raise CommandError(f"{file} has no usable row")
     prompts = list(islice(cycle(prompts), requests or min(max(len(prompts), 2), 256)))
     plain: Json = {"model": model, "max_tokens": max_tokens, "temperature": temperature}

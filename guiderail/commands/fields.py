@@ -27,8 +27,7 @@ def with_value(body: Json, name: str, text: str, flag: str = "--") -> Json:
     value = _value(flag + name, text)
     for step in reversed(name.split(".")):
         value = {step: value}
-    merged: Json = _merged(body, value)
-    return merged
+    return dict(merged(body, value))
 
 
 def overruled_text(overruled: Iterable[Json]) -> str:
@@ -46,7 +45,8 @@ def _value(shown: str, text: str) -> Any:
         return text
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
+    """The new value, with those keys of the old objects that it does not set."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+        return old | {name: merged(old.get(name), value) for name, value in new.items()}
     return new

@@ -10,13 +10,15 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, get_args
 
 from guiderail.commands.common import CommandError
 from guiderail.commands.fields import overruled_text
 from guiderail.commands.rows import Row
-from guiderail.http import Json
+from guiderail.http import ApiError, Json
 
 Status = Literal["ok", "overruled", "closed", "error"]
 
@@ -33,10 +35,12 @@ class Result(NamedTuple):
     overruled_fields: Sequence[Json] = ()
     relaxed_violations: Sequence[Json] = ()
     error: str = ""
+    reply: Json | ApiError | None = None  # The server's, if it was asked.
 
 
 class Layout(Protocol):
     header: bytes
+    opening: bytes  # How an output begins.
 
     def record(self, row: Row, result: Result, key: str) -> bytes: ...
 
@@ -45,16 +49,41 @@ class Layout(Protocol):
 
 
 class JsonLines:
-    header = b""
+    header, opening = b"", b'{"line": '
 
     def record(self, row: Row, result: Result, key: str) -> bytes:
         outcome = {"error": result.error} if result.error else {"output": result.output}
         notes = {name: found for name in _NOTES if (found := getattr(result, name))}
         fields = {"line": row.line, "input": row.input, **outcome, **notes, "status": result.status, "key": key}
-        return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        return _json_line(fields)
 
     def ending(self, status: str, key: str) -> bytes:
         return f'"status": "{status}", "key": "{key}"}}\n'.encode()
+
+
+class OpenAiLines:
+    """The output of OpenAI's Batch API. It has no field for a status or a key, so a record's `id` holds them."""
+
+    header, opening = b"", b'{"custom_id": '
+
+    def record(self, row: Row, result: Result, key: str) -> bytes:
+        body, status, code = result.reply, 200, "invalid_reply" if result.reply else "invalid_request"
+        if isinstance(error := body, ApiError):
+            status = error.status or 500
+            kind = "invalid_request_error" if status < 500 else "server_error"
+            body = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+            code = str(error.code or kind)
+        return _json_line(
+            {
+                "custom_id": row.custom_id,
+                "response": body and {"status_code": status, "request_id": key, "body": body},
+                "error": {"code": code, "message": result.error} if result.error else None,
+                "id": f"batch_req_{result.status}_{key}",
+            }
+        )
+
+    def ending(self, status: str, key: str) -> bytes:
+        return f'"id": "batch_req_{status}_{key}"}}\n'.encode()
 
 
 class Csv:
@@ -71,7 +100,7 @@ class Csv:
             for more in ([], ["overruled_fields"])
         )
         self._lists_overruled = not written.startswith(short)
-        self.header = full if self._lists_overruled else short
+        self.header = self.opening = full if self._lists_overruled else short
 
     def record(self, row: Row, result: Result, key: str) -> bytes:
         values = result.output if isinstance(result.output, dict) else {}
@@ -87,15 +116,31 @@ def key_of(row: Row, settings: Json) -> str:
     return hashlib.sha256(json.dumps([row, settings]).encode()).hexdigest()[:_KEY_DIGITS]
 
 
+@contextmanager
+def claimed(path: Path) -> Iterator[BinaryIO]:
+    """Open an output for this run alone. The lock is on the file, whatever its name, and ends with the process."""
+    from filelock import lock_descriptor  # It takes long to import.
+
+    with path.open("a+b") as stream:
+        if not lock_descriptor(stream.fileno(), blocking=False):
+            raise CommandError(f"another run is writing {path}; wait for it to end, or stop it and then resume")
+        stream.seek(0)
+        yield stream
+
+
 def progress_in(data: bytes, layout: Layout, keys: Sequence[str]) -> tuple[int, Counter[str]]:
     """How many bytes are whole records, and those records' statuses. What follows them was torn by an interruption."""
     pattern = re.escape(layout.ending("STATUS", "KEY")).replace(b"STATUS", f"({'|'.join(get_args(Status))})".encode())
     endings = list(re.finditer(pattern.replace(b"KEY", b"([0-9a-f]{%d})" % _KEY_DIGITS), data))
-    lead, end = layout.header or b'{"line": ', endings[-1].end() if endings else 0
+    lead, end = layout.opening, endings[-1].end() if endings else 0
     is_ours = lead.startswith(data[: len(lead)]) and (layout.header or b"\n" not in data[end:])
     if not is_ours or [ending[2].decode() for ending in endings] != keys[: len(endings)]:
         raise CommandError("the output file is not from this input, schema and settings; --overwrite replaces it")
     return end, Counter(ending[1].decode() for ending in endings)
+
+
+def _json_line(fields: Json) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 def _csv_line(values: Sequence[Any]) -> bytes:

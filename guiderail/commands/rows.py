@@ -1,4 +1,7 @@
-"""Reads prompts from JSON Lines, CSV or plain text. A row that cannot be used is kept, with the reason."""
+"""Reads prompts from JSON Lines, CSV or plain text, or whole requests from one of OpenAI's Batch files.
+
+A row that cannot be used is kept, with the reason.
+"""
 
 import csv
 import json
@@ -11,6 +14,7 @@ import typer
 
 from guiderail.commands.common import CommandError
 from guiderail.commands.files import UNDECODED, read_text
+from guiderail.commands.openai_batch import Request, is_request, read_request
 from guiderail.http import Json
 
 Template = Annotated[
@@ -29,8 +33,13 @@ _HEADER_LINES = 50  # A title or notes may stand above the header.
 class Row(NamedTuple):
     line: int
     input: Json
-    prompt: str | list[Json] = ""
+    prompt: str | list[Json] | Request = ""
     error: str = ""
+
+    @property
+    def custom_id(self) -> str:
+        own = self.input.get("custom_id")
+        return f"line-{self.line}" if own in (None, "") else str(own)
 
 
 def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Row]:
@@ -51,7 +60,14 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Ro
         rows = (row for row in _csv_rows(path, lines, names))
     if not (prompted := [row if row.error else _prompted(row, template) for row in rows]):
         raise CommandError(f"{path} has no rows")
-    return prompted
+    return list(_with_distinct_ids(prompted))
+
+
+def _with_distinct_ids(rows: list[Row]) -> Iterator[Row]:
+    firsts: dict[str, int] = {}
+    for row in rows:
+        first = firsts.setdefault(row.custom_id, row.line) if isinstance(row.prompt, Request) else row.line
+        yield row if first == row.line else row._replace(error=f"line {first} has the same custom_id")
 
 
 def _key(name: str) -> str:
@@ -66,6 +82,11 @@ def _prompted(row: Row, template: str | None) -> Row:
         return row._replace(error="it has a lone surrogate, which is not text")
     if template is None and isinstance(values.get("messages"), list):
         return row._replace(prompt=values["messages"])
+    if template is None and is_request(row.input) and not values.keys() & _DEFAULT_COLUMNS:
+        try:
+            return row._replace(prompt=read_request(row.input))
+        except ValueError as error:
+            return row._replace(error=str(error))
     template = template or "{" + next((name for name in _DEFAULT_COLUMNS if name in values), "prompt") + "}"
     names = [*map(_key, _PLACEHOLDER.findall(template))]
     if missing := [name for name in names if name not in values]:

@@ -4,11 +4,13 @@ import csv
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
+from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
 from guiderail.cli import app
@@ -89,7 +91,7 @@ def test_a_bad_grammar_gets_its_place(name, text, place):
         (["generate", "a", "--url", f"http://127.0.0.1:{free_port()}"], "cannot reach"),
         (["generate", "a", "--url", "localhost:1"], "cannot reach"),
         (["generate", "a", "--schema", TICKETS], "not valid JSON"),
-        (["batch", TICKETS], "--schema or --registry"),
+        (["batch", TICKETS, "--prompt", "{id}"], "--schema or --registry"),
         (["batch", TICKETS, "--schema", TICKET], "no header"),
         (["batch", TICKETS, "--schema", TICKET, "-o", TICKETS, "--overwrite"], "cannot be the input"),
         (["batch", TICKETS, "--registry", "nobody/1", "--prompt", "{id}"], "not found"),
@@ -144,7 +146,7 @@ def test_generate_and_batch_send_any_field_and_say_what_the_schema_overruled():
     assert "0 ok, 1 overruled" in result.stderr
     for _ in range(2):  # The second run only reads the first one's output.
         assert as_json("batch", rows, "--schema", schema, *STUBBORN, "-o", "out.csv")["overruled"] == 1
-    assert b'"the whole value (maxLength)","","overruled"' in Path("out.csv").read_bytes()
+    assert b'"the whole value (maxLength)","overruled"' in Path("out.csv").read_bytes()
     assert "--overwrite" in run("batch", rows, "--schema", schema, "-o", "out.csv", status=1).stderr
 
 
@@ -173,14 +175,20 @@ def test_a_batch_does_not_resume_under_another_version():
     assert [json.loads(line)["output"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["a"] * 3
 
 
-def test_a_batch_that_is_killed_resumes_without_loss_or_repeats(served):
+def test_a_batch_has_its_output_to_itself_and_once_killed_resumes_without_loss_or_repeats(served):
     rows = written("in.jsonl", "".join(f'{{"text": "row {number}"}}\n' for number in range(60)))
     arguments, output = ["batch", rows, "--schema", TICKET, "-o", "out.jsonl"], Path("out.jsonl")
     environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent)}
     with subprocess.Popen([*COMMAND, *map(str, arguments), "--concurrency", "1"], env=environment) as process:
         while process.poll() is None and (not output.exists() or output.read_bytes().count(b"\n") < 3):
             time.sleep(0.005)
-        process.kill()
+        process.send_signal(signal.SIGSTOP)
+        try:
+            os.link(output, "alias.jsonl")
+            for more in ([], ["--overwrite"], ["-o", "alias.jsonl"]):
+                assert "another run is writing" in run(*arguments, *more, status=1).stderr
+        finally:
+            process.kill()
     kept = output.read_bytes()
     output.write_bytes(kept[:-9])
     served.wait(lambda: not served.metric("requests_running"))
@@ -190,6 +198,80 @@ def test_a_batch_that_is_killed_resumes_without_loss_or_repeats(served):
     records = [json.loads(line) for line in output.read_bytes().splitlines()]
     assert [record["input"]["text"] for record in records] == [f"row {number}" for number in range(60)]
     assert all(is_valid(SCHEMA, json.dumps(record["output"])) for record in records)
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_completion_tokens": 9}
+
+
+def holding(value):
+    return {"name": "a", "schema": {"const": value}}
+
+
+def batch_file(*requests):
+    lines = (
+        {"custom_id": f"r{number}", "method": "POST", "url": f"/v1/{route}", "body": body}
+        for number, (route, body) in enumerate(requests)
+    )
+    return written("in.jsonl", "\n".join(map(json.dumps, lines)))
+
+
+def records_in(name):
+    return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
+
+
+def test_a_batch_file_gets_results_in_openais_format_which_resume(served):
+    rows = batch_file(
+        ("chat/completions", CHAT | {"response_format": {"type": "json_schema", "json_schema": holding([1])}}),
+        ("chat/completions", CHAT | {"guided_regex": "("}),
+        ("chat/completions", CHAT | {"model": "another"}),
+        ("embeddings", {"input": "a"}),
+        ("completions", {"prompt": "a", "guided_regex": "b", "n": 2, "stream": True}),
+        ("responses", {"input": "a", "text": {"format": {"type": "json_schema", **holding(7)}}}),
+    )
+    assert as_json("batch", rows, "-o", "out.jsonl", status=1)["error"] == 3
+    records = records_in("out.jsonl")
+    assert [record["custom_id"] for record in records] == [f"r{number}" for number in range(6)]
+    assert {frozenset(record) for record in records} == {frozenset(["id", "custom_id", "response", "error"])}
+    assert [
+        (one["response"] and one["response"]["status_code"], one["error"] and one["error"]["code"]) for one in records
+    ] == [
+        (200, None),
+        (400, "invalid_grammar"),
+        (404, "model_not_found"),
+        (None, "invalid_request"),
+        (200, None),
+        (200, None),
+    ]
+    first = records[0]["response"]
+    assert json.loads(ChatCompletion.model_validate(first["body"]).choices[0].message.content) == [1]
+    assert first["request_id"] in served.log.read_text()
+
+    Path("out.jsonl").write_bytes(Path("out.jsonl").read_bytes()[:-30])
+    assert as_json("batch", rows, "-o", "out.jsonl", status=1)["error"] == 3
+    resumed = records_in("out.jsonl")
+    assert resumed[:5] == records[:5] and [resumed[5]["id"]] == [record["id"] for record in records[5:]]
+    assert "--overwrite" in run("batch", rows, "-o", "out.jsonl", "--format", "jsonl", status=1).stderr
+    run("batch", rows, "-o", "own.jsonl", "--format", "jsonl", status=1)
+    assert [record.get("output") for record in records_in("own.jsonl")] == [[1], None, None, None, ["b", "b"], 7]
+
+
+def test_flags_replace_the_fields_of_a_batch_file(served):
+    rows = batch_file(("chat/completions", CHAT | {"model": "gpt"}), ("responses", {"model": "gpt", "input": "a"}))
+    assert "--field model=NAME" in run("batch", rows, "-o", "out.jsonl", status=1).stderr
+    flags = "-o", "out.jsonl", "--max-tokens", 2, "--field", f"model={served.client.models.list().data[0].id}"
+    assert "line 1" not in run("batch", rows, *flags, "--schema", written("a.json", '{"type": 3}'), status=1).stderr
+    run("batch", rows, *flags, "--field", "ignore_eos=true")
+    chat, response = (record["response"]["body"]["usage"] for record in records_in("out.jsonl"))
+    assert chat["completion_tokens"] == response["output_tokens"] == 2
+    assert "--system" in run("batch", rows, "--system", "a", status=1).stderr
+    written(rows, Path(rows).read_text() + '\n{"prompt": "a"}')
+    assert "line 3 is not" in run("batch", rows, status=1).stderr
+
+
+def test_prompts_can_get_results_in_openais_format():
+    rows, schema = written("in.csv", "custom_id,text\nmine,a\n,b"), written("short.json", SHORT)
+    lines = run("batch", rows, "--schema", schema, "--format", "openai").stdout.splitlines()
+    assert [json.loads(line)["custom_id"] for line in lines] == ["mine", "line-3"]
 
 
 def test_bench_judges_plain_and_constrained_replies():

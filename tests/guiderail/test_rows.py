@@ -7,7 +7,7 @@ import json
 import pytest
 
 from guiderail.commands.common import CommandError
-from guiderail.commands.results import Csv, JsonLines, Result, key_of, progress_in
+from guiderail.commands.results import Csv, JsonLines, OpenAiLines, Result, key_of, progress_in
 from guiderail.commands.rows import Row, read_rows
 
 TABLE = [["id", "Message text"], ["1", 'Café, "hot";\nnow'], ["2", "€5 | off"]]
@@ -42,6 +42,24 @@ def test_a_bad_row_keeps_its_place_and_spoils_no_other(tmp_path):
     assert len(rows) == 6
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"url": "/chat/completions", "method": "post"}, ""),
+        ({"custom_id": "a"}, "line 1 has the same custom_id"),
+        ({"custom_id": None}, "no custom_id"),
+        ({"method": "GET"}, "not POST"),
+        ({"url": "/v1/embeddings"}, "/v1/embeddings, and must be one of"),
+        ({"body": "{}"}, "body is not a JSON object"),
+    ],
+)
+def test_a_line_of_a_batch_file_is_a_request_or_has_a_cause(tmp_path, changes, cause):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"n": 2, "stream": True}}
+    first, second = read(tmp_path, f"{json.dumps(line)}\n{json.dumps(line | {'custom_id': 'b'} | changes)}", "a", None)
+    assert first.prompt == ("/v1/chat/completions", {"n": 2})
+    assert cause in second.error if cause else (second.prompt, second.error) == (first.prompt, "")
+
+
 def test_one_column_may_hold_commas_and_another_encoding_can_be_named(tmp_path):
     rows = read(tmp_path, 'prompt\nёж, щи\n"a;b"'.encode("cp1251"), template=None, encoding="cp1251")
     assert [row.prompt for row in rows] == ["ёж, щи", "a;b"]
@@ -72,12 +90,14 @@ def test_no_text_in_a_csv_becomes_a_formula():
         assert (cells[2], cells[4], json.loads(cells[5])["a"]) == ("-5", "-2", text)
 
 
-@pytest.mark.parametrize("is_csv", [False, True])
-def test_wherever_an_output_is_torn_the_whole_records_are_kept(is_csv):
-    forged = JsonLines().ending("ok", "0" * 16) + Csv([], []).ending("ok", "0" * 16)
+@pytest.mark.parametrize("kind", [JsonLines, OpenAiLines, Csv])
+def test_wherever_an_output_is_torn_the_whole_records_are_kept(kind):
+    forged = b"".join(one.ending("ok", "0" * 16) for one in (JsonLines(), OpenAiLines(), Csv([], [])))
     rows = [Row(line, {"text": f"é\n{forged.decode()}"}) for line in range(3)]
-    layout, keys = Csv(rows, []) if is_csv else JsonLines(), [key_of(row, {}) for row in rows]
-    records = [layout.record(row, Result("ok", row.input), key) for row, key in zip(rows, keys, strict=True)]
+    layout, keys = Csv(rows, []) if kind is Csv else kind(), [key_of(row, {}) for row in rows]
+    records = [
+        layout.record(row, Result("ok", row.input, reply=row.input), key) for row, key in zip(rows, keys, strict=True)
+    ]
     ends = [len(layout.header + b"".join(records[:count])) for count in range(1, 4)]
     data = layout.header + b"".join(records)
     for cut in range(len(data) + 1):

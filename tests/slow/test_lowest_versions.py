@@ -1,0 +1,45 @@
+"""The oldest release of each library that pyproject.toml allows, under the tests that lean on libraries most."""
+
+import os
+import subprocess
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+TESTS = """
+    compiler_service/test_documents.py compiler_service/test_lark.py compiler_service/test_saved_files.py
+    compiler_service/test_storage.py::test_a_database_of_each_released_revision_is_taken_up
+    decode_service/test_checkpoints.py decode_service/test_decoder.py::test_each_family
+    guiderail/test_arguments.py guiderail/test_commands.py shared/test_access.py
+"""
+
+
+def requirements():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    found = map(Requirement, [*project["dependencies"], *extras["compiler"], *extras["serve"]])
+    return [one for one in found if one.name != "guiderail" and (not one.marker or one.marker.evaluate())]
+
+
+def lowest(requirement):
+    (version,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
+    return f"{requirement.name}[{','.join(requirement.extras)}]=={version}"
+
+
+@pytest.mark.timeout(900)
+def test_the_lowest_versions_work_together(tmp_path):
+    # The new environment borrows from this one, so pip fetches only what differs. That is never torch, whose lower
+    # bound follows constraints.txt, nor Numba, whose compiled kernels can thus be reused.
+    venv.create(tmp_path)
+    next(tmp_path.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python, options = tmp_path / "bin" / "python", ["--quiet", "--no-compile", "--only-binary=:all:"]
+    subprocess.run([python, "-m", "pip", "install", *options, *map(lowest, requirements())], check=True)
+    tests = [f"tests/{name}" for name in TESTS.split()]
+    plugins = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]  # A newer library may have had its own.
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([python, "-m", "pytest", "--quiet", *plugins, *tests], cwd=ROOT, env=environment, check=True)
