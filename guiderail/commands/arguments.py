@@ -107,7 +107,7 @@ class _CommandLine:
         stem = SHORT.get(flag, flag.removeprefix("--").replace("_", "-"))
         if stem not in self._known:
             near = "".join(f"; did you mean --{one}?" for one in get_close_matches(stem, self._known, 1))
-            raise CommandError(f"there is no flag {flag}{near}")
+            raise CommandError(f"{flag} is not one of Guiderail's flags, or of those that it takes from vLLM{near}")
         if dot and stem not in _OBJECTS and stem not in FOREIGN:
             raise CommandError(f"{flag} has no keys, so {spelled} means nothing")
         return stem + dot + key

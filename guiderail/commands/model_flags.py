@@ -1,6 +1,8 @@
 """The flags that say which model to serve, and how to read its files."""
 
 import json
+import logging
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,6 +11,9 @@ from guiderail.commands.common import CommandError
 
 if TYPE_CHECKING:
     from decode_service.model.options import ModelOptions
+
+_STRAY_SPACE = re.compile(r"(?<!-)[%}]}([ \t]+$|\n\s+\Z)", re.MULTILINE)  # After a tag, where an editor hides it.
+_log = logging.getLogger(__name__)
 
 
 class ModelFlags(NamedTuple):
@@ -73,6 +78,10 @@ def _template_text(given: str) -> str:
     if Path(given).suffix.lower() == ".json":
         raise CommandError(f"--chat-template takes a file of Jinja; save the chat_template of {given} as one")
     try:
-        return Path(given).read_text(encoding="utf-8-sig")
+        text = Path(given).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise CommandError(f"{given} is not UTF-8, at byte {error.start}; save the template as that") from None
+    if stray := _STRAY_SPACE.search(text):
+        line = text.count("\n", 0, stray.start()) + 1
+        _log.warning("%s, line %d: the spaces or blank lines after this tag go into the prompt", given, line)
+    return text

@@ -41,6 +41,7 @@ SHORT = {
 RENAMED = {
     "tensor-parallel-size": "tp",
     "device-memory-utilization": "gpu-memory-utilization",
+    "max-num-scheduled-tokens": "max-num-batched-tokens",
     "max-num-queued-reqs": "max-num-queued",
     "shutdown-timeout": "drain-seconds",
     "rope-scaling": "hf-overrides.rope_scaling",
@@ -72,11 +73,12 @@ _TEXT = "only text is served"
 _LOGS = "each request gets one line in the log, with no prompt or reply, and the figures are at /metrics"
 _ALWAYS = "it is always on"
 _GRAMMARS = "Guiderail has one grammar engine, its own"
+_ONE_MACHINE = "a model is split only by --tp, on one machine; for more copies, put several decoders behind a router"
 _CORS = "--allowed-origins is the only setting for other sites' pages"
 
 FOREIGN = {
     **_switches(_CALLS, "enable-auto-tool-choice"),
-    **_flags(_CALLS, "tool-call-parser"),
+    **_flags(_CALLS, "tool-call-parser tool-strict-level"),
     **_switches(_THOUGHTS, "enable-reasoning"),
     **_flags(_THOUGHTS, "reasoning-parser", only=_THINKERS),
     **_flags(_GRAMMARS, "guided-decoding-backend structured-outputs-config.backend"),
@@ -88,12 +90,17 @@ FOREIGN = {
     ),
     **_switches(_THOUGHTS, "structured-outputs-config.enable_in_reasoning", only="false"),
     **_switches("a checkpoint's own code is never run, and a model that needs it is refused", "trust-remote-code"),
+    **_flags("a checkpoint's own code is never run", "code-revision"),
     **_flags("a request has a seed of its own, which is random unless it sends one", "seed"),
     **_flags("the device is a GPU if there is one, and otherwise the CPU", "device", only="auto"),
     **_flags("the tokenizer's files show its kind", "tokenizer-mode", only="auto|hf|slow|mistral"),
     **_flags(_FILES, "config-format", only="auto|hf|mistral"),
     **_flags(_FILES, "load-format", only="auto|hf|mistral|safetensors|fastsafetensors"),
-    **_flags(_FILES, "ignore-patterns safetensors-load-strategy max-parallel-loading-workers"),
+    **_flags(
+        _FILES,
+        """ignore-patterns max-parallel-loading-workers model-loader-extra-config safetensors-load-strategy
+        safetensors-prefetch-block-size safetensors-prefetch-num-threads""",
+    ),
     **_flags("the architecture decides which code runs the model", "model-impl", only="auto|vllm|transformers"),
     **_flags("Guiderail only generates text", "runner task convert", only="auto|generate|none"),
     **_flags("a template gets each message as one string", "chat-template-content-format", only="auto|string"),
@@ -105,7 +112,7 @@ FOREIGN = {
     **_flags("weights stay on the device that computes", "cpu-offload-gb", only=r"0(\.0*)?"),
     **_flags("ranks are processes on one machine", "distributed-executor-backend", only="mp|uni"),
     **_flags(
-        "a model is split only by --tp, on one machine; for more copies, put several decoders behind a router",
+        _ONE_MACHINE,
         """pipeline-parallel-size data-parallel-size data-parallel-size-local decode-context-parallel-size
         prefill-context-parallel-size nnodes""",
         only="1",
@@ -119,42 +126,80 @@ FOREIGN = {
     ),
     **_flags(
         _ENGINE,
-        """api-server-count attention-backend attention-config block-size compilation-config cudagraph-capture-sizes
-        long-prefill-token-threshold max-cudagraph-capture-size max-num-partial-prefills max-seq-len-to-capture
-        moe-backend num-scheduler-steps optimization-level performance-mode prefix-caching-hash-algo stream-interval
-        swap-space""",
+        """all2all-backend api-server-count attention-backend attention-config block-size compilation-config
+        cudagraph-capture-sizes distributed-timeout-seconds gdn-prefill-backend h11-max-header-count
+        h11-max-incomplete-event-size kernel-config linear-backend long-prefill-token-threshold mamba-backend
+        mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype max-cudagraph-capture-size max-long-partial-prefills
+        max-num-partial-prefills max-seq-len-to-capture moe-backend num-scheduler-steps optimization-level
+        performance-mode preemption-mode prefix-caching-hash-algo renderer-num-workers scheduler-delay-factor
+        stream-interval swap-space tokenizer-pool-size""",
     ),
     **_switches(
         _ENGINE,
         """disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager
-        enable-flashinfer-autotune use-tqdm-on-load use-v2-block-manager""",
+        enable-dbo enable-flashinfer-autotune numa-bind use-tqdm-on-load use-v2-block-manager""",
     ),
     **_switches(_ALWAYS, "enable-chunked-prefill enable-prompt-tokens-details enable-request-id-headers", only="true"),
-    **_flags(_TEXT, "limit-mm-per-prompt mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type"),
-    **_switches(_TEXT, "language-model-only skip-mm-profiling"),
-    **_flags(_LOGS, "disable-access-log-for-endpoints log-level max-log-len uvicorn-log-level"),
-    **_switches(_LOGS, "disable-log-requests disable-log-stats disable-uvicorn-access-log enable-log-requests"),
-    **_switches("there are no such pages", "disable-fastapi-docs"),
+    **_flags(
+        _TEXT,
+        """allowed-media-domains limit-mm-per-prompt media-io-kwargs mm-encoder-attn-backend mm-encoder-tp-mode
+        mm-processor-cache-gb mm-processor-cache-type""",
+    ),
+    **_switches(_TEXT, "disable-chunked-mm-input disable-mm-preprocessor-cache language-model-only skip-mm-profiling"),
+    **_flags(
+        _LOGS,
+        """disable-access-log-for-endpoints log-config-file log-level logging-config max-log-len
+        show-hidden-metrics-for-version uvicorn-log-level""",
+    ),
+    **_switches(
+        _LOGS,
+        """aggregate-engine-logging cudagraph-metrics disable-log-requests disable-log-stats disable-uvicorn-access-log
+        enable-log-requests enable-mfu-metrics enable-server-load-tracking kv-cache-metrics log-error-stack""",
+    ),
+    **_switches("there are no such pages; see /openapi.json", "disable-fastapi-docs enable-offline-docs"),
     **_flags(_CORS, "allowed-headers allowed-methods", only=r'\*|\[\s*"\*"\s*\]'),
     **_lacking(_CORS, switches="allow-credentials"),
-    **_lacking(_LOGS, flags="otlp-traces-endpoint", switches="enable-log-outputs"),
+    **_lacking(
+        _LOGS, flags="collect-detailed-traces otlp-traces-endpoint profiler-config", switches="enable-log-outputs"
+    ),
     **_lacking(_TEXT, flags="allowed-local-media-path mm-processor-kwargs", switches="enable-prompt-embeds"),
-    **_lacking("quantized models are not supported", flags="quantization", switches="calculate-kv-scales"),
+    **_lacking(
+        "quantized models are not supported", flags="quantization quantization-config", switches="calculate-kv-scales"
+    ),
     **_lacking(
         "adapters are not supported; merge one into its model first",
-        flags="lora-modules max-cpu-loras max-lora-rank max-loras",
-        switches="enable-lora",
+        flags="lora-dtype lora-modules max-cpu-loras max-lora-rank max-loras",
+        switches="enable-lora fully-sharded-loras",
     ),
-    **_lacking("a model is split only by --tp", switches="enable-expert-parallel"),
+    **_lacking(
+        _ONE_MACHINE,
+        flags="""data-parallel-address data-parallel-backend data-parallel-rank data-parallel-rpc-port
+        data-parallel-start-rank master-addr master-port node-rank""",
+        switches="data-parallel-external-lb data-parallel-hybrid-lb enable-eplb enable-expert-parallel headless",
+    ),
+    **_lacking("CUDA_VISIBLE_DEVICES chooses the cards", flags="device-ids"),
+    **_lacking("config.json is read from the model's folder, and --hf-overrides changes it", flags="hf-config-path"),
+    **_lacking("Guiderail only generates text", flags="pooler-config"),
+    **_lacking("a request chooses that, with return_token_ids", switches="return-tokens-as-token-ids"),
+    **_lacking("there is no such route", switches="enable-tokenizer-info-endpoint"),
+    **_lacking(
+        "a request that wants no tools in its prompt sends none", switches="exclude-tools-when-tool-choice-none"
+    ),
+    **_lacking(_THOUGHTS, flags="reasoning-config"),
     **_lacking(
         "the services speak plain HTTP on a port; put a proxy in front",
-        flags="root-path ssl-ca-certs ssl-certfile ssl-keyfile uds",
+        flags="grpc-port root-path ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile uds",
+        switches="enable-ssl-refresh grpc",
     ),
     **_lacking(
         "no plug-in is loaded",
-        flags="logits-processors middleware reasoning-parser-plugin tool-parser-plugin tool-server",
+        flags="""io-processor-plugin logits-processors middleware reasoning-parser-plugin scheduler-cls
+        tool-parser-plugin tool-server worker-cls worker-extension-cls""",
     ),
-    **_lacking("the KV pool stays in one decoder", flags="kv-events-config kv-offloading-size kv-transfer-config"),
+    **_lacking(
+        "the KV pool stays in one decoder",
+        flags="kv-events-config kv-offloading-backend kv-offloading-size kv-transfer-config",
+    ),
     **_lacking("the KV pool is sized by --kv-cache-memory-bytes", flags="num-gpu-blocks-override"),
     **_lacking("a request chooses that, in stream_options", switches="enable-force-include-usage"),
     **_lacking("a request cannot bring a template", switches="trust-request-chat-template"),

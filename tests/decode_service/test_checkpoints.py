@@ -161,6 +161,16 @@ def test_longrope_is_settled_by_the_longest_request(family, share, tmp_path):
         torch.testing.assert_close(logits_of(checkpoint, tokens[:20]), expected, rtol=0, atol=1e-3)
 
 
+def test_longrope_is_read_in_the_spelling_of_phi_4_mini(tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    lengths = {"max_position_embeddings": 131_072, "original_max_position_embeddings": 4096}
+    sizes = {"hidden_size": 3072, "num_attention_heads": 24, "partial_rotary_factor": 0.75}
+    amend(tmp_path / "config.json", model_type="phi3", rope_scaling=scaling, rope_theta=1e4, **lengths, **sizes)
+    short, long = find(tmp_path), find(tmp_path, max_model_len=32_000)
+    assert (short.context_length, short.config.rope_parameters["long_factor"][0]) == (4096, 1)
+    assert (long.context_length, long.config.rope_parameters["short_factor"][0]) == (32_000, 2)
+
+
 @pytest.fixture
 def bare(folder):
     """A checkpoint with no tokenizer."""

@@ -126,6 +126,7 @@ enable-prefix-caching: no
 enable-lora: false
 allow-unauthenticated: false
 override-generation-config: {temperature: 0.5, top_k: 3}
+default-chat-template-kwargs: {enable_thinking: no}
 """
 
 
@@ -143,6 +144,7 @@ def test_a_file_of_flags_yields_to_the_command_line(encoding, newline):
         "enable_cuda_graphs": False,
         "enable_prefix_caching": False,
         "override_generation_config": '{"temperature": 0.5, "top_k": 4}',
+        "default_chat_template_kwargs": '{"enable_thinking": false}',
     }
 
 
@@ -152,8 +154,10 @@ def test_a_file_of_flags_yields_to_the_command_line(encoding, newline):
         (b"port: 1\n\thost: a", "c.yaml, line 2"),
         (b"port: 1\nport: 2", "line 2: found duplicate key"),
         (b"model: caf\xe9", "UTF-8"),
+        (b"", "is empty"),
+        (b"port:\xc2\xa01\nhost: a", "no-break space"),
         (b"--port 1", "a flag and its value on each line"),
-        (b"prot: 1", "c.yaml: there is no flag prot; did you mean --port?"),
+        (b"prot: 1", "c.yaml: prot is not one of Guiderail's flags"),
         (b"port: [1, 2]", "--port takes one value"),
         (b"enforce-eager: maybe", "true or false"),
         (b"config: c.yaml", "another file"),
@@ -172,3 +176,13 @@ def test_a_chat_template_is_a_text_or_a_file_in_utf_8():
     Path("t.jinja").write_text(template, "cp1252")
     with pytest.raises(CommandError, match="not UTF-8"):
         ModelFlags(chat_template="t.jinja").options()
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_stray"),
+    [("%}\n", False), ("%}\n\n", True), ("%} \na", True), ("-%} \n\n", False), ("%}a\n\n", False)],
+)
+def test_whitespace_that_an_editor_left_in_a_template_is_kept_with_a_warning(ending, is_stray, caplog):
+    Path("t.jinja").write_text(template := "{% if a %}\n{% endif " + ending)
+    assert ModelFlags(chat_template="t.jinja").options().chat_template == template
+    assert ("t.jinja, line 2" in caplog.text) == is_stray
