@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from compiler_service import limits
 from compiler_service.automata import dfa
 from compiler_service.automata.spelling import as_utf8
 from compiler_service.errors import GrammarError
@@ -39,12 +40,13 @@ def link(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
     def symbol(reads: Reads, value: str) -> Symbol:
         match reads:
             case Reads.TEXT:
-                return builder.literal(value.encode())
+                return builder.literal(value.encode()) if value else None
             case Reads.TOKEN:
                 return Special(value)
             case Reads.PART | Reads.QUOTED:
                 return builder.include(parts[value] if reads is Reads.PART else _quoted(parts[value]))
-        return builder.lexeme(as_utf8(_free_text(reads, value)))
+        with limits.budget(limits.AUTOMATA_WORK):
+            return builder.lexeme(as_utf8(_free_text(reads, value)))
 
     for source, reads, value, target in frame.steps:
         rule.edge(nodes[source], symbol(reads, value), nodes[target])
@@ -52,14 +54,20 @@ def link(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
     return builder.build()
 
 
-def _free_text(reads: Reads, mark: str) -> dfa.Dfa:
-    before, after = "" if reads is Reads.UNLIKE else ".*", "" if reads is Reads.UNTIL else ".*"
-    marked = regex_dfa(f"(?s){before}{re.escape(mark)}{after}") if mark else dfa.NO_TEXT
-    return dfa.shortest_matches(marked) if reads is Reads.UNTIL else dfa.difference(dfa.ANY_TEXT, marked)
+def _free_text(reads: Reads, value: str) -> dfa.Dfa:
+    marks = json.loads(value) if reads in (Reads.WITHOUT_ANY, Reads.UNTIL_FIRST) else [value] * bool(value)
+    if reads in (Reads.UNTIL, Reads.UNTIL_FIRST):
+        return dfa.intersection(dfa.shortest_matches(_marked(".*", marks, "")), _marked(".*", marks[:1], ""))
+    return dfa.difference(dfa.ANY_TEXT, _marked("" if reads is Reads.UNLIKE else ".*", marks, ".*"))
+
+
+def _marked(before: str, marks: list[str], after: str) -> dfa.Dfa:
+    """The texts that hold one of the marks between these two regexes."""
+    return regex_dfa(f"(?s){before}(?:{'|'.join(map(re.escape, marks))}){after}") if marks else dfa.NO_TEXT
 
 
 def _quoted(snapshot: Snapshot) -> Snapshot:
-    """A regex or a context-free grammar, as the inside of a JSON string."""
+    """A grammar, as the inside of a JSON string."""
     if snapshot.special_names:
         raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
     if any(rule.is_set for rule in snapshot.rules):
@@ -75,7 +83,12 @@ def _quoted(snapshot: Snapshot) -> Snapshot:
 def _quoted_lexeme(lexeme: Lexeme) -> Lexeme:
     automaton, length = _escaped(lexeme.automaton), lexeme.length
     bounds = length and length_bounds(automaton, length.least, length.most)
-    return Lexeme(automaton, bounds, multiples=lexeme.multiples)
+    taken = lexeme.taken and frozenset(map(_escaped_text, lexeme.taken))
+    return replace(lexeme, automaton=automaton, length=bounds, taken=taken)
+
+
+def _escaped_text(text: bytes) -> bytes:
+    return b"".join(_ESCAPES.get(byte, bytes([byte])) for byte in text)
 
 
 def _escaped(automaton: Automaton) -> Automaton:
