@@ -11,6 +11,8 @@ from shared.sets import Reading, Sets
 from shared.snapshot import Check, Snapshot
 
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.?)*+(?P<quote>")?|[][{}]|[\w.+-]+', re.DOTALL)
+# Each pointer repeats those around it, so without these limits a report would grow with the square of the reply.
+_MAX_DEPTH, _MAX_POINTER = 64, 1_024
 
 
 class Span(NamedTuple):
@@ -20,13 +22,19 @@ class Span(NamedTuple):
 
 
 class Scanner:
-    """Reads one well-formed value as it arrives. What follows the value is left alone."""
+    """Reads one well-formed value as it arrives. What follows the value is left alone.
+
+    A value that lies too deep, or whose pointer is too long, gets no span. `unnamed` has the start and the end of the
+    outermost of those.
+    """
 
     def __init__(self) -> None:
         self.text = bytearray()
         self.member: str | None = None  # The root object's last key so far.
+        self.unnamed: list[tuple[int, int]] = []
         self._at, self._is_in_string = 0, False
-        self._around: list[tuple[str, int, Iterator[int] | None]] = []  # Pointer, start, and an array's next indexes.
+        # The pointer and start of each open container, and an array's next indexes.
+        self._around: list[tuple[str | None, int, Iterator[int] | None]] = []
         self._key: bytes | None = None
 
     def feed(self, data: bytes, *, is_last: bool = False) -> list[Span]:
@@ -46,7 +54,7 @@ class Scanner:
 
     def _read(self, lexeme: bytes, start: int) -> Iterator[Span]:
         if lexeme in (b"]", b"}"):
-            yield Span(*self._around.pop()[:2], self._at)
+            yield from self._end(*self._around.pop()[:2])
             return
         outer, _, indexes = self._around[-1] if self._around else ("", 0, None)
         if self._around and not indexes and self._key is None:
@@ -54,11 +62,19 @@ class Scanner:
             self.member = json.loads(lexeme) if len(self._around) == 1 else self.member
             return
         key, self._key = self._key, None
-        pointer = outer + (f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else "")
+        step = f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else ""
+        is_near = len(self._around) <= _MAX_DEPTH
+        pointer = outer + step if outer is not None and is_near and len(outer + step) <= _MAX_POINTER else None
         if lexeme in (b"[", b"{"):
             self._around.append((pointer, start, itertools.count() if lexeme == b"[" else None))
         else:
+            yield from self._end(pointer, start)
+
+    def _end(self, pointer: str | None, start: int) -> Iterator[Span]:
+        if pointer is not None:
             yield Span(pointer, start, self._at)
+        elif self._around[-1][0] is not None:
+            self.unnamed.append((start, self._at))
 
 
 def closed_fields(text: bytes, closed_at: int) -> list[str]:

@@ -46,7 +46,9 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
 class _Document:
     def __init__(self, text: bytes, entries: list[list[Json]]) -> None:
         self._text, self._entries = text, entries
-        self._spans = sorted(Scanner().feed(text, is_last=True), key=lambda span: span.start)
+        scanner = Scanner()
+        self._spans = sorted(scanner.feed(text, is_last=True), key=lambda span: span.start)
+        self._unnamed = scanner.unnamed
         self._by_pointer = {span.pointer: span for span in self._spans}
         self._members: dict[str, list[Span]] = {}
         for span in self._spans:
@@ -59,6 +61,8 @@ class _Document:
 
         A string whose pointer is `known` is not looked at again.
         """
+        if (index := bisect_right(self._unnamed, (offset, inf))) and offset <= self._unnamed[index - 1][1]:
+            return "", ""
         text, span = self._text, self._last_before(offset)
         if span and span.start < offset < span.end and self._type(span) == "string":
             return self._listed_around(span) or (

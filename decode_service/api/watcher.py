@@ -18,10 +18,15 @@ class Watcher:
         self._notes: dict[str, list[Json]] = {}
 
     def see_answer(self, data: bytes, *, is_closing: bool) -> None:
-        for pointer, start, end in self._scanner.feed(data) if self._scanner else ():
-            if self._scanner and pointer and self._options.include_fields:
-                value = json.loads(self._scanner.text[start:end])
-                self._note("fields", pointer=pointer, value=value, is_closed=is_closing)
+        if not (scanner := self._scanner):
+            return
+        for pointer, start, end in scanner.feed(data):
+            if pointer and self._options.include_fields:
+                text = scanner.text[start:end].decode()
+                # Parsed, a value of any depth would overflow the stack of this process, and that of the client.
+                is_deep = scanner.unnamed and scanner.unnamed[-1][0] > start
+                value = {"text": text} if is_deep else {"value": json.loads(text)}
+                self._note("fields", pointer=pointer, **value, is_closed=is_closing)
 
     def see_token(self, token: Token, data: bytes) -> None:
         if self._options.include_tokens:
