@@ -92,6 +92,7 @@ class Outcome(NamedTuple):
     wish: int = -1
     logprobs: Mapping[int, float] = {}  # Of that token and the expected one.
     alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # Of the expected token.
 
 
 def _adjustments(

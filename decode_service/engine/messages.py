@@ -111,6 +111,7 @@ class Token(NamedTuple):
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     wish: int | None = None  # The model's likeliest token, if the grammar banned that.
+    rank: int | None = None  # Of a prompt's token among all that the model could have put there. The likeliest is 1.
 
 
 class Progress(NamedTuple):

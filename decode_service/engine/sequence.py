@@ -87,7 +87,8 @@ class Sequence:
         if not self.is_scored:
             self._take_all()
         elif self.reply.due and (logprob := outcome.logprobs.get(self.reply.due[0].id)) is not None:
-            self._take(self.reply.due.popleft()._replace(logprob=logprob, alternatives=outcome.alternatives))
+            token = self.reply.due.popleft()._replace(logprob=logprob, alternatives=outcome.alternatives)
+            self._take(token._replace(rank=outcome.rank) if token.part == Part.PROMPT else token)
 
     def report(self) -> Progress:
         news, self.news = self.news, []

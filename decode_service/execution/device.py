@@ -73,16 +73,16 @@ class _Pass:
             self._done.synchronize()
         (tokens, *others), *scores = [result.tolist() for result in self._results] or [[[]]]
         self._outcomes = list(map(Outcome, tokens, *others))
-        for (row, draw), (known, top, ids) in zip(self._scored.items(), zip(*scores, strict=True), strict=True):
+        for (row, draw), (known, rank, top, ids) in zip(self._scored.items(), zip(*scores, strict=True), strict=True):
             logprobs = dict(zip((tokens[row], draw.expected), known, strict=True))
             alternatives = tuple(zip(ids, top, strict=True))[: draw.alternatives]
-            self._outcomes[row] = self._outcomes[row]._replace(logprobs=logprobs, alternatives=alternatives)
+            self._outcomes[row] = self._outcomes[row]._replace(logprobs=logprobs, alternatives=alternatives, rank=rank)
 
     def outcome(self, row: int) -> Outcome:
         return self._outcomes[row]
 
     def _sample(self, draws: list[Draw]) -> list[Tensor]:
-        """The tokens; and for the scored rows, two tokens' log-probabilities, the best ones, and whose those are."""
+        """The tokens; and for the scored rows, two log-probabilities, the second's rank, the best, and their tokens."""
         self._scored = {row: draw for row, draw in enumerate(draws) if draw.alternatives is not None}
         if not self._scored:
             return [self._executor.sample(self._logits, draws)]
@@ -94,7 +94,7 @@ class _Pass:
         tokens = self._executor.sample(self._logits, draws)
         known = logprobs.gather(1, torch.stack([tokens[0, rows].clamp(min=0), expected], 1).long())
         most = max(draw.alternatives or 0 for draw in self._scored.values())
-        return [tokens, known, *logprobs.topk(min(most, logprobs.shape[1]))]
+        return [tokens, known, 1 + (logprobs > known[:, 1:]).sum(1), *logprobs.topk(min(most, logprobs.shape[1]))]
 
 
 def mask_rows(pool: MaskPool, draws: Sequence[Draw]) -> Ints:

@@ -76,7 +76,8 @@ class _Pass:
         top = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
         top = top[np.argsort(-logprobs[top], kind="stable")]
         known = {one: float(logprobs[one]) for one in (token, draw.expected)}
-        return Outcome(token, ending, wish, known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+        rank = 1 + int(np.count_nonzero(logprobs > logprobs[draw.expected]))
+        return Outcome(token, ending, wish, known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)), rank)
 
     def _words(self, mask: Mask) -> Bits:
         words: Bits = self._masks.words[self._masks.index(mask)]
