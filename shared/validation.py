@@ -18,11 +18,15 @@ def parse_json(text: str | bytes | bytearray) -> Any:
 
 def describe(error: ValidationError) -> tuple[str | None, str]:
     """The field that pydantic rejected, and a message about it."""
-    # Of a union's failures, the deepest is that of the member which came closest.
-    problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
-    members = {"str", "int", "bool"}
+    # Of a union's failures, the closest is the deepest, and then one whose member was of the right type.
+    problem = max(error.errors(), key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
+    if problem["type"].startswith("recursion_"):
+        return str(problem["loc"][0]), f"{problem['loc'][0]} is past the limit on nesting"
+    members = {"str", "int", "bool", "constrained-str", "constrained-int"}
     field = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part not in members)
     message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error" and isinstance(problem["input"], str):
+        message += f", not {problem['input'][:40]!r}"
     return field or None, f"{field}: {message}" if field else message
 
 
