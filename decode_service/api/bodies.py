@@ -3,19 +3,27 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from decode_service.api.errors import ApiError
-from decode_service.api.parsing import FEW_KEYS, Fields, Items
+from decode_service.api.parsing import FEW_KEYS, Fields, Items, Json
 from decode_service.api.tools.bodies import PastCall, Tool, ToolChoice
 from shared.plan import ExtraKeys, KeyOrder, Whitespace
 
 MAX_CHOICES = 128
-_MAX_TOOLS = 512
+MAX_TOOLS = 512
 
 Schema = dict[str, Any] | bool | str
 StopText = Annotated[str, Field(max_length=1_000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Top = Annotated[int, Field(ge=0, le=20)]
+
+
+def check_is_text(kind: Any) -> Any:
+    """Refuse the type of a part of a message, unless it is one of text."""
+    if isinstance(kind, str) and not kind.endswith("text"):
+        raise ValueError(f"content of type {kind[:40]!r} is not supported; only text is")
+    return kind
 
 
 class StructuredOutputs(Fields):
@@ -27,7 +35,9 @@ class StructuredOutputs(Fields):
     choice: Items[str] | None = None
     grammar: str | None = None
     lark: str | None = None
+    guidance: str | None = None
     gbnf: str | None = None
+    structural_tag: str | Json | None = None
     registry: str | None = None
     whitespace: Whitespace | None = None
     key_order: KeyOrder | None = None
@@ -36,14 +46,24 @@ class StructuredOutputs(Fields):
     disable_additional_properties: bool = False
 
 
-class NamedSchema(Fields):
+class Named(Fields):
+    """What OpenAI requires beside a schema. Every schema is enforced, whatever `strict` says."""
+
+    name: Any = None
+    strict: Any = None
+
+
+class NamedSchema(Named):
     content: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+class ResponseFormat(Named):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     bare_schema: Schema | None = Field(default=None, alias="schema")  # As llama.cpp and Fireworks take it.
+    format: Any = None  # These three are a structural tag's.
+    structures: Any = None
+    triggers: Any = None
 
 
 class StreamOptions(Fields):
@@ -54,8 +74,6 @@ class StreamOptions(Fields):
 
 class Body(Fields):
     """What every route that generates takes."""
-
-    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     stream: bool = False
@@ -84,11 +102,18 @@ class Body(Fields):
     on_budget: Literal["close", "close_as_stop", "cut"] = "close"
     schema_in_prompt: bool = False
     overruled_fields: bool = True
-
-    @property
-    def others(self) -> dict[str, Any]:
-        """The fields that this class does not name."""
-        return self.model_extra or {}
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    # What vLLM, SGLang and llama.cpp call the members of `structured_outputs`.
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    json_schema: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    grammar: Any = None
+    structural_tag: Any = None
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
         """A copy in which these values stand wherever the request gave none."""
@@ -96,12 +121,12 @@ class Body(Fields):
 
 
 class TextPart(Fields):
-    type: Literal["text"]
+    type: Annotated[Literal["text"], BeforeValidator(check_is_text)]
     text: str
 
 
 class Message(Fields):
-    model_config = ConfigDict(extra="allow")  # Templates read such fields as `name`.
+    """Its other fields, such as `name`, go to the template."""
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
     content: str | Items[TextPart] = ""
@@ -110,34 +135,50 @@ class Message(Fields):
     reasoning: str | None = None
 
     @property
+    def is_history(self) -> bool:
+        return self.role in ("assistant", "tool", "function")
+
+    @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
-    def for_template(self) -> dict[str, Any]:
-        thoughts = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        role = self.role.replace("developer", "system")
-        return {**thoughts, **(self.model_extra or {}), "role": role, "content": self.text}
+    def for_template(self) -> Json:
+        thoughts = dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning) if self.reasoning else {}
+        return {**thoughts, **self.others, "role": self.role, "content": self.text}
 
 
-class ChatBody(Body):
-    messages: Items[Message] = Field(min_length=1)
+class Conversation(Body):
+    """What the routes that apply the chat template share."""
+
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: Top = 0
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, bool | int | str], FEW_KEYS] = {}
-    tools: Items[Tool] = Field([], max_length=_MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
+    chat_template_kwargs: Annotated[Json, FEW_KEYS] = {}
+    documents: Items[Json] = []
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
     thinking_token_budget: int | None = Field(None, ge=0)
 
 
-class CompletionBody(Body):
+class ChoicesBody(Body):
+    """What vLLM adds to both routes whose reply is a list of choices."""
+
+    prompt_logprobs: Top | None = None
+    return_token_ids: bool = False
+
+
+class ChatBody(Conversation, ChoicesBody):
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
+
+
+class CompletionBody(ChoicesBody):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: Top | None = None
     echo: bool = False
 
 

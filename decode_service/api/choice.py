@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,12 +12,14 @@ from decode_service.api.guide import Guide
 from decode_service.api.overruled import Wish, overruled_fields
 from decode_service.api.parsing import Json
 from decode_service.api.text import TextStream
-from decode_service.api.tools.format import token_as_read
+from decode_service.api.tools.format import spelled, token_as_read
 from decode_service.api.tools.reader import Call, CallReader
 from decode_service.api.watcher import Watcher
 from decode_service.engine.messages import Finish, Origin, Part, Progress, Request, Token
 from decode_service.grammars.plans import Enforced
 from shared.vocabulary import Vocabulary
+
+_DROPPED = "the call was dropped because the reply's budget ended inside it; raise max_tokens"
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Delta:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # Not those of calls, nor the one that ends it.
+    token_ids: list[int] = field(default_factory=list)  # Of all that was generated.
     scored: list[Token] = field(default_factory=list)  # Of the prompt.
     notes: dict[str, list[Json]] = field(default_factory=dict)  # What `stream_options` asked for.
     finish: Finish | Literal["tool_calls"] | None = None
@@ -38,6 +42,7 @@ class Delta:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
+        self.token_ids += later.token_ids
         self.scored += later.scored
         self.add_calls(later.calls)
         self.finish, self.stopped_by, self.details = later.finish, later.stopped_by, later.details
@@ -54,9 +59,17 @@ class Choice:
     """One that `is_mute` asked for no tokens. Its prompt is computed, and what the engine draws is dropped."""
 
     def __init__(
-        self, index: int, request: Request, body: Body, guide: Guide, vocabulary: Vocabulary, *, is_mute: bool = False
+        self,
+        index: int,
+        request: Request,
+        body: Body,
+        guide: Guide,
+        vocabulary: Vocabulary,
+        ignored: Sequence[str],
+        *,
+        is_mute: bool = False,
     ) -> None:
-        self.request = request
+        self.request, self._ignored = request, ignored
         self.cached_tokens = self.reasoning_tokens = 0
         self._index, self._body, self._guide, self._vocabulary, self._is_mute = index, body, guide, vocabulary, is_mute
         self._origins = Counter[Origin]()
@@ -97,6 +110,7 @@ class Choice:
 
     def _take(self, token: Token, delta: Delta) -> None:
         self._origins[token.origin] += 1
+        delta.token_ids.append(token.id)
         if token.wish is not None:
             self._wishes.append(Wish(len(self._read), self._vocabulary.tokens[token.wish]))
         if token.part == Part.STOP:
@@ -115,6 +129,8 @@ class Choice:
         if self._reader:
             data, calls = self._reader.push(read, is_closing=token.part == Part.CLOSING)
             delta.add_calls(calls)
+        if self._guide.spells_tokens and token.part != Part.PROSE:
+            data = spelled(data if self._reader else token_as_read(token.id, self._vocabulary))
         self._say(data, token.part, delta)
         if self._reader and self._reader.has_calls:
             delta.text += self._stream.flush()
@@ -154,6 +170,8 @@ class Choice:
             "grammar": self._grammar(is_answer=bool(answer)),
             "closed_early": is_closed,
             "closed_fields": closed,
+            "dropped_calls": [{"name": name, "reason": _DROPPED} for name in reader.dropped] if reader else [],
+            "ignored_fields": self._ignored,
             "overruled_fields": await asyncio.to_thread(self._overruled, answer) if self._wishes else [],
             "relaxed_violations": await asyncio.to_thread(fields.violations, structure, checks) if checks else [],
             **{f"{origin}_tokens": self._origins[origin] for origin in Origin},

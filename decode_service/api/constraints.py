@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from decode_service.api.bodies import Body
+from decode_service.api import structural_tags
+from decode_service.api.bodies import Body, ResponseFormat
 from decode_service.api.errors import ApiError, unsupported
-from decode_service.grammars.plans import Constraint
+from decode_service.api.schemas import object_source, parsed, schema_source
+from decode_service.api.structural_tags import StructuralTag
 from shared.plan import REGISTRY_SCHEME, Kind, Options, Source, Tail, escape_surrogates
-from shared.validation import parse_json
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _STRICT_TASKS = ("extract", "route", "tool_args")
@@ -24,29 +25,22 @@ _SYNONYMS = {
     "regex": "regex",
     "ebnf": "gbnf",
     "grammar": "grammar",
+    "structural_tag": "structural_tag",
 }
-# Fields that cannot be honoured, each with the values under which it asks for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_whitespace_pattern": (),
-    "no_stop_trim": (False,),
-    "stop_regex": ("", []),
-    "structural_tag": (),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-}
+_OF_A_TAG = ("format", "structures", "triggers")
 
 
-def constraint_of(body: Body, defaults: Options, *, has_tools: bool = False) -> Constraint | None:
-    for name, harmless in _UNSUPPORTED.items():
-        if name in body.others and body.others[name] not in harmless:
-            raise unsupported(name)
-    asked = list(_asked(body))
-    if len(asked) > 1:
-        raise ApiError(f"a request takes one constraint, but this has {asked[0][0]} and {asked[1][0]}", asked[1][0])
+class Asked(NamedTuple):
+    """A constraint as a request states it. `fallback` is how to read a text that is not of its own kind."""
+
+    grammar: Source | str | StructuralTag
+    options: Options
+    param: str
+    fallback: Kind | None = None
+
+
+def constraint_of(body: Body, defaults: Options, *, has_tools: bool = False) -> Asked | None:
+    asked = _only(list(_stated(body)), style_of(body, defaults))
     is_answered_by_tools = has_tools and body.task_kind in _STRICT_TASKS
     if body.task_kind is not None and (body.task_kind in _TASKS) != bool(asked) and not is_answered_by_tools:
         raise ApiError(f"task_kind '{body.task_kind}' {'takes no' if asked else 'needs a'} constraint", "task_kind")
@@ -63,9 +57,14 @@ def constraint_of(body: Body, defaults: Options, *, has_tools: bool = False) -> 
     if body.task_kind == "mixed" or body.relaxed_fields:
         fields = sorted(set(map(escape_surrogates, body.relaxed_fields)))
         options["tail"] = Tail(fields=tuple(fields), is_needed=body.tail is None)
-        if defaults.key_order == "any":  # Only a request that asks for both is refused.
-            defaults = defaults.model_copy(update={"key_order": "auto"})
-    return Constraint(_grammar(*asked[0]), style_of(body, defaults).model_copy(update=options))
+        if asked.options.key_order == "any" and not body.structured_outputs.key_order:
+            options["key_order"] = "auto"  # Only a request that asks for both is refused.
+    if isinstance(asked.grammar, StructuralTag):
+        if body.schema_in_prompt:
+            raise unsupported("schema_in_prompt", "a structural tag cannot be shown to the model")
+        if options.pop("tail", None) and (body.relaxed_fields or not body.tail):
+            raise ApiError("only a JSON Schema has fields to relax; a structural tag takes tail: 'text'", asked.param)
+    return asked._replace(options=asked.options.model_copy(update=options))
 
 
 def style_of(body: Body, defaults: Options) -> Options:
@@ -76,49 +75,70 @@ def style_of(body: Body, defaults: Options) -> Options:
     return defaults.model_copy(update=implied | given.model_dump(include=_STYLE, exclude_none=True))
 
 
-def _asked(body: Body) -> Iterator[tuple[str, str, Any]]:
+def _only(stated: list[tuple[str, str, Any]], style: Options) -> Asked | None:
+    """The constraint that these come to. One may be stated twice, and a schema may stand beside `json_object`."""
+    needs_object = any(form == "json_object" for _, form, _ in stated)
+    if needs_object and any(form in ("json", "registry") for _, form, _ in stated):
+        asked = [_beside_json_object(*one, style) for one in stated if one[1] != "json_object"]
+    else:
+        asked = [_read(*one, style) for one in stated]
+    if other := next((one for one in asked if one.grammar != asked[0].grammar), None):
+        raise ApiError(f"a request takes one constraint, but this has {asked[0].param} and {other.param}", other.param)
+    return asked[0] if asked else None
+
+
+def _stated(body: Body) -> Iterator[tuple[str, str, Any]]:
     """Each constraint's field, form and value."""
-    if form := body.response_format:
-        schemas = [one for one in (form.json_schema and form.json_schema.content, form.bare_schema) if one is not None]
-        if form.type == "text" and schemas:
-            raise ApiError("response_format has a schema, but its type is 'text'", "response_format.type")
-        if form.type == "json_schema" and not schemas:
-            raise ApiError("response_format.json_schema is required", "response_format.json_schema")
-        yield from (("response_format", "json", schema) for schema in schemas)
-        if form.type == "json_object" and not schemas:
-            yield "response_format", "json_object", True
+    if body.response_format:
+        yield from (("response_format", *one) for one in stated_in(body.response_format, "response_format"))
     for name, value in body.structured_outputs:
         is_option = name in _STYLE or name.startswith("disable_")
         if value is not None and not is_option and (value or name != "json_object"):
             key = name.removesuffix("_schema")
             yield f"structured_outputs.{key}", key, value
     for name, key in _SYNONYMS.items():
-        if name in body.others:
-            yield name, key, body.others[name]
+        if (value := getattr(body, name)) is not None:
+            yield name, key, value
 
 
-def _grammar(param: str, form: str, value: Any) -> Source | str:
-    if form in ("json", "json_object"):
-        return schema_source(param, value if form == "json" else {"type": "object"})
-    if form == "choice":
-        return Source.of_schema(value, "choice")
+def stated_in(form: ResponseFormat, param: str) -> list[tuple[str, Any]]:
+    """The form and value of each constraint in a response format."""
+    schemas = [one for one in (form.json_schema and form.json_schema.content, form.bare_schema) if one is not None]
+    tag = {name: value for name in _OF_A_TAG if (value := getattr(form, name)) is not None}
+    if schemas and form.type in ("text", "structural_tag"):
+        raise ApiError(f"{param} has a schema, but its type is '{form.type}'", f"{param}.type")
+    if form.type == "structural_tag":
+        return [("structural_tag", tag)]
+    if tag:
+        raise ApiError(f"{param}.{min(tag)} is for a structural tag, but the type is '{form.type}'", f"{param}.type")
+    if form.type == "json_schema" and not schemas:
+        missing = f"{param}.json_schema" if param == "response_format" else f"{param}.schema"
+        raise ApiError(f"{missing} is required", missing)
+    return [("json", schema) for schema in schemas] or ([("json_object", True)] if form.type == "json_object" else [])
+
+
+def _beside_json_object(param: str, form: str, value: Any, style: Options) -> Asked:
+    if form not in ("json", "registry"):
+        return _read(param, form, value, style)
+    schema = parsed(param, value) if form == "json" else {"$ref": REGISTRY_SCHEME + value.removeprefix(REGISTRY_SCHEME)}
+    if (source := object_source(param, schema)) is None:
+        raise ApiError(f"a request takes one constraint, but json_object is asked for and {param} is no object", param)
+    return Asked(source, style, param)
+
+
+def _read(param: str, form: str, value: Any, style: Options) -> Asked:
+    match form:
+        case "json" | "json_object":
+            return Asked(schema_source(param, value if form == "json" else {"type": "object"}), style, param)
+        case "choice":
+            return Asked(Source.of_schema(value, "choice"), style, param)
+        case "structural_tag":
+            return Asked(structural_tags.read(value, param), style, param)
     if not isinstance(value, str):
         raise ApiError(f"{param} must be a string", param)
     text = escape_surrogates(value)
     if form == "registry":
-        return text.removeprefix(REGISTRY_SCHEME)
-    if form == "grammar":
-        form = "gbnf" if _GBNF_RULE.search(text) else "lark"
-    return Source(kind=cast(Kind, form), text=text)
-
-
-def schema_source(param: str, schema: Any) -> Source | str:
-    try:
-        schema = parse_json(schema) if isinstance(schema, str) else schema
-        source = Source.of_schema(schema)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(f"the schema in {param} is not valid JSON: {error}", param) from None
-    match schema:
-        case {"$ref": str(target), **rest} if not rest and target.startswith(REGISTRY_SCHEME) and "#" not in target:
-            return escape_surrogates(target).removeprefix(REGISTRY_SCHEME)
-    return source
+        return Asked(text.removeprefix(REGISTRY_SCHEME), style, param)
+    if form == "grammar" and not _GBNF_RULE.search(text):
+        return Asked(Source(kind="lark", text=text), style, param, fallback="guidance")
+    return Asked(Source(kind="gbnf" if form == "grammar" else cast(Kind, form), text=text), style, param)

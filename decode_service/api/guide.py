@@ -6,9 +6,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from decode_service.api.bodies import Body, ChatBody
-from decode_service.api.constraints import constraint_of, schema_source, style_of
+from decode_service.api.compiling import compile_asked
+from decode_service.api.constraints import Asked, constraint_of, style_of
 from decode_service.api.errors import ApiError
 from decode_service.api.parsing import Json
+from decode_service.api.schemas import object_source, schema_source
+from decode_service.api.structural_tags import StructuralTag
 from decode_service.api.tools import frames
 from decode_service.api.tools.bodies import Custom, Demand, Function, Tool, ToolChoice
 from decode_service.api.tools.format import CallFormat
@@ -34,6 +37,7 @@ class Guide(NamedTuple):
     whole: Enforced | None = None  # What the engine follows.
     answer: Enforced | None = None  # The request's own constraint.
     toolbox: Toolbox | None = None
+    spells_tokens: bool = False  # Whether a special token in the answer is written as its name.
 
     @property
     def holds_json(self) -> bool:
@@ -43,12 +47,15 @@ class Guide(NamedTuple):
 async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocabulary) -> Guide:
     demand = _demand(body) if isinstance(body, ChatBody) else None
     constraint = await asyncio.to_thread(constraint_of, body, plans.defaults, has_tools=bool(demand))
-    answer = await plans.get(constraint) if constraint else None
+    answer = await compile_asked(constraint, plans, vocabulary) if constraint else None
+    is_tagged = bool(constraint and isinstance(constraint.grammar, StructuralTag))
     mode: Mode = "relaxed" if constraint and (body.tail or constraint.options.tail) else "strict"
     if not (demand and isinstance(body, ChatBody)):
-        return Guide(mode, answer, answer) if answer else Guide()
+        return Guide(mode, answer, answer, None, is_tagged) if answer else Guide()
     # One at a time, so that a request with many new tools takes no more than one compile worker.
-    tools = {tool.content.name: await _compile(tool, index, body, plans) for index, tool in enumerate(body.tools)}
+    tools = {
+        tool.content.name: await _compile(tool, index, body, plans, vocabulary) for index, tool in enumerate(body.tools)
+    }
     form = form.marked() if answer and not demand.is_required else form
     arguments = {name: (tool.reads, tool.enforced.plan.key) for name, tool in tools.items()}
     frame = frames.frame(form, demand, arguments, answer.plan.key if answer else None, vocabulary)
@@ -58,7 +65,7 @@ async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocab
     warnings = (f"tool '{name}': {text}" for name in demand.names for text in tools[name].enforced.preface.warnings)
     outlines = {name: tools[name].enforced.preface.outline for name in demand.names}
     toolbox = Toolbox(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings), outlines)
-    return Guide(mode, whole, answer, toolbox)
+    return Guide(mode, whole, answer, toolbox, is_tagged)
 
 
 def _demand(body: ChatBody) -> Demand | None:
@@ -87,13 +94,13 @@ class _Compiled(NamedTuple):
     function: Json
 
 
-async def _compile(tool: Tool, index: int, body: ChatBody, plans: Plans) -> _Compiled:
+async def _compile(tool: Tool, index: int, body: ChatBody, plans: Plans, vocabulary: Vocabulary) -> _Compiled:
     content, param = tool.content, f"tools.{index}"
     if (style := style_of(body, plans.defaults)).key_order == "auto":  # No argument is reasoning for a later one.
         style = style.model_copy(update={"key_order": "any"})
     parameters, constraint = await asyncio.to_thread(_parameters, content, param, style)
     try:
-        enforced = await plans.get(constraint)
+        enforced = await compile_asked(constraint, plans, vocabulary)
     except RefusedError as error:
         raise ApiError.of_refusal(error, f"the tool '{content.name}': ", param) from None
     if isinstance(content, Function) and not enforced.is_json:
@@ -103,19 +110,21 @@ async def _compile(tool: Tool, index: int, body: ChatBody, plans: Plans) -> _Com
     return _Compiled(enforced, Reads.PART if enforced.is_json else Reads.QUOTED, function)
 
 
-def _parameters(content: Function | Custom, param: str, style: Options) -> tuple[Json, Constraint]:
+def _parameters(content: Function | Custom, param: str, style: Options) -> tuple[Json, Asked]:
     """To a model, a custom tool is a function of one string."""
     if isinstance(content, Function):
         schema = content.parameters
-        if schema.get("type", "object") != "object":
+        grammar: Source | str | None = schema_source(param, schema)
+        if not isinstance(grammar, str) and (grammar := object_source(param, schema)) is None:
             raise ApiError(f"the tool '{content.name}': its parameters must be of type 'object'", param)
-        if not isinstance(grammar := schema_source(param, schema), str):
-            grammar = schema_source(param, {"type": "object", **schema})
         is_registered = isinstance(grammar, str) or bool(grammar.references())
-        return schema, Constraint(grammar, style.model_copy(update={"is_shown": is_registered}))
+        return schema, Asked(grammar, style.model_copy(update={"is_shown": is_registered}), param)
     text, syntax = {"type": "string"}, content.format.grammar
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
     if not syntax:
-        return schema, Constraint(Source.of_schema(schema), style)
+        return schema, Asked(Source.of_schema(schema), style, param)
     text["description"] = f"It must match this {syntax.syntax} grammar:\n{syntax.definition}"
-    return schema, Constraint(Source(kind=syntax.syntax, text=escape_surrogates(syntax.definition)), Options())
+    definition = escape_surrogates(syntax.definition)
+    if syntax.syntax == "regex":
+        return schema, Asked(Source(kind="regex", text=definition), Options(), param)
+    return schema, Asked(Source(kind="guidance", text=definition), style, param, fallback="lark")

@@ -1,8 +1,8 @@
-"""How every body is read. A null is an absent field. An unknown field is ignored, since routers add their own."""
+"""How every body is read. A null is an absent field. An unknown field is kept, for `unread.py` to account for."""
 
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from decode_service.api.errors import ApiError
 from shared.validation import describe, parse_json
@@ -35,6 +35,18 @@ def read_object(data: bytes | bytearray) -> Json:
 
 
 class Fields(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def others(self) -> Json:
+        """The fields that this class does not name."""
+        return self.model_extra or {}
+
+    @property
+    def is_history(self) -> bool:
+        """Whether it repeats what a model or a tool said, which asks for nothing whatever it holds."""
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
@@ -43,9 +55,14 @@ class Fields(BaseModel):
         return {key: value for key, value in _few_keys(data).items() if value is not None}
 
     @classmethod
-    def of(cls, fields: Json) -> Self:
+    def of(cls, fields: Json, within: str = "") -> Self:
+        """Validate a body, or the object in its field `within`."""
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             param, message = describe(error)
+            if within:
+                param, message = (
+                    (f"{within}.{param}", f"{within}.{message}") if param else (within, f"{within}: {message}")
+                )
             raise ApiError(message, param) from None

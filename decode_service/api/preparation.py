@@ -47,6 +47,7 @@ class Ask(NamedTuple):
     plain_tokens: int | None = None  # The default for a reply with no constraint. It would cut a document short.
     top_logprobs: int | None = None
     scored_after: int | None = None  # Prompt tokens after the one at this index get log-probabilities too.
+    ignored: Sequence[str] = ()  # The request's fields that have no effect.
 
 
 async def prepare(backend: Backend, asks: Sequence[Ask], caller: str, salt: str, lane: Lane) -> list[Choice]:
@@ -89,21 +90,33 @@ def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, owner: Owner, 
             reports_wishes=body.overruled_fields and guide.holds_json,
             caller=owner.caller,
         )
-        yield Choice(first + choice, request, body, guide, backend.vocabulary, is_mute=ask.max_tokens == 0)
+        yield Choice(first + choice, request, body, guide, backend.vocabulary, ask.ignored, is_mute=ask.max_tokens == 0)
 
 
 def _prompt(prompts: Prompts, ask: Ask, guide: Guide) -> tuple[str, list[int]]:
-    prompt, text, param = ask.prompt, "", "prompt"
+    prompt, text, param, must_fit = ask.prompt, "", "prompt", ask.body.truncate_prompt_tokens is None
     if isinstance(prompt, ChatBody):
         text, param = prompts.template.render(prompt, guide), "messages"
-        prompt = prompts.encode(text, param, add_special_tokens=False)
+        prompt = prompts.encode(text, param, add_special_tokens=False, must_fit=must_fit)
     elif isinstance(prompt, str):
         text = f"{schema_instruction(guide)}\n\n{prompt}" if ask.body.schema_in_prompt else prompt
-        prompt = prompts.encode(text, param, add_special_tokens=True)
+        prompt = prompts.encode(text, param, add_special_tokens=True, must_fit=must_fit)
     elif ask.body.schema_in_prompt:
         raise ApiError("schema_in_prompt needs a prompt that is text", "schema_in_prompt")
+    if len(kept := truncated(prompt, ask, prompts.context)) < len(prompt):
+        text, prompt = prompts.decode(kept, param), kept
     prompts.check(prompt, param)
     return text, prompt
+
+
+def truncated(tokens: list[int], ask: Ask, context: int) -> list[int]:
+    """What `truncate_prompt_tokens` leaves of a prompt. With -1, that is as much as fits beside the reply."""
+    if (most := ask.body.truncate_prompt_tokens) is None:
+        return tokens
+    if not most:
+        raise ApiError("truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
+    most = most if most > 0 else max(context - (ask.max_tokens or 1), 1)
+    return tokens[-most:] if ask.body.truncation_side == "left" else tokens[:most]
 
 
 def _check_budget(grammar: Enforced, budget: int, reasoning: Reasoning | None) -> None:

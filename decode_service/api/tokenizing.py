@@ -1,20 +1,23 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-from aiohttp import web
-from pydantic import ConfigDict, StrictInt
+from collections.abc import Iterable
 
-from decode_service.api.bodies import ChatBody, Message
+from aiohttp import web
+from pydantic import StrictInt
+
+from decode_service.api.bodies import ChatBody, CompletionBody, Message
+from decode_service.api.dialects.chat import ask_of
 from decode_service.api.errors import ApiError
 from decode_service.api.intake import Intake
-from decode_service.api.parsing import Fields, Items
-from decode_service.api.preparation import Backend
+from decode_service.api.parsing import Fields, Items, Json
+from decode_service.api.preparation import Backend, truncated
+from decode_service.api.unread import Unread, ignored_fields, unread
 
 
 class TokenizeBody(Fields):
     """With `messages`, it takes every field of a chat request, and gives the prompt which that would get."""
 
-    model_config = ConfigDict(extra="allow")
-
+    model: str | None = None
     prompt: str | None = None
     messages: Items[Message] | None = None
     add_special_tokens: bool | None = None
@@ -22,6 +25,7 @@ class TokenizeBody(Fields):
 
 
 class DetokenizeBody(Fields):
+    model: str | None = None
     tokens: Items[StrictInt]
 
 
@@ -31,17 +35,29 @@ async def tokenize(backend: Backend, intake: Intake, request: web.Request) -> we
         body = await lane.run(TokenizeBody.of, fields)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("a request takes either prompt or messages", "prompt")
-        if (text := body.prompt) is None:
-            chat = await lane.run(ChatBody.of, fields)
-            text = await lane.run(prompts.template.render, chat, await backend.guide(chat))
+        chat = None if body.messages is None else await lane.run(ChatBody.of, fields)
+        own = await lane.run(_report, unread(chat or body, prompts.template.names))
+        text = await lane.run(prompts.template.render, chat, await backend.guide(chat)) if chat else body.prompt or ""
         adds = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         tokens = await lane.run(prompts.encode, text, "prompt", add_special_tokens=adds, must_fit=False)
+        tokens = truncated(tokens, ask_of(chat), prompts.context) if chat else tokens
         pieces = await lane.run(list, map(prompts.piece, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": prompts.context}
-    return web.json_response({**counts, "tokens": tokens, "token_strs": pieces, "prompt": text})
+    return web.json_response({**counts, "tokens": tokens, "token_strs": pieces, "prompt": text, **own})
 
 
 async def detokenize(backend: Backend, intake: Intake, request: web.Request) -> web.Response:
     async with intake.receive(request) as (fields, lane):
         body = await lane.run(DetokenizeBody.of, fields)
-        return web.json_response({"prompt": await lane.run(backend.prompts.decode, body.tokens, "tokens")})
+        own = await lane.run(_report, unread(body))
+        return web.json_response({"prompt": await lane.run(backend.prompts.decode, body.tokens, "tokens"), **own})
+
+
+def _report(fields: Iterable[Unread]) -> Json:
+    """Name the ignored fields. Nothing is generated here, so one that /v1/completions takes is never refused."""
+    names = ignored_fields(
+        Unread(one.path, None) if len(one.path) == 1 and one.path[0] in CompletionBody.model_fields else one
+        for one in fields
+        if len(one.path) > 1 or one.path[0] not in TokenizeBody.model_fields
+    )
+    return {"guiderail": {"ignored_fields": names}} if names else {}

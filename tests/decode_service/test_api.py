@@ -116,6 +116,10 @@ def test_every_end_token_ends_a_reply_and_only_a_complete_one(served, end):
         ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2}/'}}, "abb"),
         ({"grammar": 'root ::= "a" [b]{2}'}, "abb"),
         ({"guided_json": {"type": "null"}}, "null"),
+        ({"guided_regex": "ab", "regex": "ab"}, "ab"),
+        ({"guided_json": {"const": None, "enum": None}}, "null"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {"enum": [1, {}]}}, r"\{\s*\}"),
+        ({"structural_tag": '{"format": {"type": "const_string", "value": "ab"}}'}, "ab"),
     ],
 )
 def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
@@ -130,7 +134,11 @@ def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
     [
         ({"model": "other"}, 404, "'other'"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content.0"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "0.type: content of type 'image_url'",
+        ),
         ({"messages": [{"role": "user", "name": "x"}]}, 400, "no names here"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "context length is 512"),
         ({"messages": [{"role": "user", "content": "x" * 600_000}]}, 400, "context length is 512"),
@@ -147,7 +155,13 @@ def test_each_way_to_give_a_constraint_is_enforced(served, fields, pattern):
         ({"response_format": {"type": "text", "schema": {}}}, 400, "has a schema"),
         ({"stop_token_ids": ["a"] * 1_000_000}, 400, "stop_token_ids.0"),
         ({"logit_bias": dict.fromkeys(range(5_000), "a")}, 400, "at most 4096 keys"),
-        ({"structured_outputs": {"structural_tag": "{}"}}, 400, "structural_tag"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, 400, "structural_tag.format"),
+        ({"extra_body": {"guided_choice": ["Y", "N"]}}, 400, "extra_body.guided_choice"),
+        ({"stop": ["a"] * 33}, 400, "stop: List should have at most 32"),
+        ({"stop": "a" * 1_001}, 400, "stop: String should have at most 1000"),
+        ({"tool_choice": "always"}, 400, "not 'always'"),
+        ({"truncate_prompt_tokens": 0}, 400, "truncate_prompt_tokens"),
+        ({"guided_json": {"type": "array"}, "response_format": {"type": "json_object"}}, 400, "is no object"),
         ({"structured_outputs": {"registry": "nobody/1"}}, 404, "nobody"),
         ({"structured_outputs": {"json": {"items": {"$ref": "registry:nobody/1"}}}}, 404, "nobody"),
         ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, 400, "one constraint"),
@@ -206,7 +220,7 @@ def test_a_reply_that_reaches_its_budget_is_closed_and_says_where(served, on_bud
     assert details["closed_fields"] == ["/a~1b", "/a~1b/0", "/a~1b/1", "/ok"]
     assert details["sampled_tokens"] + details["drafted_tokens"] == 5
     assert details["forced_tokens"] + 5 == reply.usage.completion_tokens == 43
-    cut = chat(served, max_tokens=22, on_budget="cut", **fields).choices[0]
+    cut = chat(served, max_tokens=22, on_budget="cut", structured_outputs=SPACED, **fields).choices[0]
     assert (cut.message.content, cut.guiderail["closed_early"]) == ('{"id": 1, "a/b": ["aaa', False)
 
 

@@ -1,6 +1,7 @@
 """Tools, reasoning and the other dialects, on a served tiny model whose template has both, through real clients."""
 
 import json
+import re
 from typing import Literal
 
 import httpx2
@@ -127,7 +128,17 @@ def test_a_call_that_had_to_be_closed_is_left_out_unless_the_caller_accepts_it(s
     fields = {"tools": [NOTE], "tool_choice": "required", "logit_bias": {A: 100}, "max_tokens": 60}
     dropped, kept = chat(served, **fields), chat(served, **fields, on_budget="close_as_stop")
     assert (calls_of(dropped), dropped.finish_reason, dropped.guiderail["closed_early"]) == ([], "length", True)
+    assert [call["name"] for call in dropped.guiderail["dropped_calls"]] == ["note"]
+    assert not kept.guiderail["dropped_calls"]
     assert not any(chunk.delta.tool_calls for chunk in streamed(served, **fields))
+    either = fields | {
+        "tool_choice": "auto",
+        "response_format": {"type": "json_object"},
+        "logit_bias": {A: 99, CALL: 100},
+    }
+    for on_budget, max_tokens, name in (("close", 60, "note"), ("cut", 5, None)):
+        (call,) = chat(served, **either | {"max_tokens": max_tokens}, on_budget=on_budget).guiderail["dropped_calls"]
+        assert call["name"] == name and "max_tokens" in call["reason"]
     assert is_valid(NOTE["function"]["parameters"], calls_of(kept)[0][1])
     assert (kept.finish_reason, kept.guiderail["closed_fields"]) == ("tool_calls", ["/tool_calls/0/a"])
     fields |= {"tools": [function("aaaaaaaaaaaa"), function("b")], "max_tokens": 36, "on_budget": "close_as_stop"}
@@ -172,7 +183,9 @@ def test_of_many_tools_only_one_that_changed_is_compiled_and_one_that_is_refused
         ({"tools": [NOTE], "tool_choice": function("other")}, "not among"),
         ({"tool_choice": "required"}, "no tool"),
         ({"tools": [function("a b")]}, "tools.0.function.name"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type: tools of type 'web_search' are not supported"),
+        ({"tools": [{"type": "namespace"}]}, "/v1/responses only"),
+        ({"tools": [{"name": "a", "input_schema": {}}]}, "input_schema"),
         ({"tools": [function("a", {"type": "string"})]}, "of type 'object'"),
         ({"tools": [NOTE], "regex": "a", "tail": "text"}, "tail"),
         ({"tools": [NOTE], "tool_choice": "required", "max_tokens": 5}, "no valid reply fits"),
@@ -313,6 +326,16 @@ def test_prompt_scores_are_those_of_transformers(served, folder):
         assert reply["meta_info"]["output_token_logprobs"] == []
     echoed = post(served, "v1/completions", prompt=ids, echo=True, logprobs=0, max_tokens=0).json()["choices"][0]
     assert echoed["logprobs"]["token_logprobs"] == [None, *(pytest.approx(one, abs=1e-3) for one in expected)]
+    reply = post(served, "v1/completions", prompt=ids, prompt_logprobs=2, logprobs=1, max_tokens=1)
+    (choice,) = reply.json()["choices"]
+    first, *scored = choice["prompt_logprobs"]
+    assert first is None and [len(top) for top in choice["logprobs"]["top_logprobs"]] == [1]
+    for token, row, logprob, entries in zip(ids[1:], logits[:, : len(TOKENIZER)], expected, scored, strict=True):
+        order = row.argsort(descending=True).tolist()
+        assert entries[str(token)]["logprob"] == pytest.approx(logprob, abs=1e-3)
+        assert {int(one): entry["rank"] for one, entry in entries.items()} == {
+            one: 1 + order.index(one) for one in (token, *order[:2])
+        }
 
 
 def test_generate_takes_batches_streams_and_both_forms_of_a_schema(served):
@@ -345,3 +368,67 @@ def test_a_flush_forgets_prefixes_and_tokens_make_the_round_trip(served):
     assert (tokens["tokens"], tokens["token_strs"][-1]) == (TOKENIZER.encode("猫<think>"), "<think>")
     assert post(served, "detokenize", tokens=tokens["tokens"]).json() == {"prompt": "猫<think>"}
     assert post(served, "detokenize", tokens=[-1]).status_code == 400
+
+
+def test_a_prompt_is_truncated_and_token_ids_are_returned(served):
+    def complete(**fields):
+        fields = {"prompt": "ab" * 15_000 + "cd", "return_token_ids": True, "max_tokens": 1} | fields
+        return post(served, "v1/completions", **fields).json()["choices"][0]
+
+    assert complete(truncate_prompt_tokens=3)["prompt_token_ids"] == TOKENIZER.encode("bcd")
+    assert complete(truncate_prompt_tokens=3, truncation_side="right", echo=True, regex="z")["text"] == "abaz"
+    assert len(complete(truncate_prompt_tokens=-1, max_tokens=19_995, regex="z")["prompt_token_ids"]) == 5
+    fields = {"messages": HELLO, "return_token_ids": True, "logit_bias": {END: 100}, "regex": "ab+"}
+    whole = post(served, "v1/chat/completions", **fields, prompt_logprobs=0).json()
+    assert whole["prompt_token_ids"] == post(served, "tokenize", **fields).json()["tokens"]
+    assert [list(one) for one in whole["prompt_logprobs"][1:]] == [[str(one)] for one in whole["prompt_token_ids"][1:]]
+    first, *rest = served.client.chat.completions.create(model="tiny", messages=HELLO, stream=True, extra_body=fields)
+    joined = [token for chunk in rest for token in chunk.choices[0].token_ids]
+    assert joined == whole["choices"][0]["token_ids"] == [*TOKENIZER.encode("ab"), END]
+    assert first.prompt_token_ids == whole["prompt_token_ids"]
+    assert post(served, "v1/chat/completions", **fields, prompt_logprobs=1, stream=True).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("v1/chat/completions", {"messages": HELLO, "max_tokens": 1}),
+        ("v1/completions", {"prompt": "a", "max_tokens": 1}),
+        ("v1/responses", {"input": "a", "max_output_tokens": 1}),
+        ("generate", {"text": "a", "sampling_params": {"max_new_tokens": 1}}),
+        ("tokenize", {"messages": HELLO}),
+        ("tokenize", {"prompt": "a"}),
+    ],
+)
+def test_every_route_names_what_it_ignores_and_refuses_a_stray_constraint(served, route, body):
+    assert '"ignored_fields": ["user"]' in post(served, route, **body, model="tiny", user="ann").text
+    refused = post(served, route, **body, nvext={"guided_json": {"type": "object"}})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "nvext.guided_json")
+
+
+def test_the_functions_of_a_namespace_are_called_under_it(served):
+    level = {"properties": {"level": {"const": 3}}, "required": ["level"], "additionalProperties": False}
+    members = [{"type": "function", "name": "dim", "parameters": level}]
+    members.append({"type": "function", "name": "off", "parameters": {"properties": {}, "required": None}})
+    tools = [{"type": "namespace", "name": "home", "description": "Home devices", "tools": members}]
+    fields = {"model": "tiny", "tools": tools, "extra_body": {"structured_outputs": {"whitespace": "spaced"}}}
+    (call,) = served.client.responses.create(
+        **fields, input="a", tool_choice={"type": "function", "name": "dim"}
+    ).output
+    assert (call.namespace, call.name, call.arguments) == ("home", "dim", '{"level": 3}')
+    with pytest.raises(openai.BadRequestError, match=r"tools\.1\.type: tools of type 'file_search'"):
+        served.client.responses.create(model="tiny", input="a", tools=[*tools, {"type": "file_search"}])
+
+
+def test_a_structural_tag_is_enforced_and_its_special_tokens_are_written_out(served):
+    structures = [{"begin": "<|python_tag|>f", "schema": {"enum": [1, 2]}, "end": ";"}]
+    form = {"type": "structural_tag", "structures": structures, "triggers": ["<|python_tag|>"]}
+    fields = {
+        "logit_bias": {TOKENIZER.encode("<|python_tag|>")[0]: 100},
+        "structured_outputs": {"whitespace": "compact"},
+    }
+    text = chat(served, **fields, response_format=form, max_tokens=8).message.content
+    assert re.fullmatch(r"(<\|python_tag\|>f[12];){2}", text)
+    structures[0]["schema"] = {"pattern": "(a)\\1"}
+    with pytest.raises(openai.BadRequestError, match=r"response_format.structures.0.*backreference"):
+        chat(served, response_format=form)

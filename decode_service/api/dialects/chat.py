@@ -1,6 +1,6 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from decode_service.api.bodies import ChatBody
 from decode_service.api.choice import Delta
@@ -17,7 +17,10 @@ class Chat(Choices):
     def __init__(self, backend: Backend, fields: Json) -> None:
         self._body = body = ChatBody.of(fields)
         super().__init__(backend, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        self.asks = [ask_of(body)]
+        self.asks = [self._scoring_prompt(ask_of(body, self._ignored))]
+
+    def whole(self, generation: Generation, choices: list[Delta]) -> Json:
+        return super().whole(generation, choices) | self._about_prompt(generation, choices[0])
 
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
@@ -29,24 +32,24 @@ class Chat(Choices):
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         if delta.calls:
             message["tool_calls"] = [_call(call, body.stream) for call in delta.calls]
-        logprobs = {"content": logprobs_of(self._backend, delta.tokens)} if body.logprobs else None
+        logprobs = {"content": logprobs_of(self._backend, delta.tokens, body.top_logprobs)} if body.logprobs else None
         held = {"delta": message} if body.stream else {"message": {"role": "assistant", **message}}
         return {**held, "logprobs": logprobs}
 
 
-def ask_of(body: ChatBody) -> Ask:
+def ask_of(body: ChatBody, ignored: Sequence[str] = ()) -> Ask:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
     top_logprobs = body.top_logprobs if body.logprobs else None
-    return Ask(body, body, body.max_completion_tokens or body.max_tokens, top_logprobs=top_logprobs)
+    return Ask(body, body, body.max_completion_tokens or body.max_tokens, top_logprobs=top_logprobs, ignored=ignored)
 
 
-def logprobs_of(backend: Backend, tokens: Iterable[Token]) -> list[Json]:
+def logprobs_of(backend: Backend, tokens: Iterable[Token], count: int) -> list[Json]:
     def entry(token: int, logprob: float | None) -> Json:
         return {"token": backend.shown(token), "logprob": logprob, "bytes": list(backend.vocabulary.tokens[token])}
 
     return [
-        {**entry(token.id, token.logprob), "top_logprobs": [entry(*top) for top in token.alternatives]}
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*top) for top in token.alternatives[:count]]}
         for token in tokens
         if token.part not in (Part.REASONING, Part.MARK)
     ]

@@ -6,19 +6,25 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from decode_service.api.bodies import Body
+from decode_service.api.bodies import ChoicesBody
 from decode_service.api.choice import Delta
 from decode_service.api.errors import ApiError
 from decode_service.api.generation import Generation
 from decode_service.api.parsing import Json
 from decode_service.api.preparation import Ask, Backend
+from decode_service.api.unread import ignored_fields, unread
+from decode_service.engine.messages import Token
 
 
 class Choices(ABC):
     asks: Sequence[Ask]
 
-    def __init__(self, backend: Backend, body: Body, id_prefix: str, kind: str) -> None:
+    def __init__(self, backend: Backend, body: ChoicesBody, id_prefix: str, kind: str) -> None:
+        if body.stream and body.prompt_logprobs:
+            raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         self._backend, self._has_usage = backend, body.stream_options.include_usage
+        self._returns_ids, self._prompt_top = body.return_token_ids, None if body.stream else body.prompt_logprobs
+        self._ignored = ignored_fields(unread(body, backend.prompts.template.names))
         self._envelope = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -33,7 +39,8 @@ class Choices(ABC):
     async def events(self, generation: Generation) -> AsyncGenerator[Json]:
         for index in range(len(generation.choices)):  # Clients need the indexes to appear in order.
             if fields := self._opening():
-                yield {**self._envelope, "choices": [{"index": index, **fields, "finish_reason": None}]}
+                prompt = {} if index else self._about_prompt(generation, Delta(index))
+                yield {**self._envelope, "choices": [{"index": index, **fields, "finish_reason": None}], **prompt}
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
                 yield {**self._envelope, "choices": [self._choice(generation, delta)]}
@@ -51,9 +58,30 @@ class Choices(ABC):
     def _fields(self, generation: Generation, delta: Delta) -> Json:
         """Those that hold a whole choice or, in a stream, a piece of one."""
 
+    def _scoring_prompt(self, ask: Ask) -> Ask:
+        """The same, with what `prompt_logprobs` needs of the engine."""
+        if self._prompt_top is None:
+            return ask
+        return ask._replace(top_logprobs=max(ask.top_logprobs or 0, self._prompt_top), scored_after=0)
+
+    def _about_prompt(self, generation: Generation, delta: Delta) -> Json:
+        """vLLM's fields for a choice's prompt, if they were asked for. Its first token has no log-probability."""
+        ids = {"prompt_token_ids": generation.choices[delta.index].request.prompt} if self._returns_ids else {}
+        if self._prompt_top is None:
+            return ids
+        return {**ids, "prompt_logprobs": [None, *map(self._ranked, delta.scored)]}
+
+    def _ranked(self, token: Token) -> Json:
+        likeliest = ((*top, rank) for rank, top in enumerate(token.alternatives[: self._prompt_top], 1))
+        return {
+            str(one): {"logprob": logprob, "rank": rank, "decoded_token": self._backend.shown(one)}
+            for one, logprob, rank in ((token.id, token.logprob, token.rank), *likeliest)
+        }
+
     def _choice(self, generation: Generation, delta: Delta) -> Json:
         details = delta.details | delta.notes
-        own = {"guiderail": details} if details else {}
+        own: Json = {"token_ids": delta.token_ids} if self._returns_ids else {}
+        own |= {"guiderail": details} if details else {}
         return {"index": delta.index, **self._fields(generation, delta), "finish_reason": delta.finish, **own}
 
 

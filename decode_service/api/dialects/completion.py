@@ -18,29 +18,32 @@ class Completion(Choices):
         self._body = body = CompletionBody.of(fields)
         super().__init__(backend, body, "cmpl", "text_completion")
         scored_after = 0 if body.echo and body.logprobs is not None else None
-        options = body.max_tokens, _PLAIN_TOKENS, body.logprobs, scored_after
-        self.asks = [Ask(body, prompt, *options) for prompt in as_batch(body.prompt)]
+        options = body.max_tokens, _PLAIN_TOKENS, body.logprobs, scored_after, self._ignored
+        self.asks = [self._scoring_prompt(Ask(body, prompt, *options)) for prompt in as_batch(body.prompt)]
         self._offsets = Counter[int]()
         self._begun: set[int] = set()
 
     def _fields(self, generation: Generation, delta: Delta) -> Json:
-        text, tokens = delta.text, delta.scored + delta.tokens
-        if self._body.echo and delta.index not in self._begun:
-            self._begun.add(delta.index)
-            prompt, ids = self.asks[delta.index // self._body.n].prompt, generation.choices[delta.index].request.prompt
-            echo = (
-                prompt if isinstance(prompt, str) else self._backend.prompts.decode(ids, "", skip_special_tokens=True)
-            )
+        body, is_first = self._body, delta.index not in self._begun
+        self._begun.add(delta.index)
+        text, tokens = delta.text, delta.scored + delta.tokens if body.echo else delta.tokens
+        if body.echo and is_first:
+            echo, ids = self.asks[delta.index // body.n].prompt, generation.choices[delta.index].request.prompt
+            if not isinstance(echo, str) or body.truncate_prompt_tokens:
+                echo = self._backend.prompts.decode(ids, "", skip_special_tokens=True)
             text, tokens = echo + text, [Token(ids[0]), *tokens]
-        return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(delta.index, tokens)}
+        logprobs = None if body.logprobs is None else self._logprobs(delta.index, tokens)
+        return {"text": text, "logprobs": logprobs, **(self._about_prompt(generation, delta) if is_first else {})}
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         """A prompt's first token has none."""
-        shown = self._backend.shown
+        shown, count = self._backend.shown, self._body.logprobs
         texts, offsets = [shown(token.id) for token in tokens], []
         for text in texts:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(text)
         logprobs = [token.logprob for token in tokens]
-        tops = [None if one.logprob is None else {shown(top): p for top, p in one.alternatives} for one in tokens]
+        tops = [
+            None if one.logprob is None else {shown(top): p for top, p in one.alternatives[:count]} for one in tokens
+        ]
         return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}

@@ -13,6 +13,7 @@ from decode_service.api.errors import ApiError
 from decode_service.api.generation import Generation
 from decode_service.api.parsing import Json
 from decode_service.api.preparation import Ask, Backend
+from decode_service.api.unread import ignored_fields, unread
 from decode_service.engine.messages import Finish
 
 # For each type of item: the prefix of its ids, the stem of its events, and the key of the text that they build.
@@ -29,9 +30,10 @@ class Responses:
 
     def __init__(self, backend: Backend, fields: Json) -> None:
         body = ResponsesBody.of(fields)
-        chat = body.as_chat(fields)
-        self.asks: Sequence[Ask] = [ask_of(chat)]
-        self._backend, self._is_scored, self._numbers = backend, chat.logprobs, count()
+        ignored = ignored_fields(unread(body, backend.prompts.template.names))
+        self._chat = chat = body.as_chat(fields)
+        self.asks: Sequence[Ask] = [ask_of(chat, ignored)]
+        self._backend, self._members, self._numbers = backend, body.members, count()
         self._items: list[Json] = []
         self._logprobs: list[Json] = []  # Of text that is still held back.
         self._response: Json = {
@@ -70,7 +72,9 @@ class Responses:
         if delta.reasoning:
             yield from self._open("reasoning", summary=[], content=[{"type": "reasoning_text", "text": ""}])
             yield self._append(delta.reasoning)
-        self._logprobs += logprobs_of(self._backend, delta.tokens) if self._is_scored else []
+        self._logprobs += (
+            logprobs_of(self._backend, delta.tokens, self._chat.top_logprobs) if self._chat.logprobs else []
+        )
         is_bare = delta.finish and not delta.calls and all(item["type"] == "reasoning" for item in self._items)
         if delta.text or is_bare or (self._logprobs and self._is_open("message")):
             logprobs, self._logprobs = self._logprobs, []
@@ -82,7 +86,8 @@ class Responses:
             if call.id:
                 yield from self._close("completed")
                 kind = "custom_tool_call" if call.is_custom else "function_call"
-                yield from self._open(kind, call_id=call.id, name=call.name, **{_ITEMS[kind][2]: ""})
+                names = self._members.get(call.name, {"name": call.name})
+                yield from self._open(kind, call_id=call.id, **names, **{_ITEMS[kind][2]: ""})
             yield self._append(call.arguments)
         if delta.finish:
             status = "incomplete" if delta.finish == Finish.LENGTH else "completed"

@@ -3,18 +3,19 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import Field, StrictInt
 
-from decode_service.api.bodies import CompletionBody, as_batch
+from decode_service.api.bodies import Body, Top, as_batch
 from decode_service.api.choice import Delta
 from decode_service.api.errors import ApiError, unsupported
 from decode_service.api.generation import Generation
 from decode_service.api.parsing import Fields, Items, Json
 from decode_service.api.preparation import Ask, Backend
+from decode_service.api.unread import Unread, ignored_fields, unread
 from decode_service.engine.messages import Finish, Token
 
 T = TypeVar("T")
@@ -27,13 +28,14 @@ _NUMBERS = {rf"{digits}[ \n]*": rf"{digits}[ \n]?" for digits in ("[-+]?[0-9]+",
 _REST = 4  # After an event, none is sent for so many times as long as that took, unless it is the last.
 
 Start = Annotated[int, Field(ge=-1)]
-Top = Annotated[int, Field(ge=0, le=20)]
+
+
+class SamplingParams(Body):
+    max_tokens: int | None = Field(None, ge=0)
 
 
 class GenerateBody(Fields):
     """Guiderail's own fields may stand here, or in `sampling_params`."""
-
-    model_config = ConfigDict(extra="allow")
 
     text: str | Items[str] | None = None
     input_ids: Items[StrictInt] | Items[Items[StrictInt]] | None = None
@@ -54,8 +56,11 @@ class Generate:
         given = body.input_ids if body.text is None else body.text
         prompts = as_batch(given)
         names = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"
-        columns = (_each(getattr(body, name), len(prompts), name) for name in names)
-        self.asks: Sequence[Ask] = [self._ask(*row) for row in zip(prompts, *columns, strict=True)]
+        params, *columns = (_each(getattr(body, name), len(prompts), name) for name in names)
+        bodies = {key: self._settings(one) for key, one in {id(one): one for one in params}.items()}
+        ignored = ignored_fields(self._unread(bodies.values()))
+        rows = zip(prompts, (bodies[id(one)] for one in params), *columns, strict=True)
+        self.asks: Sequence[Ask] = [_ask(*row)._replace(ignored=ignored) for row in rows]
         self._owners = [ask for ask in self.asks for _ in range(ask.body.n)]
         self._is_list = prompts == given or len(self._owners) > 1
 
@@ -77,8 +82,8 @@ class Generate:
     def failure(self, error: ApiError) -> Json:
         return error.body()
 
-    def _ask(self, prompt: str | list[int], params: Json, is_scored: bool, start: int | None, top: int) -> Ask:
-        outer = self._body.model_extra or {}
+    def _settings(self, params: Json) -> SamplingParams:
+        outer = self._body.others
         inner = {_RENAMED.get(name, name): value for name, value in params.items() if value is not None}
         if both := [name for name in outer if inner.get(name, outer[name]) != outer[name]]:
             raise ApiError(f"{both[0]} is given both in sampling_params and beside it", both[0])
@@ -88,11 +93,19 @@ class Generate:
                 raise unsupported(name)
         if isinstance(stop := fields.get("stop"), list) and " " in stop and str(fields.get("regex")) in _NUMBERS:
             fields["regex"] = _NUMBERS[fields["regex"]]
-        body = CompletionBody.of(fields | {"prompt": prompt, "stream": self._body.stream})
-        if start is None:  # A request for no new tokens can only be after the prompt's scores.
-            start = 0 if body.max_tokens == 0 else -1
-        scored_after = start if is_scored and start >= 0 else None
-        return Ask(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
+        return SamplingParams.of(fields | {"stream": self._body.stream})
+
+    def _unread(self, bodies: Iterable[SamplingParams]) -> Iterator[Unread]:
+        """Each field under the path at which it was given. Those beside `sampling_params` are in every body."""
+        for index, body in enumerate(bodies):
+            within = (
+                ("sampling_params", index) if isinstance(self._body.sampling_params, list) else ("sampling_params",)
+            )
+            for one in unread(body):
+                if one.path[0] not in self._body.others:
+                    yield one._replace(path=within + one.path)
+                elif not index:
+                    yield one
 
     def _reply(self, generation: Generation, whole: Delta) -> Json:
         ask, choice = self._owners[whole.index], generation.choices[whole.index]
@@ -116,12 +129,19 @@ class Generate:
             reason = {"length": choice.generated} if is_cut else {"matched": whole.stopped_by}
             info["finish_reason"] = {"type": whole.finish, **reason}
             info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": whole.details}
-        if ask.body.others.get("regex") in _NUMBERS.values():
+        if ask.body.regex in _NUMBERS.values():
             text = text.rstrip(" \n")
         return {"text": text, "output_ids": [token.id for token in whole.tokens], "meta_info": info}
 
     def _entry(self, token: int, logprob: float | None) -> list[Any]:
         return [logprob, token, self._backend.shown(token) if self._body.return_text_in_logprobs else None]
+
+
+def _ask(prompt: str | list[int], body: Body, is_scored: bool, start: int | None, top: int) -> Ask:
+    if start is None:  # A request for no new tokens can only be after the prompt's scores.
+        start = 0 if body.max_tokens == 0 else -1
+    scored_after = start if is_scored and start >= 0 else None
+    return Ask(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
 
 
 def _each(value: T | list[T], count: int, name: str) -> list[T]:

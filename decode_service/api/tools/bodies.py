@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from decode_service.api.parsing import Fields, Items
 
@@ -11,9 +11,26 @@ NAME = r"[A-Za-z0-9_.:/-]"
 Name = Annotated[str, Field(pattern=f"^{NAME}+$", max_length=128)]
 
 
+def _check_is_offered(kind: Any) -> Any:
+    if isinstance(kind, str) and kind not in ("function", "custom", "namespace", "allowed_tools"):
+        advice = "this server hosts no tools, so offer it as a 'function' or 'custom' tool that the client runs"
+        raise ValueError(f"tools of type {kind[:40]!r} are not supported: {advice}")
+    return kind
+
+
+def _check_is_no_namespace(kind: Any) -> Any:
+    if kind == "namespace":
+        raise ValueError("tools of type 'namespace' are supported on /v1/responses only")
+    return _check_is_offered(kind)
+
+
+NOT_HOSTED = BeforeValidator(_check_is_offered)
+
+
 class Function(Fields):
     name: Name
     description: str = ""
+    strict: Any = None  # Arguments always fit.
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -47,12 +64,13 @@ class _Typed(Fields):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if getattr(self, self.type) is None:
-            raise ValueError(f"its type is '{self.type}', so it needs a field of that name")
+            found = f", but it has {', '.join(self.others)[:200]}" if self.others else ""
+            raise ValueError(f"its type is '{self.type}', so it needs a field of that name{found}")
         return self
 
 
 class Tool(_Typed):
-    type: Literal["function", "custom"] = "function"
+    type: Annotated[Literal["function", "custom"], BeforeValidator(_check_is_no_namespace)] = "function"
     function: Function | None = None
     custom: Custom | None = None
 
@@ -68,7 +86,7 @@ class AllowedTools(Fields):
 
 
 class ToolChoice(Tool):
-    type: Literal["function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
+    type: Annotated[Literal["function", "custom", "allowed_tools"], NOT_HOSTED] = "function"  # type: ignore[assignment]
     allowed_tools: AllowedTools | None = None
 
 

@@ -84,6 +84,11 @@ def token_as_read(token: int, vocabulary: Vocabulary) -> bytes:
     return vocabulary.tokens[token] or _NOT_TEXT + vocabulary.names[token].encode() + _NOT_TEXT
 
 
+def spelled(read: bytes) -> bytes:
+    """Bytes from `token_as_read` as plain text, in which a token that has no text stands as its name."""
+    return read.replace(_NOT_TEXT, b"")
+
+
 def _textless(vocabulary: Vocabulary) -> list[str]:
     return [name for name, token in vocabulary.named.items() if not vocabulary.tokens[token]]
 

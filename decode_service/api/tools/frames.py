@@ -23,7 +23,7 @@ def frame(
     steps, nodes = list[Step](), count(_END + 1)
 
     def path(source: int, target: int, *parts: str | tuple[Reads, str]) -> None:
-        reads = [one for part in parts for one in (_spelled(part, vocabulary) if isinstance(part, str) else [part])]
+        reads = [one for part in parts for one in (spelling(part, vocabulary) if isinstance(part, str) else [part])]
         stops = [source, *(next(nodes) for _ in reads[1:]), target]
         steps.extend(Step(at, *one, to) for at, one, to in zip(stops, reads, stops[1:], strict=False))
 
@@ -41,7 +41,7 @@ def frame(
             path(_START, _NAME, opening)
         if not demand.is_required:
             path(_START, _END, (Reads.PART, answer) if answer else (Reads.UNLIKE, form.opening))
-    elif _spelled(marker, vocabulary)[-1][0] is Reads.TOKEN:
+    elif spelling(marker, vocabulary)[-1][0] is Reads.TOKEN:
         path(_START, spoken := next(nodes), (Reads.WITHOUT, ""))
         path(spoken, _NAME, form.opening)
         finals.append(spoken)
@@ -52,5 +52,6 @@ def frame(
     return Frame(steps=tuple(steps), finals=tuple(finals), apart=apart)
 
 
-def _spelled(text: str, vocabulary: Vocabulary) -> list[tuple[Reads, str]]:
+def spelling(text: str, vocabulary: Vocabulary) -> list[tuple[Reads, str]]:
+    """The steps that read a text, in which the name of a token that has no text stands for that token."""
     return [(Reads.TOKEN if is_token else Reads.TEXT, piece) for piece, is_token in pieces(text, vocabulary)]

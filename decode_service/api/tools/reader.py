@@ -48,6 +48,7 @@ class CallReader:
         self.count = 0  # Of those given out.
         self.closed_fields: list[str] = []
         self.finished: list[Arguments] = []  # Of the calls given out.
+        self.dropped: list[str | None] = []  # The tool of each call that was left out, if its name was reached.
         self._read = 0  # Bytes pushed so far.
         self._custom, self._follows_text, self._keeps_closed = custom, follows_text, keeps_closed
         openings = {form.marker or form.opening: form.opening} | (
@@ -55,6 +56,7 @@ class CallReader:
         )
         self._openings = {as_read(lead, vocabulary): as_read(whole, vocabulary) for lead, whole in openings.items()}
         self._middle, self._separator = as_read(form.middle, vocabulary), as_read(form.separator, vocabulary)
+        self._closing = as_read(form.closing, vocabulary)
         self._held, self._before_name = b"", 0
         self._name, self._arguments = "", fields.Scanner()
         self._stream, self._is_announced, self._own = TextStream(()), False, 0
@@ -66,6 +68,9 @@ class CallReader:
             calls += self._read_arguments(is_closing, is_last)
             if self._name:
                 break
+        if is_last and self.has_calls:
+            is_dropped = not self._is_announced if self._name else not self._closing.startswith(self._held.rstrip())
+            self.dropped += [self._name or None] if is_dropped else []
         return text, calls
 
     def _text(self, is_last: bool) -> bytes:
@@ -107,6 +112,8 @@ class CallReader:
             if call:
                 stop = self._read - len(self._held)
                 self.finished.append(Arguments(call.index, self._name, stop - end, stop))
+            else:
+                self.dropped.append(self._name)
             if call and self._own < end:
                 pointers = fields.closed_fields(bytes(text[:end]), self._own)
                 self.closed_fields += (f"/tool_calls/{call.index}{pointer}" for pointer in pointers)
