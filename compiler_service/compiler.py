@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from compiler_service import limits, warming
 from compiler_service.cfg.gbnf import lower_gbnf
 from compiler_service.cfg.lark import lower_lark
 from compiler_service.errors import GrammarError
+from compiler_service.guidance.lower import lower_guidance
 from compiler_service.json_schema.lower import lower_schema
 from compiler_service.json_schema.showing import show
 from compiler_service.regex.symbols import regex_symbol
@@ -32,7 +34,7 @@ def compile_grammar(
     key_order: KeyOrder = "declared",
     extra_keys: ExtraKeys = "allow",
 ) -> Compiled:
-    """Compile a parsed JSON Schema, a `"choice"` of strings, or the text of a `"regex"`, `"lark"` or `"gbnf"`.
+    """Compile a parsed JSON Schema, a `"choice"` of strings, or a text: `"regex"`, `"lark"`, `"guidance"` or `"gbnf"`.
 
     Whatever is wrong with the grammar is a `GrammarError`. The snapshot works with any vocabulary; giving one saves its
     matchers their slowest first masks. Its `report` is the width report.
@@ -75,12 +77,18 @@ def _lower(builder: Builder, source: Any, kind: str, options: Options, reference
         raise GrammarError("only a JSON Schema has fields to relax; other grammars take tail: 'text'")
     if kind == "choice":
         return _lower_choice(builder, source)
-    if kind not in _TEXT_KINDS:
-        raise GrammarError(f"the kind {kind!r} is not one of json_schema, choice, {', '.join(_TEXT_KINDS)}")
+    lowerings: dict[str, Callable[[Builder, str], Snapshot]] = {
+        "regex": _lower_regex,
+        "lark": lower_lark,
+        "guidance": partial(lower_guidance, options=options),
+        "gbnf": lower_gbnf,
+    }
+    if kind not in lowerings:
+        raise GrammarError(f"the kind {kind!r} is not one of json_schema, choice, {', '.join(lowerings)}")
     if not isinstance(source, str):
         raise GrammarError(f"a grammar of kind {kind} must be a string")
     limits.TEXT_SOURCE.check(len(source))
-    return _TEXT_KINDS[kind](builder, source.removeprefix("\ufeff" if kind != "regex" else ""))
+    return lowerings[kind](builder, source.removeprefix("\ufeff" if kind != "regex" else ""))
 
 
 def _lower_regex(builder: Builder, source: str) -> Snapshot:
@@ -103,11 +111,3 @@ def only_lexeme(builder: Builder, lexeme: Lexeme) -> Snapshot:
     rule = builder.rule()
     rule.edge(START, lexeme, rule.node(final=True))
     return builder.build()
-
-
-_TEXT_KINDS: dict[str, Callable[[Builder, str], Snapshot]] = {
-    "regex": _lower_regex,
-    "lark": lower_lark,
-    "guidance": lower_lark,
-    "gbnf": lower_gbnf,
-}

@@ -70,6 +70,12 @@ KEY_LENGTH = 512
 FREE_KEY_PLACES = 4
 KEY_PLACES = 10_000
 
+# In the guidance dialect, a rule of up to so many symbols is written out at each use, where it has rivals of its own.
+INLINED_SYMBOLS = 12
+# The parser is followed to find those rivals: for so many steps in all, and for fewer through places seen before.
+CONTEXT_STEPS, REVISIT_STEPS = 400_000, 30_000
+REVISITS = 32
+
 # A proof that a subschema is empty only saves work, and is given up past these.
 PROOF_DEPTH = 5
 PROOF_STEPS = 2_000

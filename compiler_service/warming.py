@@ -19,6 +19,7 @@ from shared.parser import AmbiguityError, Parser
 from shared.reach import Reaches, Situation
 from shared.sets import Reading
 from shared.snapshot import Snapshot, WarmMask
+from shared.token_sets import lacking
 from shared.vocabulary import Vocabulary
 
 LIGHT = 4  # Masks for a grammar that may be used once.
@@ -46,8 +47,8 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
 @refusing_ambiguity()
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
-    if missing := snapshot.special_names - vocabulary.named.keys():
-        raise GrammarError(f"the model's tokenizer has no added token {min(missing)}")
+    if missing := lacking(vocabulary, snapshot.special_names):
+        raise GrammarError(f"the model's tokenizer {missing}")
     cache = Cache.of(vocabulary)
     reaches = cache.masks.reaches
     wide: dict[Situation, WarmMask] = {}

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from shared.masks import Masks
 from shared.snapshot import Snapshot, SnapshotError
 from shared.states import States
+from shared.token_sets import lacking
 from shared.vocabulary import Vocabulary
 
 CHECK_EVERY = 256  # misses
@@ -31,8 +32,8 @@ class Cache:
     def states(self, snapshot: Snapshot, vocabulary: Vocabulary) -> States:
         states = self._by_snapshot.get(snapshot)
         if states is None:
-            if missing := snapshot.special_names - vocabulary.named.keys():
-                raise SnapshotError(f"the vocabulary has no token {min(missing)}")
+            if missing := lacking(vocabulary, snapshot.special_names):
+                raise SnapshotError(f"the vocabulary {missing}")
             try:
                 for warm in snapshot.warm.get(vocabulary.fingerprint, ()):
                     self.masks.reaches.adopt(*warm)

@@ -15,6 +15,7 @@ from shared.finishing import finish, literal_endings, padding_ranks
 from shared.jit import Ints
 from shared.parser import Parser, Row, Thread
 from shared.sets import Reading, Sets
+from shared.token_sets import plainest
 from shared.trie import Trie
 from shared.vocabulary import Vocabulary
 
@@ -42,7 +43,7 @@ class Closer:
         self.size = 0
         self._parser, self._sets = parser, Sets.of(parser)
         self._estimates = Estimates(parser.rules, costs)
-        self._named, self._trie = vocabulary.named, trie
+        self._vocabulary, self._trie = vocabulary, trie
         self._padding = _padding(vocabulary)
         self._steps: dict[Reading, _Step | None] = {}
 
@@ -101,7 +102,7 @@ class Closer:
     def _spell(self, text: bytes) -> tuple[int, ...] | None:
         tokens: list[int] = []
         for index, part in enumerate(text.split(_NOT_TEXT)):
-            spelled = [self._named[part.decode()]] if index % 2 else self._trie.fewest_tokens(part)
+            spelled = [plainest(self._vocabulary, part.decode())] if index % 2 else self._trie.fewest_tokens(part)
             if part and not spelled:
                 return None
             tokens += spelled

@@ -35,7 +35,7 @@ class Lexeme:
 
 @dataclass(frozen=True)
 class Special:
-    """One of the tokenizer's added tokens, such as `<tool_call>`, read whole."""
+    """A token that is read whole: an added one such as `<tool_call>`, or any of a set, as `token_sets` names them."""
 
     name: str
 

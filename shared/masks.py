@@ -10,7 +10,7 @@ import numpy as np
 
 from shared import walk
 from shared.distinct import has_texts
-from shared.jit import Bits
+from shared.jit import Bits, Ints
 from shared.parser import Item, Parser, Row, Thread
 from shared.reach import Frontier, Reach, Reaches
 from shared.trie import Trie
@@ -58,7 +58,7 @@ class Masks:
         reaches = self.reaches
         few = [self._stop] if row.complete else []
         for name, _ in row.specials:
-            few.append(self._named[name])
+            few.append(self._named.get(name, b""))  # A set of tokens is left to `States`.
         many: list[Reach] = []
         doubtful: list[Reach | Frontier] = []
         pending = [(threads, reaches.root, False)]
@@ -98,6 +98,11 @@ class Masks:
         bits = mask.bits()
         for token in banned:
             bits[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
+        return Mask(bits, b"")
+
+    def also(self, mask: Mask, tokens: list[Ints]) -> Mask:
+        bits = mask.bits()
+        walk.allow(bits, b"".join(some.tobytes() for some in tokens))
         return Mask(bits, b"")
 
     def _doubts(self, item: Item, reach: Reach, past_distinct: bool) -> list[Frontier | Reach]:

@@ -13,6 +13,7 @@ from shared.parser import Parser, Row, Thread
 from shared.reading import MID_LEXEME, read_text
 from shared.sets import Reading, Sets, Watch
 from shared.snapshot import Snapshot
+from shared.token_sets import holds, members
 from shared.vocabulary import Vocabulary
 
 _ENDED = Row(complete=True)
@@ -49,7 +50,7 @@ class State:
 class States:
     def __init__(self, snapshot: Snapshot, vocabulary: Vocabulary, masks: Masks) -> None:
         self._rules, self._costs, self._vocabulary = snapshot.rules, snapshot.costs, vocabulary
-        self._texts, self._stop_tokens, self._named = vocabulary.tokens, vocabulary.stop_tokens, vocabulary.named
+        self._texts, self._stop_tokens = vocabulary.tokens, vocabulary.stop_tokens
         self._masks = masks
         self._states: dict[object, State] = {}
         self.forget()
@@ -86,6 +87,9 @@ class States:
             banned += self._sets.banned(at, mask.bits(), self._vocabulary, self._masks.trie)
         if banned:
             mask = self._masks.without(mask, banned)
+            self._size += mask.many.nbytes
+        if state.row.specials and (sets := {name for name, _ in state.row.specials} - self._vocabulary.named.keys()):
+            mask = self._masks.also(mask, [members(self._vocabulary, name) for name in sets])
             self._size += mask.many.nbytes
         state.mask = mask
         self._size += len(mask.few)
@@ -140,7 +144,8 @@ class States:
         else:
             threads, row = (), _ENDED if token in self._stop_tokens and state.row.complete else MID_LEXEME
         # An added token that has text can be read both ways.
-        if state.row.specials and (places := [to for name, to in state.row.specials if self._named[name] == token]):
+        specials = state.row.specials
+        if specials and (places := [to for name, to in specials if holds(self._vocabulary, name, token)]):
             whole = self.parser.row(places)
             threads, row = (
                 threads + whole.threads,

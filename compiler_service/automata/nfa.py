@@ -53,5 +53,16 @@ class Nfa:
         assert self.reads[source] is None
         self.reads[source] = self.sets.setdefault(chars, len(self.sets)), target
 
+    def embed(self, source: int, texts: Dfa, target: int) -> None:
+        """Read any text of an automaton."""
+        states = [self.state() for _ in texts.moves]
+        self.skip(source, states[0])
+        for state, moves in zip(states, texts.moves, strict=True):
+            for index, onward in moves.items():
+                self.skip(state, reader := self.state())
+                self.read(reader, texts.classes[index], states[onward])
+        for final in texts.finals:
+            self.skip(states[final], target)
+
     def skip(self, source: int, target: int, guard: Guard = None) -> None:
         self.skips[source].append((guard, target))

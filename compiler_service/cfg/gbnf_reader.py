@@ -1,14 +1,13 @@
 """Reads GBNF, llama.cpp's notation, into a small tree."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
-from compiler_service import limits
 from compiler_service.automata import charset
+from compiler_service.cfg.tree import REPEATS, Node, group, repeat, token_name
 from compiler_service.errors import GrammarError, Place, located
 from compiler_service.regex.classes import as_class_text
 from shared.bounds import UNBOUNDED
@@ -31,19 +30,6 @@ _NOTATION = r"""
 """
 _CHARACTER = re.compile(r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\?.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_REPEATS = {"*": (0, UNBOUNDED), "+": (1, UNBOUNDED), "?": (0, 1)}
-
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    """`kind` is regex, name or token, with a `text`; or sequence, choice or repeat, with `parts`."""
-
-    kind: str
-    text: str = ""
-    parts: tuple["Node", ...] = ()
-    times: tuple[int, int] = (1, 1)
-    place: Place | None = None
-    depth: int = 0
 
 
 def read(source: str) -> dict[str, Node]:
@@ -76,19 +62,18 @@ class _ToNodes(Transformer[Token, Any]):
         return name, body
 
     def choice(self, *parts: Node) -> Node:
-        return _group("choice", parts)
+        return group("choice", parts)
 
     def sequence(self, *parts: Node) -> Node:
-        return _group("sequence", parts)
+        return group("sequence", parts)
 
     def repeat(self, part: Node, operator: Token) -> Node:
         numbers = [int(text.strip() or UNBOUNDED) for text in operator[1:-1].split(",")]
-        least, most = _REPEATS.get(operator, (numbers[0], numbers[-1]))
+        least, most = REPEATS.get(operator, (numbers[0], numbers[-1]))
         if least > most:
             raise GrammarError(f"the repetition {operator} is backwards", _place(operator))
         with located(_place(operator)):
-            limits.GRAMMAR_DEPTH.check(part.depth)
-        return Node("repeat", parts=(part,), times=(least, most), depth=part.depth + 1)
+            return repeat(part, least, most)
 
     def text(self, token: Token) -> Node:
         return Node("regex", "".join(re.escape(_character(piece, token)) for piece in _CHARACTER.findall(token[1:-1])))
@@ -110,15 +95,8 @@ class _ToNodes(Transformer[Token, Any]):
         return Node("name", str(token), place=_place(token))
 
     def token(self, token: Token) -> Node:
-        if token.startswith(("!", "<[")):
-            raise GrammarError(f"{token} is not supported: a token can only be named by its text", _place(token))
-        return Node("token", str(token))
-
-
-def _group(kind: str, parts: tuple[Node, ...]) -> Node:
-    depth = 1 + max((part.depth for part in parts), default=0)
-    limits.GRAMMAR_DEPTH.check(depth)
-    return parts[0] if len(parts) == 1 else Node(kind, parts=parts, depth=depth)
+        with located(_place(token)):
+            return Node("token", token_name(str(token)))
 
 
 def _character(piece: str, token: Token) -> str:

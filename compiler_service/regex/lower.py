@@ -13,6 +13,7 @@ from compiler_service.regex.tree import (
     Branch,
     Chars,
     End,
+    Language,
     Look,
     Node,
     Nodes,
@@ -75,6 +76,8 @@ class _Lowering:
                     self.nfa.skip(self.sequence(option, entry), end)
             case Repeat():
                 self._repeat(node, start, end)
+            case Language(texts):
+                self.nfa.embed(start, texts, end)
             case _:
                 self.nfa.skip(start, end, self._guard(node))
         return end

@@ -29,7 +29,7 @@ _PYTHON_PIECE = re.compile(  # Here a bracket that comes first in a class is a m
 )
 _PYTHON_MEMBER = re.compile(rf"(?P<before>-?)\\{_PROPERTY}(?P<after>-?)|\\.", re.DOTALL)
 _POSIX_CLASS = re.compile(r"(?<!\\)\[:\^?(?P<name>[a-z]+):$")  # Its own bracket has ended the class that holds it.
-_POSIX_MEMBERS = {
+POSIX_MEMBERS = {
     "alnum": "0-9A-Za-z",
     "alpha": "A-Za-z",
     "ascii": r"\x00-\x7f",
@@ -71,7 +71,7 @@ def _python_member(member: re.Match[str]) -> str:
 
 def _refuse_posix_class(members: str) -> None:
     """Python and ECMA-262 would take `[[:digit:]]` for one of `[:digt` and then a bracket, which nobody means."""
-    if (found := _POSIX_CLASS.search(members)) and (cure := _POSIX_MEMBERS.get(found["name"])):
+    if (found := _POSIX_CLASS.search(members)) and (cure := POSIX_MEMBERS.get(found["name"])):
         raise GrammarError(f"the regex has the POSIX class [:{found['name']}:], which is not read; write it as {cure}")
 
 

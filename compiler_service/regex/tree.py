@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from compiler_service.automata import charset
 from compiler_service.automata.charset import CharSet
+from compiler_service.automata.dfa import Dfa
 from shared.bounds import UNBOUNDED
 
 
@@ -33,6 +34,13 @@ class Look:
     is_negated: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Language:
+    """The texts of an automaton, such as the complement of another regex."""
+
+    texts: Dfa
+
+
 class Start:
     """The start of the text."""
 
@@ -43,7 +51,7 @@ class End:
 
 
 Assertion = Look | Start | End
-Node = Chars | Branch | Repeat | Assertion
+Node = Chars | Branch | Repeat | Language | Assertion
 Nodes = tuple[Node, ...]  # One after the other.
 
 ANYTHING = Repeat((Chars(charset.EVERYTHING),))
@@ -62,6 +70,8 @@ def width(nodes: Nodes) -> tuple[int, int]:
             case Repeat(body):
                 low, high = width(body)
                 least, most = least + low * node.least, most + high * node.most
+            case Language(texts):
+                least, most = least + texts.shortest, UNBOUNDED
     return least, min(most, UNBOUNDED)
 
 
