@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shared.plan import escape_surrogates
+
 Place = str | tuple[int, int]  # A JSON pointer, or a line and column.
 
 
@@ -15,7 +17,7 @@ class GrammarError(ValueError):
 
     def __init__(self, reason: str, place: Place | None = None) -> None:
         super().__init__(reason, place)
-        self.reason = reason
+        self.reason = escape_surrogates(reason)  # It may quote the source, and must still be text.
         self.place = place
         self.pointer = place if isinstance(place, str) else None
         self.line = place[0] if isinstance(place, tuple) else None
@@ -31,7 +33,7 @@ def place_in(text: str, offset: int) -> tuple[int, int]:
 
 
 def describe_place(place: Place) -> str:
-    return f"#{place}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
+    return f"#{escape_surrogates(place)}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from shared.bounds import UNBOUNDED
 from shared.grammar import Lexeme, Symbol
 from shared.matcher import Matcher
 from shared.parser import AmbiguityError
+from shared.plan import escape_surrogates
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
@@ -38,10 +39,10 @@ class Findings:
         self.wide: dict[Finding, None] = {}
 
     def warn(self, place: Place, message: str) -> None:
-        self.warnings[Finding(describe_place(place), message)] = None
+        self.warnings[Finding(describe_place(place), escape_surrogates(message))] = None
 
     def advise(self, place: Place, message: str) -> None:
-        self.wide[Finding(describe_place(place), message)] = None
+        self.wide[Finding(describe_place(place), escape_surrogates(message))] = None
 
 
 def is_wide(symbol: Symbol) -> bool:

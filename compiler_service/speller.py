@@ -71,9 +71,9 @@ class Speller:
     def forced(self, state: State, most: int) -> bytes:
         return forced_text(self._states.parser, state.threads, state.row, most)
 
-    def closing(self, state: State, work: float = _WORK) -> tuple[int, ...] | None:
+    def closing(self, state: State, *, is_patient: bool = False) -> tuple[int, ...] | None:
         """A short way to finish the text, if one is found. Raises `PostponedError` if the search is long."""
-        return self._states.closing(state, _LONGEST_CLOSING, work)
+        return self._states.closing(state, _LONGEST_CLOSING, inf if is_patient else _WORK)
 
     def text(self, tokens: Iterable[int]) -> str:
         names, texts = self._vocabulary.names, self._vocabulary.tokens
@@ -83,4 +83,4 @@ class Speller:
 def has_text(snapshot: Snapshot) -> bool:
     """Whether the search for a closing finds one from the start."""
     speller = Speller(snapshot)
-    return speller.closing(speller.start, inf) is not None
+    return speller.closing(speller.start, is_patient=True) is not None

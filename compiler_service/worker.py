@@ -1,7 +1,9 @@
 """The program that a compile worker runs: take a job, answer with its result or a `GrammarError`."""
 
+import logging
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -18,6 +20,7 @@ from shared.plan import Options, Source
 from shared.snapshot import Snapshot
 from shared.vocabulary import Vocabulary
 
+_log = logging.getLogger("compiler_service.worker")
 _MASK_BYTES = 4 << 20  # Only the masks that many grammars share are worth keeping between jobs.
 
 
@@ -42,6 +45,21 @@ def work(job: Job) -> Product:
     return Product(snapshot.to_bytes(), report)
 
 
+def _outcome(job: Job | Callable[[], object]) -> object:
+    """The job's result or its refusal. No job ends the worker, since others are waiting for it."""
+    try:
+        return work(job) if isinstance(job, Job) else job()
+    except GrammarError as error:
+        return error
+    except MemoryError:
+        return GrammarError(f"the grammar is past the limit of {limits.WORKER_BYTES >> 20:,} MiB to compile")
+    except RecursionError:
+        return GrammarError("the grammar is past the limit on nesting")
+    except Exception as error:  # The same source would fail again, so this is no reason for a client to retry.
+        _log.exception("a job failed")
+        return GrammarError(f"the compiler failed on this grammar, with {type(error).__name__}: {error}")
+
+
 def main() -> None:
     parent = Parent()
     start_logging()
@@ -61,13 +79,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limits.WORKER_BYTES, limits.WORKER_BYTES))
     parent.send(None)
     while True:
-        try:
-            job = parent.inbox.get()
-            parent.send(work(job) if isinstance(job, Job) else job())
-        except GrammarError as error:
-            parent.send(error)
-        except MemoryError:
-            parent.send(GrammarError(f"the grammar is past the limit of {limits.WORKER_BYTES >> 20:,} MiB to compile"))
+        parent.send(_outcome(parent.inbox.get()))
 
 
 if __name__ == "__main__":

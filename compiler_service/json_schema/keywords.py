@@ -5,6 +5,7 @@ from typing import Any
 from compiler_service.errors import GrammarError, located
 from compiler_service.json_schema.document import Schema
 from compiler_service.json_schema.formats import FORMATS
+from compiler_service.json_schema.lint import Spelling, lint, lint_beside_ref
 from compiler_service.json_schema.shapes import (
     ALWAYS,
     FALSE,
@@ -35,6 +36,7 @@ from shared.bounds import UNBOUNDED
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
+_FORMAT_NAMES = Spelling(FORMATS)
 
 
 class Keywords:
@@ -47,6 +49,10 @@ class Keywords:
             self.values = {name: value for name, value in schema.contents.items() if name not in unknown}
             for name in sorted(unknown):
                 findings.warn(schema.at(name), f"'{name}' is not a keyword of {schema.draft.name}, and is ignored")
+        self.is_only_ref = "$ref" in self.values and schema.draft.ref_hides_siblings
+        faults = lint_beside_ref(self.values, schema.draft.name) if self.is_only_ref else lint(self.values)
+        for name, message in faults:
+            findings.warn(schema.at(name), message)
 
     def leaf(self) -> Leaf:
         types = self._types()
@@ -131,7 +137,9 @@ class Keywords:
             if longest := FORMATS[name].longest:
                 length = length.meet(Size(0, longest))
         elif name:
-            self._findings.warn(self.schema.at("format"), f"format '{name}' is unknown, and is only an annotation")
+            cure = f": did you mean '{meant}'?" if (meant := _FORMAT_NAMES.meant(name)) else ""
+            message = f"format '{name}' is unknown, and is only an annotation{cure}"
+            self._findings.warn(self.schema.at("format"), message)
         return String(length, tuple(languages))
 
     def _pattern(self, source: str, *path: str) -> Language:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from compiler_service.errors import GrammarError, located
+from compiler_service.errors import GrammarError, describe_place, located
 from compiler_service.json_schema import document
 from compiler_service.json_schema.arrays import write_array
 from compiler_service.json_schema.objects import write_object
@@ -95,7 +95,7 @@ def _unsatisfiable(values: Values, formulas: AllOf, productive: frozenset[int]) 
             case _:
                 break
         formulas = next((inner for inner in needed if values.call(inner).rule not in productive), formulas)
-    narrowed = [warning.message for warning in values.builder.findings.warnings if warning.place == f"#{place}"]
+    narrowed = [message for at, message in values.builder.findings.warnings if at == describe_place(place)]
     if narrowed:
         return GrammarError(f"no valid value can be generated: {narrowed[0]}", place)
     return GrammarError("the schema is unsatisfiable: no finite value fits it", place)

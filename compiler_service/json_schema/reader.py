@@ -52,7 +52,7 @@ class Reader:
         if isinstance(schema.contents, bool):
             return ALWAYS if schema.contents else NEVER
         keywords = Keywords(schema, self._findings)
-        if "$ref" in keywords.values and schema.draft.ref_hides_siblings:
+        if keywords.is_only_ref:
             return self.formula(schema.target("$ref", keywords.get("$ref", str)))
         # The schema's own keywords come first, since they cheaply rule out many branches of the others.
         parts: AllOf = (keywords.leaf(), *(part for name in keywords.values for part in self._parts(keywords, name)))

@@ -24,7 +24,7 @@ from compiler_service.json_schema.shapes import (
     String,
 )
 from compiler_service.json_schema.values import Values, place_of
-from shared.plan import Tail
+from shared.plan import Tail, escape_surrogates
 
 # Each constraining keyword, with those that it needs beside it to mean what it does.
 _KEYWORDS: dict[str, tuple[str, ...]] = {
@@ -66,10 +66,12 @@ def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ..
                 raise GrammarError(reason, place_of(fields[name], ""))
     types = {name: _types(values.solver.solve(formulas).shapes) for name, formulas in fields.items()}
     for name, leaf in types.items():
+        if escape_surrogates(name) != name:
+            raise GrammarError(f"'{name}' cannot be relaxed: it holds a lone surrogate", place_of(fields[name], ""))
         if values.options.extra_keys == "declared" and leaf.typed.keys() & {Array, Object}:
             raise GrammarError(f"relaxed, '{name}' declares no keys, so extra_keys cannot be 'declared'")
     given_up = [
-        Relaxed(name, keyword, place, (types[name], part))
+        Relaxed(name, keyword, escape_surrogates(place), (types[name], part))
         for name, formulas in fields.items()
         for keyword, place, part in _constraints(formulas)
     ]

@@ -65,3 +65,16 @@ async def test_a_job_that_nobody_waits_for_gives_up_its_worker():
         assert await workers.run(QUICK)
     finally:
         await workers.stop()
+
+
+async def test_a_job_that_raises_is_refused_and_its_worker_goes_on():
+    workers = Workers(1)
+    await workers.start()
+    try:
+        before = worker_processes()
+        with pytest.raises(GrammarError, match="failed on this grammar, with ValueError"):
+            await workers.call(int, "one")
+        assert await workers.run(QUICK)
+        assert worker_processes() == before
+    finally:
+        await workers.stop()
