@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Any
 
@@ -19,7 +20,7 @@ def parse_json(text: str | bytes | bytearray) -> Any:
 def describe(error: ValidationError) -> tuple[str | None, str]:
     """The field that pydantic rejected, and a message about it."""
     # Of a union's failures, the closest is the deepest, and then one whose member was of the right type.
-    problem = max(error.errors(), key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
+    problem = max(error.errors(), key=lambda problem: (len(problem["loc"]), not _is_mistyped(problem)))
     if problem["type"].startswith("recursion_"):
         return str(problem["loc"][0]), f"{problem['loc'][0]} is past the limit on nesting"
     members = {"str", "int", "bool", "constrained-str", "constrained-int"}
@@ -27,7 +28,14 @@ def describe(error: ValidationError) -> tuple[str | None, str]:
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "literal_error" and isinstance(problem["input"], str):
         message += f", not {problem['input'][:40]!r}"
+    elif problem["type"] == "string_unicode":
+        message = "a string holds a lone surrogate, which is not text"
     return field or None, f"{field}: {message}" if field else message
+
+
+def _is_mistyped(problem: Mapping[str, Any]) -> bool:
+    is_literal = problem["type"] == "literal_error"
+    return problem["type"].endswith("_type") or (is_literal and isinstance(problem["input"], (dict, list)))
 
 
 def _number(text: str) -> float:

@@ -3,6 +3,7 @@
 Any type or field that is not named here is refused.
 """
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, StrictInt
@@ -11,6 +12,9 @@ from decode_service.api.bodies import Schema
 from decode_service.api.errors import ApiError
 from decode_service.api.parsing import Fields, Items
 from decode_service.api.schemas import parsed
+
+# In the path of an error, pydantic puts each format's type after the field that holds it.
+_TYPE_IN_PATH = re.compile(r"(\.format|\.content|\.elements\.\d+|\.rules\.\d+\.1)\.\w+")
 
 Mark = Annotated[str, Field(min_length=1, max_length=1_000)]
 Marks = Annotated[Items[Mark], Field(max_length=128)]
@@ -147,7 +151,11 @@ def read(value: Any, param: str) -> StructuralTag:
     if not isinstance(fields := parsed(param, value), dict):
         raise ApiError(f"{param} must be an object, or the text of one", param)
     if "structures" not in fields:
-        return StructuralTag(_Tree.of(fields, param).format, f"{param}.format")
+        try:
+            return StructuralTag(_Tree.of(fields, param).format, f"{param}.format")
+        except ApiError as error:
+            path = _TYPE_IN_PATH.sub(r"\1", error.param or param)
+            raise ApiError(str(error).replace(error.param or param, path, 1), path) from None
     legacy = _Structures.of(fields, param)
     tags = [
         Tag(begin=one.begin, content=JsonSchema(type="json_schema", json_schema=one.content), end=one.end)

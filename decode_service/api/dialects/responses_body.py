@@ -91,7 +91,7 @@ class FlatTool(Member):
 
 
 class FlatChoice(Fields):
-    type: Annotated[Literal["function", "custom", "namespace", "allowed_tools"], NOT_HOSTED]
+    type: Literal["function", "custom", "namespace", "allowed_tools"]
     name: str = ""
     namespace: str = ""
     mode: Literal["auto", "required"] = "auto"

@@ -12,7 +12,7 @@ Name = Annotated[str, Field(pattern=f"^{NAME}+$", max_length=128)]
 
 
 def _check_is_offered(kind: Any) -> Any:
-    if isinstance(kind, str) and kind not in ("function", "custom", "namespace", "allowed_tools"):
+    if isinstance(kind, str) and kind not in ("function", "custom", "namespace"):
         advice = "this server hosts no tools, so offer it as a 'function' or 'custom' tool that the client runs"
         raise ValueError(f"tools of type {kind[:40]!r} are not supported: {advice}")
     return kind
@@ -86,7 +86,7 @@ class AllowedTools(Fields):
 
 
 class ToolChoice(Tool):
-    type: Annotated[Literal["function", "custom", "allowed_tools"], NOT_HOSTED] = "function"  # type: ignore[assignment]
+    type: Literal["function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
     allowed_tools: AllowedTools | None = None
 
 
