@@ -11,7 +11,6 @@ from decode_service.api.constraints import Asked, constraint_of, style_of
 from decode_service.api.errors import ApiError
 from decode_service.api.parsing import Json
 from decode_service.api.schemas import object_source, schema_source
-from decode_service.api.structural_tags import StructuralTag
 from decode_service.api.tools import frames
 from decode_service.api.tools.bodies import Custom, Demand, Function, Tool, ToolChoice
 from decode_service.api.tools.format import CallFormat
@@ -37,7 +36,15 @@ class Guide(NamedTuple):
     whole: Enforced | None = None  # What the engine follows.
     answer: Enforced | None = None  # The request's own constraint.
     toolbox: Toolbox | None = None
-    spells_tokens: bool = False  # Whether a special token in the answer is written as its name.
+
+    @property
+    def spells_tokens(self) -> bool:
+        """Whether the answer may ask for a special token, which is then written as its name."""
+        return bool(self.answer and not self.answer.is_json)
+
+    def requires(self, token: int) -> bool:
+        """Whether the answer's own grammar has this token even in its shortest reply."""
+        return bool(self.spells_tokens and self.whole and token in (self.whole.preface.shortest or ()))
 
     @property
     def holds_json(self) -> bool:
@@ -48,10 +55,9 @@ async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocab
     demand = _demand(body) if isinstance(body, ChatBody) else None
     constraint = await asyncio.to_thread(constraint_of, body, plans.defaults, has_tools=bool(demand))
     answer = await compile_asked(constraint, plans, vocabulary) if constraint else None
-    is_tagged = bool(constraint and isinstance(constraint.grammar, StructuralTag))
     mode: Mode = "relaxed" if constraint and (body.tail or constraint.options.tail) else "strict"
     if not (demand and isinstance(body, ChatBody)):
-        return Guide(mode, answer, answer, None, is_tagged) if answer else Guide()
+        return Guide(mode, answer, answer) if answer else Guide()
     # One at a time, so that a request with many new tools takes no more than one compile worker.
     tools = {
         tool.content.name: await _compile(tool, index, body, plans, vocabulary) for index, tool in enumerate(body.tools)
@@ -65,7 +71,7 @@ async def guide_of(body: Body, plans: Plans, form: CallFormat, vocabulary: Vocab
     warnings = (f"tool '{name}': {text}" for name in demand.names for text in tools[name].enforced.preface.warnings)
     outlines = {name: tools[name].enforced.preface.outline for name in demand.names}
     toolbox = Toolbox(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings), outlines)
-    return Guide(mode, whole, answer, toolbox, is_tagged)
+    return Guide(mode, whole, answer, toolbox)
 
 
 def _demand(body: ChatBody) -> Demand | None:

@@ -68,6 +68,8 @@ def _choices(backend: Backend, ask: Ask, guide: Guide, salt: str, owner: Owner, 
     text, prompt = _prompt(prompts, ask, guide)
     sampling = _sampling(backend, ask, guide, len(prompt))
     reasoning = prompts.template.reasoning(body, text, sampling.max_tokens) if isinstance(body, ChatBody) else None
+    if reasoning and guide.requires(reasoning.ending[0]):  # The grammar shapes the thought itself.
+        reasoning = None
     if closes := grammar is not None and body.on_budget != "cut":
         assert grammar
         _check_budget(grammar, 0 if ask.max_tokens == 0 else sampling.max_tokens, reasoning)

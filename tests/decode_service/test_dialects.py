@@ -153,6 +153,29 @@ def test_a_custom_tools_input_follows_its_grammar(served):
     assert any("\n" in call.custom.input for call in calls)
 
 
+def custom_input(served, definition, **fields):
+    tool = {"type": "custom", "name": "t", "format": {"type": "grammar", "syntax": "lark", "definition": definition}}
+    fields = {"seed": 0, "max_output_tokens": 120, "parallel_tool_calls": False, **fields}
+    response = served.client.responses.create(
+        model="tiny", input="a", tools=[tool], tool_choice="required", extra_body=fields
+    )
+    return response.output[-1].input
+
+
+def test_a_custom_tool_is_read_as_guidance_and_a_grammar_as_lark_and_each_falls_back(served):
+    only_guidance, only_lark = 'start: "a"{2} /(b?)/', 'start: twice{"a"}\ntwice{x}: x x'
+    either, bias = "start: /a|ab/", {"logit_bias": {TOKENIZER.encode("b")[0]: 100}}  # Lark takes the first branch.
+    for grammar, as_tool, as_field in ((only_guidance, "aab", "aab"), (only_lark, "aa", "aa"), (either, "ab", "a")):
+        assert custom_input(served, grammar, **bias) == as_tool
+        assert chat(served, grammar=grammar, **bias).message.content == as_field
+    assert chat(served, structured_outputs={"guidance": either}, **bias).message.content == "ab"
+    for kind, grammar in (("lark", only_guidance), ("guidance", only_lark)):
+        with pytest.raises(openai.BadRequestError, match="at line 1"):
+            chat(served, structured_outputs={kind: grammar})
+    with pytest.raises(openai.BadRequestError, match=r"(?s)'t': as llguidance's Lark: templates.*As Lark: .*missing"):
+        custom_input(served, only_lark + " missing")
+
+
 def test_results_go_back_in_through_the_template(served):
     message = chat(served, tools=[function("z")], tool_choice="required", parallel_tool_calls=False).message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "42"}
@@ -184,6 +207,8 @@ def test_of_many_tools_only_one_that_changed_is_compiled_and_one_that_is_refused
         ({"tool_choice": "required"}, "no tool"),
         ({"tools": [function("a b")]}, "tools.0.function.name"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type: tools of type 'web_search' are not supported"),
+        ({"tools": [NOTE], "tool_choice": {"type": "function", "name": "note"}}, "needs a field of that name"),
+        ({"tools": [NOTE], "tool_choice": {"type": "any"}}, "tool_choice.type: .* not 'any'"),
         ({"tools": [{"type": "namespace"}]}, "/v1/responses only"),
         ({"tools": [{"name": "a", "input_schema": {}}]}, "input_schema"),
         ({"tools": [function("a", {"type": "string"})]}, "of type 'object'"),
@@ -432,3 +457,9 @@ def test_a_structural_tag_is_enforced_and_its_special_tokens_are_written_out(ser
     structures[0]["schema"] = {"pattern": "(a)\\1"}
     with pytest.raises(openai.BadRequestError, match=r"response_format.structures.0.*backreference"):
         chat(served, response_format=form)
+
+
+def test_a_grammar_that_shapes_the_thought_holds_from_the_start(served):
+    grammar = 'root ::= <think> "a" </think> <|python_tag|> "b"'
+    message = chat(served, grammar=grammar, logit_bias={THINK: 100}).message
+    assert (message.content, message.model_extra) == ("<think>a</think><|python_tag|>b", {})

@@ -81,7 +81,7 @@ def as_read(text: str, vocabulary: Vocabulary) -> bytes:
 
 
 def token_as_read(token: int, vocabulary: Vocabulary) -> bytes:
-    return vocabulary.tokens[token] or _NOT_TEXT + vocabulary.names[token].encode() + _NOT_TEXT
+    return vocabulary.tokens[token] or _NOT_TEXT + vocabulary.names.get(token, "").encode() + _NOT_TEXT
 
 
 def spelled(read: bytes) -> bytes:
