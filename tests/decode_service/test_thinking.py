@@ -1,6 +1,5 @@
 """Thoughts before an answer, and scores for a prompt, in an engine with a stubborn model."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -77,7 +76,7 @@ def test_a_prompts_scores_are_those_that_its_tokens_had_when_they_were_generated
     prompt = [1, *(token.id for token in generated[:119])]
     scored = tokens_of(finish(engine, Request(0, prompt, Sampling(2, top_logprobs=2), scored_from=scored_from))[0])
     assert [token.part for token in scored] == [Part.PROMPT] * (120 - scored_from) + [Part.PROSE] * 2
-    assert json.dumps([token[:1] + token[3:] for token in scored[:-2]]) == json.dumps(
-        [token[:1] + token[3:] for token in generated[scored_from - 1 : 119]]
-    )
+    for token, earlier in zip(scored[:-2], generated[scored_from - 1 : 119], strict=True):
+        assert (token.id, token.logprob, token.alternatives) == (earlier.id, earlier.logprob, earlier.alternatives)
+        assert min(token.rank, 3) == 1 + sum(logprob > token.logprob for _, logprob in token.alternatives)
     engine.scheduler.cache.audit([])
