@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
-from decode_service.api import structural_tags
+from decode_service.api import lookalikes, structural_tags
 from decode_service.api.bodies import Body, ResponseFormat
 from decode_service.api.errors import ApiError, unsupported
 from decode_service.api.schemas import object_source, parsed, schema_source
@@ -28,6 +28,7 @@ _SYNONYMS = {
     "structural_tag": "structural_tag",
 }
 _OF_A_TAG = ("format", "structures", "triggers")
+_OBJECT = {"type": "object"}
 
 
 class Asked(NamedTuple):
@@ -120,16 +121,26 @@ def stated_in(form: ResponseFormat, param: str) -> list[tuple[str, Any]]:
 def _beside_json_object(param: str, form: str, value: Any, style: Options) -> Asked:
     if form not in ("json", "registry"):
         return _read(param, form, value, style)
-    schema = parsed(param, value) if form == "json" else {"$ref": REGISTRY_SCHEME + value.removeprefix(REGISTRY_SCHEME)}
+    schema = (
+        _schema(param, value) if form == "json" else {"$ref": REGISTRY_SCHEME + value.removeprefix(REGISTRY_SCHEME)}
+    )
     if (source := object_source(param, schema)) is None:
         raise ApiError(f"a request takes one constraint, but json_object is asked for and {param} is no object", param)
     return Asked(source, style, param)
 
 
+def _schema(param: str, value: Any) -> Any:
+    """The schema in a field. A wrapper around one is refused, since as a schema it would allow anything."""
+    if (key := lookalikes.wrapped_in(schema := parsed(param, value))) is not None:
+        cure = f"Give the schema under {key[:100]!r} itself or, if that is a property, put it under 'properties'"
+        raise ApiError(f"the schema in {param} has no keyword, and would allow any JSON. {cure}", param)
+    return schema
+
+
 def _read(param: str, form: str, value: Any, style: Options) -> Asked:
     match form:
         case "json" | "json_object":
-            return Asked(schema_source(param, value if form == "json" else {"type": "object"}), style, param)
+            return Asked(schema_source(param, _schema(param, value) if form == "json" else _OBJECT), style, param)
         case "choice":
             return Asked(Source.of_schema(value, "choice"), style, param)
         case "structural_tag":

@@ -34,8 +34,10 @@ _REGEX = re.compile(r"(\[[^][]*\w-\w[^][]*\]|\\[dws])[+*{]")  # A repeated class
 _IDLE: tuple[Any, ...] = (None, False, "", "text", "none", "auto", [], {}, {"type": "text"})
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_ANNOTATIONS = ("$schema", "$id", "$comment", "title", "description", "default", "examples")
 _KEYWORD = re.compile(
-    r"type|title|description|default|format|pattern|required|items|multipleOf|(min|max|exclusive).*|.*(Items|[pP]roperties)"
+    r"type|enum|const|format|pattern|required|items|contains|not|if|then|else|propertyNames|definitions"
+    r"|(\$|min|max|exclusive|dependen|content).+|.*(Of|Items|[pP]roperties)"
 )
 
 
@@ -63,6 +65,14 @@ def is_constraint(value: Any) -> bool:
     return _is_schema(value)
 
 
+def wrapped_in(schema: Any) -> str | None:
+    """The key under which a schema with no keyword, which allows anything, seems to hold the one that was meant."""
+    if not isinstance(schema, dict) or any(_KEYWORD.fullmatch(key) for key in schema if key not in _ANNOTATIONS):
+        return None
+    members = ((key, value) for key, value in schema.items() if key not in _ANNOTATIONS and isinstance(value, dict))
+    return next((key for key, value in members if _is_schema(value) or is_named_as_constraint(key, value)), None)
+
+
 def unquoted(value: Any) -> Any:
     """The object that a string holds as JSON, or else the value itself."""
     if isinstance(value, str) and len(value) < _LONGEST_JSON and value.lstrip().startswith("{"):
@@ -86,7 +96,7 @@ def _is_schema(value: Any) -> bool:
             return True
         case {"type": str(kind) | [str(kind), *_]} if kind.lower() in _TYPES:
             # A typed datum, such as a trace's `{"type": "string", "value": "a"}`, has a key that no schema has.
-            return 2 * sum(bool(_KEYWORD.fullmatch(key)) for key in value) > len(value)
+            return 2 * sum(key in _ANNOTATIONS or bool(_KEYWORD.fullmatch(key)) for key in value) > len(value)
     return False
 
 

@@ -21,7 +21,6 @@ def parsed(param: str, value: Any) -> Any:
 
 def schema_source(param: str, schema: Any) -> Source | str:
     """The source of a schema, or the reference that is all of it. A keyword whose value is null is absent."""
-    schema = parsed(param, schema)
     try:
         source = Source.of_schema(schema)
         if ":null" in source.text:

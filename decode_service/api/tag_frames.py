@@ -7,7 +7,7 @@ from itertools import count
 from decode_service.api import structural_tags as formats
 from decode_service.api.bodies import MAX_TOOLS
 from decode_service.api.errors import ApiError
-from decode_service.api.schemas import schema_source
+from decode_service.api.schemas import parsed, schema_source
 from decode_service.api.structural_tags import Format, OneToken, StructuralTag, Tag
 from decode_service.api.tools.frames import spelling
 from decode_service.grammars.plans import Constraint
@@ -75,7 +75,7 @@ class TagFrame:
         match form:
             case formats.JsonSchema():
                 style = self._style.model_copy(update={"key_order": "any"} if form.any_order else {})
-                self.parts[place] = Constraint(schema_source(place, form.json_schema), style)
+                self.parts[place] = Constraint(schema_source(place, parsed(place, form.json_schema)), style)
             case formats.Regex():
                 self.parts[place] = Constraint(Source(kind="regex", text=escape_surrogates(form.pattern)), Options())
             case formats.Grammar():

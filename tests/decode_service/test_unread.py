@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from decode_service.api.bodies import Body
+from decode_service.api.constraints import constraint_of
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.responses import Responses
 from decode_service.api.dialects.sglang import Generate
 from decode_service.api.errors import ApiError
 from decode_service.api.prompts import Prompts
 from shared import Vocabulary
+from shared.plan import Options, Source
 from tests.support.models import byte_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -147,3 +150,23 @@ def test_a_field_of_another_route_or_template_is_named():
 def test_the_search_and_the_list_are_bounded():
     assert refused(Chat, {"junk": [[]] * 60_000}) == "junk"
     assert len(ignored(Chat, {f"field{number}": 1 for number in range(1_000)})) == 100
+
+
+@pytest.mark.parametrize("beside", [{}, {"response_format": {"type": "json_object"}}])
+@pytest.mark.parametrize(
+    ("key", "wrapper"),
+    [
+        ("schema", {"name": "a", "strict": True, "schema": SCHEMA}),
+        ("json_schema", {"json_schema": {"schema": SCHEMA}}),
+        ("parameters", {"description": "A.", "parameters": SCHEMA}),
+        ("age", '{"age": {"type": "integer"}}'),
+    ],
+)
+def test_a_wrapper_that_would_allow_any_json_is_refused(key, wrapper, beside):
+    with pytest.raises(ApiError, match=f"guided_json has no keyword.*'{key}'"):
+        constraint_of(Body.of({"guided_json": wrapper} | beside), Options())
+
+
+@pytest.mark.parametrize("schema", [{}, {"default": SCHEMA}, {"not": SCHEMA}, {"required": ["a"], "x-old": SCHEMA}])
+def test_a_schema_that_only_resembles_a_wrapper_is_kept(schema):
+    assert constraint_of(Body.of({"guided_json": schema}), Options()).grammar == Source.of_schema(schema)
