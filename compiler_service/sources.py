@@ -21,6 +21,7 @@ KINDS: dict[str, Kind] = {
 _BOM = "\ufeff"
 _WRAPPER_KEYS = {"schema", "schemaType", "references", "name", "strict", "description"}  # Confluent's and OpenAI's.
 _LINE_END = re.compile(r"\r+\n|\r")
+_BLANK_LINES_AT_END = re.compile(r"\n[ \t\n]*\Z")
 _LIKE_JSON = re.compile(r"[\s\ufeff]*[{\[/]")  # A slash starts a comment, of which JSON's message says more.
 _COMMENT_OR_COMMA = re.compile(r"(?P<comment>//|/\*|#)|,?\s*[}\]]")
 
@@ -35,7 +36,7 @@ def read_source(data: bytes, schema_type: str) -> Source:
         reason = f"the file is not {encoding.removesuffix('-sig').upper()} text; save it as UTF-8"
         raise GrammarError(reason, place_in(read, len(read))) from None
     text = _LINE_END.sub("\n", text.lstrip(_BOM))
-    return read_content(text.rstrip("\n") if schema_type == "REGEX" else text, schema_type)
+    return read_content(_BLANK_LINES_AT_END.sub("", text) if schema_type == "REGEX" else text, schema_type)
 
 
 def read_content(content: Any, schema_type: str) -> Source:

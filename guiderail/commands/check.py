@@ -33,12 +33,16 @@ def check(
     """Compile a grammar, with no server. It exits with 1 if the grammar is refused or the text does not match."""
     if text is not None and text_file:
         raise CommandError("give --text or --text-file, not both")
-    data, text = file.read_bytes(), read_text(text_file).removesuffix("\n") if text_file else text
+    data, kind_of_file = file.read_bytes(), kind or schema_type(file)
+    if text_file:  # Whitespace around a JSON document is not a part of it.
+        text = (
+            read_text(text_file).strip(" \t\n") if kind_of_file == "JSON" else read_text(text_file).removesuffix("\n")
+        )
     with needing("compiler"):
         from compiler_service import GrammarError, inspection, sources
     style = {"whitespace": whitespace, "key_order": key_order, "extra_keys": extra_keys}
     try:
-        source = sources.read_source(data, kind or schema_type(file))
+        source = sources.read_source(data, kind_of_file)
         found = inspection.inspect(source, style, text=text, samples=samples, seed=seed)
     except GrammarError as error:
         _refuse(file, error, as_json)

@@ -20,7 +20,9 @@ SchemaType = Annotated[
     Literal["JSON", "LARK", "GUIDANCE", "GBNF", "REGEX"] | None,
     typer.Option("--type", case_sensitive=False, help="JSON covers YAML.", show_default="by the file's suffix"),
 ]
-SchemaFile = Annotated[Path | None, typer.Option("--schema", help="A JSON Schema, or a .lark, .gbnf or .regex file.")]
+SchemaFile = Annotated[
+    Path | None, typer.Option("--schema", help="A JSON Schema, or a .lark, .guidance, .gbnf or .regex file.")
+]
 Registered = Annotated[str | None, typer.Option("--registry", help="A registered version, such as ticket/latest.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, show_default="the remaining context")]

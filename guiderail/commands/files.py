@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from guiderail.commands.common import CommandError, needing, say
@@ -10,17 +11,22 @@ from guiderail.http import Json
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # What stands for a byte that was not text.
 _DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
+_BLANK_LINES_AT_END = re.compile(r"\n[ \t\n]*\Z")
+_WRAPPER_KEYS = {"schema", "schemaType", "references", "name", "strict", "description"}  # Confluent's and OpenAI's.
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Line ends become `\\n`. A file with no UTF-8 beyond ASCII, yet with other bytes, is from Windows."""
-    data = path.read_bytes()
+    return decoded(path.read_bytes(), str(path), encoding)
+
+
+def decoded(data: bytes, name: str, encoding: str | None = None) -> str:
+    """A file's text, with `\\n` for line ends. One with no UTF-8 beyond ASCII, yet other bytes, is from Windows."""
     try:
         text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
     except (LookupError, UnicodeError) as error:
-        raise CommandError(f"{path}: {error}") from None
+        raise CommandError(f"{name}: {error}") from None
     if not encoding and UNDECODED.search(text) and not _DECODED.search(text):
-        say(f"{path} is not UTF-8, so it is read as Windows-1252", stderr=True)
+        say(f"{name} is not UTF-8, so it is read as Windows-1252", stderr=True)
         text = data.decode("cp1252", "surrogateescape")
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 
@@ -33,7 +39,7 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
         return {"registry": registry} if registry else {}
     kind = schema_type(schema).lower()
     if schema.suffix.lower() not in (".yaml", ".yml"):
-        return {kind: read_text(schema).rstrip("\n")}
+        return {kind: _grammar_text(schema, kind)}
     with needing("compiler"):
         from compiler_service import GrammarError
         from compiler_service.sources import read_source
@@ -41,6 +47,20 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
         return {kind: read_source(schema.read_bytes(), "JSON").text}
     except GrammarError as error:
         raise CommandError(f"{schema}: {error}") from None
+
+
+def _grammar_text(path: Path, kind: str) -> str:
+    """Read a grammar, and refuse the mistakes that a server would take for one that allows anything, or nothing."""
+    text = read_text(path)
+    if not (text := _BLANK_LINES_AT_END.sub("", text) if kind == "regex" else text.rstrip("\n")):
+        raise CommandError(f"{path} is empty")
+    with suppress(ValueError, RecursionError):  # The server says what is wrong with it.
+        match kind, json.loads(text):
+            case "json", {"schema": _} as wrapper if _WRAPPER_KEYS.issuperset(wrapper):
+                raise CommandError(
+                    f"{path} wraps a schema, and as one it would allow any value; give only its 'schema'"
+                )
+    return text
 
 
 def messages_of(prompt: str | list[Json], system: str | None) -> list[Json]:

@@ -7,9 +7,9 @@ import typer
 
 from guiderail.client import URL, server_root
 from guiderail.commands import common
-from guiderail.commands.common import inert, print_json, reporting, say
+from guiderail.commands.common import CommandError, inert, print_json, reporting, say
 from guiderail.commands.fields import overruled_text, with_fields
-from guiderail.commands.files import constraint_of, messages_of
+from guiderail.commands.files import constraint_of, decoded, messages_of
 from guiderail.http import Http, Json
 
 
@@ -29,7 +29,7 @@ def generate(
 ) -> None:
     """Stream the reply to one prompt."""
     body = {
-        "messages": messages_of(sys.stdin.read() if prompt == "-" else prompt, system),
+        "messages": messages_of(_piped() if prompt == "-" else prompt, system),
         "structured_outputs": constraint_of(schema, registry),
         "max_tokens": max_tokens,
         "temperature": temperature,
@@ -55,3 +55,9 @@ def generate(
         closed = ", ".join(details.get("closed_fields", ()))
         say(f"the reply reached its budget{closed and '; these were closed early: '}{closed}", stderr=True)
     return None
+
+
+def _piped() -> str:
+    if not (text := decoded(sys.stdin.buffer.read(), "standard input")):
+        raise CommandError("standard input is empty")
+    return text

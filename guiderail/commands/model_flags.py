@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from guiderail.commands import flags
 from guiderail.commands.common import CommandError
+from guiderail.commands.files import UNDECODED, read_text
 
 if TYPE_CHECKING:
     from decode_service.model.options import ModelOptions
@@ -77,10 +78,8 @@ def _template_text(given: str) -> str:
         return given
     if Path(given).suffix.lower() == ".json":
         raise CommandError(f"--chat-template takes a file of Jinja; save the chat_template of {given} as one")
-    try:
-        text = Path(given).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CommandError(f"{given} is not UTF-8, at byte {error.start}; save the template as that") from None
+    if UNDECODED.search(text := read_text(Path(given))):
+        raise CommandError(f"{given} has bytes that are not text; save the template as UTF-8")
     if stray := _STRAY_SPACE.search(text):
         line = text.count("\n", 0, stray.start()) + 1
         _log.warning("%s, line %d: the spaces or blank lines after this tag go into the prompt", given, line)

@@ -169,12 +169,13 @@ def test_a_bad_file_of_flags_is_refused_with_the_cause(content, cause, capsys):
     assert cause in refusal("--config c.yaml", capsys)
 
 
-def test_a_chat_template_is_a_text_or_a_file_in_utf_8():
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_chat_template_is_a_text_or_a_file(encoding):
     template = "é\n{{ messages[0].content }}"
-    Path("t.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    Path("t.jinja").write_text(template, encoding, newline="\r\n")
     assert [ModelFlags(chat_template=one).options().chat_template for one in (template, "t.jinja")] == [template] * 2
-    Path("t.jinja").write_text(template, "cp1252")
-    with pytest.raises(CommandError, match="not UTF-8"):
+    Path("t.jinja").write_bytes(template.encode() + b"\xff")
+    with pytest.raises(CommandError, match="not text"):
         ModelFlags(chat_template="t.jinja").options()
 
 

@@ -18,6 +18,7 @@ from tests.support.schemas import is_valid
 from tests.support.services import COMMAND, free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+RELEASE = Path(__file__).parents[1] / "releases" / "844fc8a"
 TICKET, TICKETS = EXAMPLES / "ticket.json", EXAMPLES / "tickets.csv"
 SCHEMA = json.loads(TICKET.read_text())
 
@@ -119,6 +120,28 @@ def test_generate_streams_a_valid_reply_and_says_when_it_was_closed():
     assert run("generate", "Hello", "--schema", endless, "--max-tokens", 9).stdout == "aaaaa\n"
 
 
+def test_a_piped_prompt_reads_the_same_however_it_was_saved():
+    saved = "é\nb".encode(), "é\r\nb".encode("utf-8-sig"), "é\r\nb".encode("utf-16")
+    replies = [as_json("generate", "-", "--max-tokens", 4, input=data) for data in saved]
+    assert len({(reply["text"], reply["usage"]["prompt_tokens"]) for reply in replies}) == 1
+    assert "is empty" in run("generate", "-", input="", status=1).stderr
+
+
+def test_blank_lines_at_the_end_of_a_file_are_not_a_part_of_a_regex_or_a_document():
+    regex = written("a.regex", "ab\n  \n\t")
+    assert run("generate", "Hello", "--schema", regex).stdout == "ab\n"
+    run("check", regex, "--text", "ab")
+    run("check", written("a.json", '{"const": 1}'), "--text-file", written("one.json", "1 \n\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("a.regex", "\n", "is empty"), ("a.json", '{"name": "a", "schema": {"const": 1}}', "wraps a schema")],
+)
+def test_a_file_that_would_constrain_by_mistake_is_refused(name, text, cause):
+    assert f"{name} {cause}" in run("generate", "Hello", "--schema", written(name, text), status=1).stderr
+
+
 def test_batch_goes_on_past_bad_rows_and_writes_a_csv():
     rows = written("in.csv", "id;text\n1;=cmd\n2;\n3;" + "long " * 300 + "\n4;last\n")
     summary = as_json("batch", rows, "--schema", TICKET, "-o", "out.csv", status=1)
@@ -159,12 +182,19 @@ def test_a_dotted_field_joins_the_constraint():
 
 
 def test_a_csv_from_the_first_release_resumes_with_its_own_columns():
-    shutil.copy(Path(__file__).parents[1] / "releases" / "844fc8a" / "half.csv", "out.csv")
+    shutil.copy(RELEASE / "half.csv", "out.csv")
     before = Path("out.csv").read_bytes()
     run("batch", written("in.txt", "one\ntwo\n"), "--schema", written("short.json", SHORT), "-o", "out.csv")
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *records = csv.reader(file)
     assert Path("out.csv").read_bytes().startswith(before) and list(map(len, records)) == [len(header)] * 2
+
+
+def test_json_lines_from_the_first_release_resume():
+    before = Path(shutil.copy(RELEASE / "half.jsonl", "out.jsonl")).read_bytes()
+    run("batch", written("in.txt", "one\ntwo\n"), "--schema", written("short.json", SHORT), "-o", "out.jsonl")
+    assert Path("out.jsonl").read_bytes().startswith(before)
+    assert [record["line"] for record in records_in("out.jsonl")] == [1, 2]
 
 
 def test_a_batch_does_not_resume_under_another_version():
