@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ from decode_service.api.prompts import Prompts
 from decode_service.api.routes import InferenceApi
 from decode_service.engine.messages import Hardware, Limits, Mechanisms
 from decode_service.execution.client import EngineClient
+from decode_service.execution.demands import check_demands
 from decode_service.execution.setup import Setup
 from decode_service.grammars.disk import Disk
 from decode_service.grammars.plans import Identity, Plans
 from decode_service.metrics import Metrics
 from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.options import ModelOptions
+from decode_service.model.tokenizer import tokenizer_file
 from shared.access import NO_KEYS, Access, protect
 from shared.plan import SERVED, Options
 from shared.serving import FAILURE, StartupError
@@ -56,7 +59,14 @@ def decode_service(settings: Settings) -> AbstractAsyncContextManager[web.Applic
         disk = Disk(settings.data_dir / "grammars")
     except (OSError, sqlite3.Error) as error:
         raise StartupError(f"cannot use the data folder: {error}") from None
-    return _running(settings, Checkpoint.find(settings.model, settings.model_options), disk)
+    return _running(settings, Checkpoint.find(settings.model, settings.model_options, partial(_check, settings)), disk)
+
+
+def _check(settings: Settings, checkpoint: Checkpoint) -> None:
+    """Refuse now what would otherwise be refused after a long download."""
+    check_demands(checkpoint, settings.hardware, settings.required)
+    tokenizer_file(checkpoint.tokenizer_folder or checkpoint.folder)
+    sampling_defaults(checkpoint)
 
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
@@ -68,14 +78,14 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
         fault = error.errors()[0]
         cause = f"{fault['loc'][0]} cannot be {fault['input']!r}: {fault['msg']}"
         raise StartupError(f"in the generation config, {cause}; --generation-config vllm ignores the file") from None
-    if defaults:
-        _log.info("sampling defaults from the generation config: %s", defaults)
     return defaults
 
 
 @asynccontextmanager
 async def _running(settings: Settings, checkpoint: Checkpoint, disk: Disk) -> AsyncIterator[web.Application]:
     metrics, (name, *aliases), defaults = Metrics(), settings.names, sampling_defaults(checkpoint)
+    if defaults:
+        _log.info("sampling defaults from the generation config: %s", defaults)
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(EngineClient.start(settings.hardware.ranks, metrics.count_step))
         tokenizer, vocabulary = checkpoint.tokenizer()

@@ -1,7 +1,6 @@
 """Picks a rank's device and kernels, and joins it to the other ranks."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import torch
 from torch import distributed
 
 from decode_service.engine.messages import Hardware
+from decode_service.execution.demands import overflows_float16
 from decode_service.execution.probes import check_kernels
 from decode_service.kernels.cpu.backend import NumbaKernels
 from decode_service.kernels.reference import TorchKernels
@@ -19,7 +19,6 @@ from decode_service.model.sizes import Sizes
 from shared.serving import StartupError
 
 T = TypeVar("T")
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
 _log = logging.getLogger(__name__)
 
 
@@ -34,8 +33,6 @@ def claim_device(hardware: Hardware, ranks: Ranks, rendezvous: str) -> torch.dev
         if ranks.size > torch.cuda.device_count():
             raise StartupError(f"--tp {ranks.size} needs as many GPUs, and there are {torch.cuda.device_count()}")
         torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
-    elif hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise StartupError(f"--kernels triton needs a GPU, and {_why_no_card()}")
     if ranks.size > 1:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, f"file://{rendezvous}", world_size=ranks.size, rank=ranks.rank)
@@ -52,8 +49,6 @@ def choose_kernels(
         if name == "torch":
             _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
     if name == "numba":
-        if dtype != torch.float32:
-            raise StartupError(f"--kernels numba computes in float32, not in --dtype {hardware.dtype}")
         return NumbaKernels()
     reference = TorchKernels(device, dtype)
     if name == "torch":
@@ -71,15 +66,12 @@ def choose_kernels(
 
 
 def choose_dtype(name: str, device: torch.device, model_type: str) -> torch.dtype:
-    overflows = model_type.startswith(_OVERFLOW_FLOAT16)
-    if name == "float16" and overflows:
-        raise StartupError(f"a {model_type} overflows in --dtype float16; use bfloat16 or float32")
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
-    return torch.float32 if device.type == "cpu" or overflows else torch.float16
+    return torch.float32 if device.type == "cpu" or overflows_float16(model_type) else torch.float16
 
 
 def on_trial(attempt: Callable[[], T], ranks: Ranks, what: str, instead: str | None) -> T | None:
@@ -94,9 +86,3 @@ def on_trial(attempt: Callable[[], T], ranks: Ranks, what: str, instead: str | N
             raise StartupError(f"{what}, asked for by name, failed the start-up check: {first_line(error)}") from None
         _log.warning("%s failed the start-up check (%s); using %s", what, first_line(error), instead)
     return result if ranks.least(result is not None) else None
-
-
-def _why_no_card() -> str:
-    if not torch.version.cuda:
-        return f"torch {torch.__version__} is built without CUDA"
-    return f"torch finds none that it can use; it needs an NVIDIA driver for CUDA {torch.version.cuda}"

@@ -1,6 +1,5 @@
 """From a setup to an engine that has run once. All ranks load together, and then the others follow rank 0."""
 
-import logging
 import time
 from typing import NamedTuple
 
@@ -34,7 +33,6 @@ from shared.serving import StartupError
 from shared.snapshot import Snapshot
 
 _MANY_ROWS = {"cpu": 49, "cuda": 512}  # Enough to take clearly longer than one.
-_log = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
@@ -61,10 +59,8 @@ def load(setup: Setup) -> Loaded:
             return captured
 
         forward.graphs = on_trial(graphs, ranks, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
-    elif "cuda_graphs" in setup.required and device.type == "cuda":
-        raise StartupError("--enable-cuda-graphs needs Triton's kernels, and a Llama, Mistral, Qwen2 or Qwen3")
     elif "cuda_graphs" in setup.required:
-        _log.warning("--enable-cuda-graphs has no effect on a CPU")
+        raise StartupError("--enable-cuda-graphs needs Triton's kernels")
     return Loaded(forward, capacity)
 
 
@@ -78,8 +74,6 @@ def start_engine(setup: Setup, loaded: Loaded) -> Engine:
         if mechanisms.overlap:
             instead = _fallback(setup, "overlap")
             overlap = on_trial(lambda: _checked_overlap(executor), Ranks(), "overlap scheduling", instead)
-    elif "overlap" in setup.required:
-        _log.warning("--enable-overlap has no effect on the CPU's kernels")
     many = min(_MANY_ROWS[kernels.device.type], capacity.context, capacity.rows)
     engine = Engine(
         executor,

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -27,8 +28,8 @@ class Checkpoint:
     tokenizer_folder: Path | None = None  # If it is not the model's.
 
     @classmethod
-    def find(cls, name: str, options: ModelOptions = _NO_OPTIONS) -> Self:
-        """Fetch a model's files. The weights are downloaded only once the configuration has passed."""
+    def find(cls, name: str, options: ModelOptions = _NO_OPTIONS, check: Callable[[Self], None] | None = None) -> Self:
+        """Fetch a model's files. The weights are downloaded only once the configuration has passed, `check` too."""
         folder, tokenizer_folder = _fetch("model", name, options.revision, _DESCRIPTION, options), None
         try:
             config = read_config(folder, options.hf_overrides)
@@ -40,8 +41,11 @@ class Checkpoint:
             source = options.tokenizer or name
             revision = options.tokenizer_revision or (options.revision if source == name else None)
             tokenizer_folder = _fetch("tokenizer", source, revision, _DESCRIPTION, options)
+        checkpoint = cls(folder, config, options, tokenizer_folder)
+        if check:
+            check(checkpoint)
         _fetch("model", name, options.revision, patterns, options)
-        return cls(folder, config, options, tokenizer_folder)
+        return checkpoint
 
     @property
     def context_length(self) -> int:

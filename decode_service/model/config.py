@@ -15,6 +15,9 @@ _ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "rope_parameters", "rope_sc
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
+    if not (folder / "config.json").exists():
+        hint = "; params.json is not read, so take a copy in transformers' layout" * (folder / "params.json").exists()
+        raise ValueError(f"it has no config.json{hint}")
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if overrides:
         config = _overridden(config, folder, overrides)

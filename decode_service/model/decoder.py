@@ -40,10 +40,9 @@ class _Loader(NamedTuple):
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.get(f"{name}.weight", size).to(self.kernels.device, self.kernels.dtype)
 
-    def outward(self, unit: int, parts: dict[str, tuple[int, range]]) -> _Projection:
+    def outward(self, unit: int, parts: dict[str, tuple[int, range]], has_biases: bool) -> _Projection:
         """Matrices that read the hidden state, stacked. Each has so many units of outputs, of which these are ours."""
         matrices, biases = [], []
-        has_biases = any(f"{name}.bias" in self.weights for name in parts)
         for name, (count, own) in parts.items():
             rows = slice(own.start * unit, own.stop * unit)
             matrices.append(self.weights.get(f"{name}.weight", count * unit, self.sizes.hidden)[rows])
@@ -51,16 +50,16 @@ class _Loader(NamedTuple):
                 biases.append(self.weights.get(f"{name}.bias", count * unit)[rows])
         return _Projection(self.kernels, torch.cat(matrices), torch.cat(biases) if biases else None)
 
-    def inward(self, unit: int, name: str, count: int, own: range) -> _Projection:
+    def inward(self, unit: int, name: str, count: int, own: range, may_have_bias: bool) -> _Projection:
         """A matrix that writes the hidden state. The ranks' results are summed, so only one may add the bias."""
         matrix = self.weights.get(f"{name}.weight", self.sizes.hidden, count * unit)
-        has_bias = f"{name}.bias" in self.weights and not self.ranks.rank
+        has_bias = may_have_bias and f"{name}.bias" in self.weights and not self.ranks.rank
         bias = self.weights.get(f"{name}.bias", self.sizes.hidden) if has_bias else None
         return _Projection(self.kernels, matrix[:, own.start * unit : own.stop * unit].contiguous(), bias)
 
 
 class _Layer:
-    def __init__(self, load: _Loader, pool: Pool, index: int) -> None:
+    def __init__(self, config: Any, load: _Loader, pool: Pool, index: int) -> None:
         self._pool, self._index, self._ranks = pool, index, load.ranks
         sizes, share, name = load.sizes, load.ranks.share(load.sizes), f"model.layers.{index}"
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
@@ -69,15 +68,16 @@ class _Layer:
             (sizes.kv_heads, share.kv_heads),
             (sizes.inner, share.inner),
         )
-        self._gate_up = load.outward(1, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
-        self._down = load.inward(1, f"{mlp}.down_proj", *inner)
+        attention_bias, mlp_bias = (getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))
+        self._gate_up = load.outward(1, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, mlp_bias)
+        self._down = load.inward(1, f"{mlp}.down_proj", *inner, mlp_bias)
         qkv = {f"{attn}.q_proj": heads, f"{attn}.k_proj": kv_heads, f"{attn}.v_proj": kv_heads}
-        self._qkv = load.outward(sizes.head, qkv)
-        self._out = load.inward(sizes.head, f"{attn}.o_proj", *heads)
+        self._qkv = load.outward(sizes.head, qkv, attention_bias or config.model_type == "qwen2")
+        self._out = load.inward(sizes.head, f"{attn}.o_proj", *heads, attention_bias)
         self._attention_norm = load.vector(f"{name}.input_layernorm", sizes.hidden)
         self._mlp_norm = load.vector(f"{name}.post_attention_layernorm", sizes.hidden)
         self._head_norms = None
-        if f"{attn}.q_norm.weight" in load.weights:
+        if config.model_type == "qwen3":
             q_norm, k_norm = (load.vector(f"{attn}.{part}_norm", sizes.head) for part in "qk")
             self._head_norms = torch.stack([q_norm] * len(share.heads) + [k_norm] * len(share.kv_heads))
 
@@ -115,7 +115,7 @@ class Decoder:
         config, weights, kernels = checkpoint.config, checkpoint.weights(), pool.kernels
         load = _Loader(weights, sizes := Sizes.of(config), kernels, ranks)
         indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(ranks.rank) or None)
-        self._layers = [_Layer(load, pool, index) for index in indexes]
+        self._layers = [_Layer(config, load, pool, index) for index in indexes]
         self._norm = load.vector("model.norm", sizes.hidden)
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden).to(kernels.device)
         if not ranks.rank:

@@ -8,7 +8,6 @@ from decode_service.model.interface import Model
 from decode_service.model.pool import Pool
 from decode_service.model.ranks import Ranks
 from decode_service.model.sizes import Sizes
-from shared.serving import StartupError
 
 
 def load_model(
@@ -19,6 +18,4 @@ def load_model(
     pool = Pool(ranks.share(sizes).of(sizes), kernels, shares_attention=shares_attention)
     if checkpoint.is_tuned:
         return Decoder(checkpoint, vocabulary_size, pool, ranks)
-    if ranks.size > 1:
-        raise StartupError(f"--tp needs a Llama, Mistral, Qwen2 or Qwen3, and this is a {checkpoint.config.model_type}")
     return Borrowed(checkpoint, vocabulary_size, pool)

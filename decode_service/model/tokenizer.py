@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from decode_service.model import tekken
+from decode_service.model.tekken import read_tekken
 from shared.serving import StartupError
 from shared.vocabulary import Vocabulary
 
@@ -16,14 +16,17 @@ _CONFIG = "tokenizer_config.json"
 _PROBE = "two words"
 
 
-def load_tokenizer(folder: Path) -> Any:
+def tokenizer_file(folder: Path) -> str:
+    """The name of the file that the tokenizer will be read from."""
     found = next((name for name in _FILES if (folder / name).exists()), None)
     if found is None:  # Transformers would make up a tokenizer that has no words.
-        raise ValueError(f"it has none of {', '.join(_FILES)}; --tokenizer names another place")
-    if found == "tekken.json":
-        backend = tekken.read_tekken(folder / found)
-        tokens = {"bos_token": tekken.FIRST, "eos_token": tekken.LAST}
-        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_own_template(folder), **tokens)
+        raise StartupError(f"{folder} has none of {', '.join(_FILES)}; --tokenizer names another place")
+    return found
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if (found := tokenizer_file(folder)) == "tekken.json":
+        return read_tekken(folder / found, _own_template(folder))
     if found == "tokenizer.model":
         # The class that the files name would order the merges by id and not by score, and split runs of spaces wrongly.
         adds_first = _settings(folder / _CONFIG).get("add_bos_token", True)

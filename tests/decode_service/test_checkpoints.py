@@ -92,12 +92,25 @@ def test_declared_quantization_is_refused_before_the_weights_are_downloaded(name
     assert hub == [("a/model", None, False)]
 
 
+def test_a_callers_check_also_comes_before_the_weights_are_downloaded(hub):
+    options = ModelOptions(override_generation_config={"top_p": 2})
+    with pytest.raises(StartupError, match="top_p cannot be 2"):
+        Checkpoint.find("a/model", options, sampling_defaults)
+    assert hub == [("a/model", None, False)]
+
+
+def test_mistrals_own_layout_is_refused_by_name(folder):
+    (folder / "config.json").rename(folder / "params.json")
+    with pytest.raises(StartupError, match=r"no config\.json; params\.json is not read"):
+        find(folder)
+
+
 def test_a_revision_is_the_models_and_not_another_tokenizers(hub):
     find("a/model", revision="v2", tokenizer="a/tokenizer")
     assert hub == [("a/model", "v2", False), ("a/tokenizer", None, False), ("a/model", "v2", True)]
 
 
-UP = "model.layers.1.mlp.up_proj"
+UP, ATTENTION = "model.layers.1.mlp.up_proj", "model.layers.1.self_attn"
 
 
 @pytest.mark.parametrize(
@@ -107,11 +120,20 @@ UP = "model.layers.1.mlp.up_proj"
         (lambda old: {f"{UP}.weight": old[f"{UP}.weight"].to(torch.int8)}, "weight is stored as I8"),
         (lambda old: {f"{UP}.weight": old[f"{UP}.weight"].long()}, "weight is stored as I64"),
         (lambda _: {f"{UP}.weight_scale": torch.ones(1)}, f"holds {UP}.weight_scale,"),
+        (lambda _: {f"{UP}.bias": torch.ones(100)}, f"holds {UP}.bias,"),
+        (lambda _: {f"{ATTENTION}.{part}_norm.weight": torch.ones(12) for part in "qk"}, "k_norm.weight and 1 more"),
     ],
 )
 def test_a_tensor_of_another_type_or_of_no_use_is_refused(changes, cause, either, tmp_path):
     with pytest.raises(StartupError, match=cause):
         forward_of(find(with_tensors(either, tmp_path, changes)), TOKENS, 10)
+
+
+@pytest.mark.parametrize(("family", "tensor"), [("qwen2", "q_proj.bias"), ("qwen3", "q_norm.weight")])
+def test_a_checkpoint_that_lacks_a_tensor_of_its_family_is_refused(family, tensor, folder):
+    amend(folder / "config.json", model_type=family)
+    with pytest.raises(StartupError, match=f"holds model.layers.0.self_attn.{tensor}"):
+        forward_of(find(folder), TOKENS, 10)
 
 
 def test_a_copy_of_a_tied_head_old_buffers_and_a_second_set_of_weights_do_no_harm(either, tmp_path):
@@ -199,23 +221,51 @@ def test_a_sentencepiece_model_is_enough(label, has_prefix, bare):
     assert (spelled(vocabulary, tokens), vocabulary.stop_tokens) == (" " * has_prefix + TEXT, {2})
 
 
-def test_mistrals_tekken_file_is_enough(bare):
+def save_tekken(folder, version):
     pieces = [*(bytes([byte]) for byte in range(256)), b"at", b"cat", b" cat"]
+    sizes = {"default_vocab_size": 1259, "default_num_special_tokens": 1000}
     amend(
-        bare / "tekken.json",
-        config={
-            "pattern": r" ?\p{L}+|\s+|.",
-            "default_vocab_size": 1259,
-            "default_num_special_tokens": 1000,
-            "version": "v3",
-        },
+        folder / "tekken.json",
+        config={"pattern": r" ?\p{L}+|\s+|.", "version": version, **sizes},
         vocab=[{"rank": rank, "token_bytes": base64.b64encode(one).decode()} for rank, one in enumerate(pieces)],
     )
+
+
+def test_mistrals_tekken_file_is_enough(bare):
+    save_tekken(bare, "v3")
     amend(bare / "tokenizer_config.json", chat_template="[INST]{{ messages[0].content }}")
     tokenizer, vocabulary = find(bare).tokenizer()
     assert tokenizer.backend_tokenizer.encode("a cat").ids == [1, 1000 + ord("a"), 1258]
     assert (spelled(vocabulary, tokenizer.encode(TEXT)), vocabulary.stop_tokens) == (TEXT, {2})
     assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "[INST]a"
+
+
+OFFER, SYSTEM = '[AVAILABLE_TOOLS][{"a": "é"}][/AVAILABLE_TOOLS]', "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT]"
+LISTED, RESULT = '[{"name": "f", "arguments": {"b": 1}, "id": "ID"}]', "ID[TOOL_CONTENT]R"
+
+
+@pytest.mark.parametrize(
+    ("version", "first", "call", "result", "last"),
+    [
+        ("v3", "", LISTED, '{"content": "R", "call_id": "ID"}', f"{OFFER}[INST]S\n\n"),
+        ("v7", SYSTEM, LISTED, RESULT, f"{OFFER}[INST]"),
+        ("v11", SYSTEM, 'f[CALL_ID]ID[ARGS]{"b": 1}', RESULT, f"{OFFER}[INST]"),
+        ("v13", SYSTEM + OFFER, 'f[ARGS]{"b": 1}', "R", "[INST]"),
+    ],
+)
+def test_a_tekken_file_with_no_template_gets_the_format_of_mistral_common(version, first, call, result, last, bare):
+    save_tekken(bare, version)
+    messages = [
+        {"role": "system", "content": "S"},
+        {"role": "user", "content": "U"},
+        {"role": "assistant", "tool_calls": [{"id": "ID", "function": {"name": "f", "arguments": {"b": 1}}}]},
+        {"role": "tool", "tool_call_id": "ID", "content": "R"},
+        {"role": "assistant", "content": "A"},
+        {"role": "user", "content": "V"},
+    ]
+    prompt = find(bare).tokenizer()[0].apply_chat_template(messages, tools=[{"a": "é"}], tokenize=False)
+    turns = f"[INST]U[/INST][TOOL_CALLS]{call}</s>[TOOL_RESULTS]{result}[/TOOL_RESULTS]A</s>"
+    assert prompt == f"<s>{first}{turns}{last}V[/INST]"
 
 
 def test_a_checkpoint_without_a_tokenizer_needs_another_ones(bare, tiny_model):

@@ -1,21 +1,39 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from decode_service.engine.messages import Hardware
-from decode_service.execution.hardware import choose_dtype, choose_kernels, claim_device, on_trial
+from decode_service.execution.demands import check_demands
+from decode_service.execution.hardware import choose_dtype, choose_kernels, on_trial
+from decode_service.model.checkpoint import Checkpoint
 from decode_service.model.ranks import Ranks
 from shared.serving import StartupError
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda")
 
 
-def test_triton_without_a_card_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "hardware", "required", "cause"),
+    [
+        ("llama", Hardware("triton"), [], "--kernels triton needs a GPU, and .* CUDA"),
+        ("llama", Hardware(), ["cuda_graphs"], "--enable-cuda-graphs needs a GPU"),
+        ("llama", Hardware("numba"), ["overlap"], "--enable-overlap needs a GPU, and --kernels numba"),
+        ("llama", Hardware("numba", "bfloat16"), [], "numba computes in float32"),
+        ("llama", Hardware(ranks=33), [], "--tp 33 cannot share out 32 heads"),
+        ("gemma2", Hardware(ranks=2), [], "--tp needs a Llama"),
+        ("gemma2", Hardware(dtype="float16"), [], "gemma2 overflows"),
+    ],
+)
+def test_what_a_flag_names_and_cannot_have_is_refused_with_no_weights(family, hardware, required, cause, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(StartupError, match=r"--kernels triton needs a GPU, and .* CUDA"):
-        claim_device(Hardware("triton"), Ranks(), "")
+    checkpoint = Checkpoint(Path("nowhere"), AutoConfig.for_model(family))
+    check_demands(checkpoint, Hardware(), frozenset())
+    with pytest.raises(StartupError, match=cause):
+        check_demands(checkpoint, hardware, frozenset(required))
 
 
 def test_a_failed_check_falls_back_only_where_nothing_was_asked_for(caplog):
@@ -28,8 +46,6 @@ def test_a_failed_check_falls_back_only_where_nothing_was_asked_for(caplog):
 def test_a_cpu_computes_in_the_dtype_that_was_asked_for():
     config = SimpleNamespace(model_type="llama")
     assert choose_kernels(Hardware(dtype="bfloat16"), CPU, Ranks(), config, 1).dtype == torch.bfloat16
-    with pytest.raises(StartupError, match="numba computes in float32"):
-        choose_kernels(Hardware("numba", "bfloat16"), CPU, Ranks(), config, 1)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +60,3 @@ def test_a_cpu_computes_in_the_dtype_that_was_asked_for():
 def test_a_family_gets_a_dtype_that_it_tolerates(has_bfloat16, family, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
     assert choose_dtype("auto", CARD, family) == dtype
-
-
-def test_float16_is_refused_for_a_family_that_overflows_in_it():
-    with pytest.raises(StartupError, match="gemma2 overflows"):
-        choose_dtype("float16", CARD, "gemma2")
