@@ -23,7 +23,10 @@ _CONSTRAINT = re.compile(
     r"(token|word|string|phrase|char|value|output|answer|response|label|tool|function)"
 )
 _FORMAT = re.compile(r"format|\bmime|\b(output|response|mode)\b|^type$")
-_OPTIONS = re.compile(r"\b(choices?|enum|options|one of|select)$")
+_OPTIONS = re.compile(
+    r"\b(choices?|enum|options|(one|any) of|select|candidates|(dis)?allowed|banned|forbidden"
+    r"|(allow|deny|block|white|black) ?list)$"
+)
 _PATTERN = re.compile(r"\b(pattern|choice)s?$")
 _SETTING = re.compile(r"\b(backend|engine|version|scale|timeout)$")  # Such a field is only about constraints.
 _FIELDS = ("guidedchoice", "guidedgrammar", "guidedregex", "grammar", "regex", "structuredoutputs", "toolchoice")

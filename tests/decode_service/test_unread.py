@@ -62,6 +62,7 @@ def nested(path, value):
         ("json_mode", True),
         ("json_mode", 1),
         ("choices", ["a", "b"]),
+        ("allowList", ["a", "b"]),
         ("allowed_token_ids", [1, 2]),
         ("bad_words", ["a"]),
         ("logits_processors", ["a.B"]),
