@@ -4,8 +4,12 @@ That parser tries every terminal that it expects, but takes from each only the o
 terminal therefore becomes lexemes with limits on what may follow them. Priorities only choose among trees.
 """
 
+from contextlib import suppress
+
+from compiler_service import limits
 from compiler_service.cfg import lark_loader
 from compiler_service.errors import GrammarError, located
+from compiler_service.regex.shadowing import shadowed_texts
 from compiler_service.regex.symbols import terminal_symbols
 from compiler_service.report import advise_if_wide, is_wide
 from compiler_service.rules.builder import Builder
@@ -18,6 +22,7 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
     bnf = lark_loader.load(source)
     top, rules = builder.rule(), {name: builder.rule() for name in bnf.rules}
     terminals = {name: _lexemes(builder, source, name, regex) for name, regex in bnf.terminals.items()}
+    _warn_of_shadowed_branches(builder, source, bnf.terminals)
     ignored = [lexeme for name in bnf.ignored for lexeme in terminals[name]]
 
     def skip_ignored(rule: Draft, node: int) -> int:
@@ -42,6 +47,16 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
             rule.finals.add(node)
     with located(lark_loader.place_of(source, "start")):
         return builder.build()
+
+
+def _warn_of_shadowed_branches(builder: Builder, source: str, terminals: dict[str, str]) -> None:
+    with suppress(GrammarError), limits.budget(limits.SHADOWING_WORK):
+        for name, regex in terminals.items():
+            for text in shadowed_texts(regex):
+                subject = "the terminal" if name.startswith("__ANON") else name
+                cause = f"a branch of {subject} can never match: {text!r} is not read, since an earlier branch wins"
+                place = lark_loader.place_of(source, name, regex) or (1, 1)
+                builder.findings.warn(place, f"{cause}; put the longer branch first")
 
 
 def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme | Call]:

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -59,6 +60,36 @@ def test_a_faulty_grammar_is_refused_with_its_line_and_column(source, message, p
     with pytest.raises(GrammarError, match=message) as caught:
         compile_grammar(source, "lark")
     assert (caught.value.line, caught.value.column) == (place or (None, None))
+
+
+@pytest.mark.parametrize(
+    ("regex", "lost"),
+    [
+        ("<|<=|>|>=", ["<=", ">="]),
+        (r"\d+|\d+\.\d+", ["0.0"]),
+        (r"[a-z]+|[a-z]+(-[a-z]+)?", ["a-a"]),
+        ("x(in|int|o)+", ["xint"]),
+        ("(?i:get|get all)", ["GET ALL"]),
+        ("[0-9]{1,900}(s|sec)", ["0sec"]),
+        ("<=|<", []),
+        ("(a|ab)c", []),
+        ("[a-z]+|if", []),
+        (r'"(.|\n)*?"', []),
+        ("a{300}|a{1,5}b", []),
+    ],
+)
+def test_a_branch_that_can_never_match_is_a_warning_with_its_place_and_the_cure(regex, lost):
+    source = f"start: T\n\nT: /{regex}/"
+    warnings, parses = compile_grammar(source, "lark").report.warnings, lark_judge(source)
+    assert [re.findall("'(.*)'", one.message)[0] for one in warnings] == lost
+    assert all(one.place == "line 3, column 1" and "longer branch first" in one.message for one in warnings)
+    assert all(re.fullmatch(regex, text) and not parses(text) for text in lost)
+
+
+def test_the_terminals_that_come_with_lark_give_no_warning():
+    names = "SIGNED_NUMBER, ESCAPED_STRING, C_COMMENT, CNAME, NEWLINE"
+    source = f'start: {names.replace(",", " |")} | OP\nOP: "<" | "<="\n%import common ({names})'
+    assert not compile_grammar(source, "lark").warnings
 
 
 def test_a_greedy_terminal_adds_no_rules_where_nothing_could_extend_it():
