@@ -32,6 +32,7 @@ from shared.closing import PostponedError
 from shared.parser import AmbiguityError
 from shared.plan import Options
 from shared.snapshot import Snapshot
+from shared.token_sets import is_added_token
 from shared.validation import parse_json
 
 _SAMPLES = 64
@@ -109,4 +110,7 @@ def _root(job: Job) -> document.Schema:
 
 
 def _compiled(job: Job) -> Snapshot:
-    return compile_source(job.source.parsed(), job.source.kind, _ANY_KEYS, job.documents())
+    snapshot = compile_source(job.source.parsed(), job.source.kind, _ANY_KEYS, job.documents())
+    if not all(map(is_added_token, snapshot.special_names)):
+        raise GrammarError("which texts a set of tokens allows depends on the model")
+    return snapshot

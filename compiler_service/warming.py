@@ -9,17 +9,19 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from compiler_service import limits
+from compiler_service.automata.graph import reachable
 from compiler_service.errors import GrammarError
 from shared.automaton import DEAD, TICKS
 from shared.cache import Cache
 from shared.closing import Closer
-from shared.estimates import rule_costs
-from shared.grammar import Lexeme
-from shared.parser import AmbiguityError, Parser
+from shared.estimates import Estimates, rule_costs
+from shared.grammar import Call, Lexeme, Special
+from shared.parser import AmbiguityError, Frame, Parser, Tally
 from shared.reach import Reaches, Situation
 from shared.sets import Reading
 from shared.snapshot import Snapshot, WarmMask
-from shared.token_sets import lacking
+from shared.token_sets import lacking, plainest
 from shared.vocabulary import Vocabulary
 
 LIGHT = 4  # Masks for a grammar that may be used once.
@@ -47,8 +49,7 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
 @refusing_ambiguity()
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
-    if missing := lacking(vocabulary, snapshot.special_names):
-        raise GrammarError(f"the model's tokenizer {missing}")
+    _check_tokens(snapshot, vocabulary)
     cache = Cache.of(vocabulary)
     reaches = cache.masks.reaches
     wide: dict[Situation, WarmMask] = {}
@@ -61,6 +62,29 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
             if len(wide) == count:
                 break
     return replace(snapshot, warm={**snapshot.warm, vocabulary.fingerprint: tuple(wide.values())})
+
+
+def _check_tokens(snapshot: Snapshot, vocabulary: Vocabulary) -> None:
+    """The tokens that a grammar names must exist, and one that ends a reply must come where the text may end."""
+    names = snapshot.special_names
+    limits.TOKEN_SETS.check(len(names - vocabulary.named.keys()))
+    if missing := lacking(vocabulary, names):
+        raise GrammarError(f"the model's tokenizer {missing}")
+    if not (stops := {Special(name) for name in names if plainest(vocabulary, name) in vocabulary.stop_tokens}):
+        return
+    estimates, outermost = Estimates(snapshot.rules, rule_costs(snapshot.rules)), Frame({})
+    uses = [
+        (index, edge.symbol, estimates.to_end((index, edge.target, outermost, Tally(ticks=1))) > 0)
+        for index, rule in enumerate(snapshot.rules)
+        for edges in rule.edges
+        for edge in edges
+        if isinstance(edge.symbol, Call) or edge.symbol in stops
+    ]
+    calls = [(index, symbol.rule, goes_on) for index, symbol, goes_on in uses if isinstance(symbol, Call)]
+    inner = reachable((callee for _, callee, goes_on in calls if goes_on), (call[:2] for call in calls))
+    for index, symbol, goes_on in uses:
+        if isinstance(symbol, Special) and (goes_on or index in inner):
+            raise GrammarError(f"the token {symbol.name} ends this model's reply, but the grammar needs text after it")
 
 
 def _situations(snapshot: Snapshot, reaches: Reaches) -> Iterator[tuple[Lexeme, int, Situation]]:

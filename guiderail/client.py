@@ -33,7 +33,7 @@ class Client:
         self._http.close()
 
     def register(self, subject: str, source: Source) -> Version:
-        """A pydantic model, a JSON Schema, or the path of a file: `.lark`, `.gbnf`, `.regex`, or else JSON or YAML."""
+        """A pydantic model, a JSON Schema, or a file: `.lark`, `.guidance`, `.gbnf`, `.regex`, or else JSON or YAML."""
         url = f"{exchanges.subject_url(self._registry, subject)}/versions"
         return exchanges.version_of(self._http.call("POST", url, **exchanges.registration(source)))
 

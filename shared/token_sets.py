@@ -37,6 +37,11 @@ class TokenSet(NamedTuple):
         return cls("", ranges, is_negated != plain.startswith("<[^"))
 
 
+def is_added_token(name: str) -> bool:
+    """Whether the name is a token's own text, and so says something without a vocabulary."""
+    return not name.startswith(("<[", "!<"))
+
+
 @lru_cache(maxsize=64)
 def members(vocabulary: Vocabulary, name: str) -> Ints:
     """The ids, in order. Raises `ValueError` if there is none, or if the name has one that the vocabulary lacks."""

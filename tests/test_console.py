@@ -69,6 +69,7 @@ def test_versions_labels_diffs_and_decoders(page):
         ("JSON", '{"anyOf": [{}, {"properties": {"a/b": {"type": "string", "pattern": "(a"}}}]}', '"(a"'),
         ("JSON", '{"title": "🙂", oops}', "oops"),
         ("LARK", 'start: "a"\n  | missing', "missing"),
+        ("GUIDANCE", 'start: "a"{2} /b*/\n  | missing', "missing"),
     ],
 )
 def test_an_error_is_marked_in_place(page, kind, source, marked):

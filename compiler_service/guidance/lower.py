@@ -38,7 +38,10 @@ from shared.parser import Parser
 from shared.plan import Options
 from shared.snapshot import Snapshot
 
-_GREEDY = "it reads on over whatever may follow it, or another terminal does; narrow it, or use [lazy] or suffix="
+_ENDLESS = (
+    "can never end: it or another terminal reads on over whatever may follow; narrow it, or use [lazy] or suffix="
+)
+_NARROWED = "competes with other terminals in only some of its contexts, but gives way to them in all"
 
 
 @refusing_ambiguity()
@@ -65,24 +68,19 @@ class _Lowering:
         self._lexemes = cache(self._new_lexemes)
 
     def run(self) -> Snapshot:
-        uneven = self._uses.uneven
+        uneven, causes = self._uses.uneven, [(text.place, f"{text.name} {_ENDLESS}") for text in self._uses.endless]
         if uneven and self._contexts.is_whole and not self._has_counted_tie():
             self._write_contexts()
         else:
             self._write_rules()
-            for text in (self._text(readings.terminal) for readings in uneven):
-                reason = "competes with other terminals in only some of its contexts, but gives way to them in all"
-                self._builder.findings.warn(text.place, f"{text.name} {reason}")
-        ended = {one.terminal for one in self._uses.texts.values() if one.can_end}
-        endless = [self._text(one.terminal) for one in self._uses.texts.values() if one.terminal not in ended]
-        endless = [text for text in endless if not text.is_counted]  # At its upper bound, one ends whatever follows.
-        for text in endless:
-            self._builder.findings.warn(text.place, f"{text.name} can never end: {_GREEDY}")
+            causes += ((text.place, f"{text.name} {_NARROWED}") for text in uneven)
+        for warning in causes:
+            self._builder.findings.warn(*warning)
         try:
             return self._builder.build()
         except EmptyGrammarError as error:
-            cause = f"{endless[0].name} can never end: {_GREEDY}" if endless else "a terminal reads as far as it can"
-            raise GrammarError(f"{error.reason}, since {cause}", endless[0].place if endless else None) from None
+            place, cause = next(iter(causes), (None, "a terminal reads as far as it can"))
+            raise GrammarError(f"{error.reason}, since {cause}", place) from None
 
     def _write_rules(self) -> None:
         top, drafts = self._builder.rule(), [self._builder.rule() for _ in self._rules]
@@ -122,7 +120,7 @@ class _Lowering:
         return end
 
     def _symbols(self, readings: Readings) -> list[Symbol]:
-        number, text = readings.terminal, self._text(readings.terminal)
+        number, text = readings.terminal, self._terminals.text(readings.terminal)
         lexer = self._contexts.lexer(readings.rivals | {number})
         meets_bound = text.is_counted and any(
             one.goes_on.get(number, 0) & readings.following for one in lexer.endings[number].values()
@@ -144,13 +142,13 @@ class _Lowering:
     def _has_counted_tie(self) -> bool:
         """The lexer counts nothing, so it cannot tell on which texts a counted terminal matches along with another."""
         ties = (read for context in self._contexts.found for read in context.steps if len(read) > 1)
-        return any(self._text(number).is_counted for read in ties for number in read)
+        return any(self._terminals.text(number).is_counted for read in ties for number in read)
 
     def _new_lexemes(
         self, number: int, lexer: Lexer, banned: int, meets_bound: bool, tells_ties: bool
     ) -> list[tuple[frozenset[int], Symbol]]:
         """The symbols that read a terminal. If it `tells_ties`, each comes with all terminals that its texts match."""
-        text = self._text(number)
+        text = self._terminals.text(number)
 
         def parts(but: int | None) -> Iterator[tuple[frozenset[int], Dfa, int]]:
             grouped = lexer.texts(number, lambda one: (one.read if tells_ties else frozenset(), one.banned(but=but)))
@@ -187,11 +185,6 @@ class _Lowering:
         if number in self._schemas:
             return reduce(or_, (item.first_bytes for item, *_ in Parser(self._schemas[number].rules).start().threads))
         return next_bytes(terminal.band.texts) if isinstance(terminal := self._terminals.all[number], Text) else END
-
-    def _text(self, number: int) -> Text:
-        terminal = self._terminals.all[number]
-        assert isinstance(terminal, Text)
-        return terminal
 
 
 def _unseen(number: int) -> Readings:

@@ -19,6 +19,7 @@ _BLANK = re.compile(r"(?:[ \t\r]|(?:#|//)[^\n]*)*+")
 _BLANK_LINES = re.compile(r"(?:\s|(?:#|//)[^\n]*)*+")
 _NAME = r"[A-Za-z_](?:[A-Za-z0-9_]|-(?!>))*"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_REGEX = r"/((?:[^/\\]|\\[\s\S])++)/"
 _COUNT = r"[0-9]{1,8}(?![0-9])"
 _FLAGS = {"no_forcing", "allow_initial_skip", "ignore_once", "allow_invalid_utf8"}
 _LEFT_OUT = {
@@ -32,8 +33,8 @@ _LEFT_OUT = {
     "%int_ranges": "%int_ranges is not supported",
     "%declare|%override|%extend": "%declare, %override and %extend are not part of this dialect",
     "'": "a string is written in double quotes",
-    '"': "the string is not closed on its line",
-    "/": "the regex is not closed",
+    f'(?!{_STRING})"': "the string is not closed on its line",
+    f"(?!{_REGEX})/": "the regex is not closed",
 }
 _UNENFORCED_ATTRIBUTES = {
     "max_tokens": "bound the length in characters, as in /.{0,200}/",
@@ -193,7 +194,9 @@ class _Reader:
             return (
                 Node("regex", f"(?i){_escaped(text)}", place=place) if found[2] else Node("string", text, place=place)
             )
-        if found := self._take(r"(?s)/((?:[^/\\]|\\.)++)/([imslux]*)"):
+        if found := self._take(f"{_REGEX}([imslux]*)"):
+            if "l" in found[2]:
+                raise GrammarError("the flag l is not part of this dialect", place)
             return Node("regex", f"(?{found[2]})" * bool(found[2]) + found[1], place=place)
         if found := self._take(r"<[^<>\s]+>"):
             with located(place):

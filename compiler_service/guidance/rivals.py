@@ -1,6 +1,7 @@
 """Sums up, for each use of a terminal in the rules, the contexts in which it is read."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -59,8 +60,19 @@ class Uses:
                 self._note(context, number, onward[number])
 
     @property
-    def uneven(self) -> list[Readings]:
-        return [one for one in (*self.texts.values(), *self.gaps.values()) if not one.is_uniform]
+    def uneven(self) -> list[Text]:
+        """The terminals that, at some use, have other rivals in one context than in another."""
+        return self._texts(one for one in (*self.texts.values(), *self.gaps.values()) if not one.is_uniform)
+
+    @property
+    def endless(self) -> list[Text]:
+        """The terminals that end at none of their uses. One that is counted ends at its bound, whatever follows."""
+        ended = {one.terminal for one in self.texts.values() if one.can_end}
+        texts = self._texts(one for one in self.texts.values() if one.terminal not in ended)
+        return [text for text in texts if not text.is_counted]
+
+    def _texts(self, readings: Iterable[Readings]) -> list[Text]:
+        return [self._terminals.text(number) for number in dict.fromkeys(one.terminal for one in readings)]
 
     def _note(self, context: Context, number: int, onward: list[Context]) -> None:
         for use in context.uses(number):

@@ -20,7 +20,7 @@ from compiler_service.regex import repeats
 from compiler_service.regex.counted import cut
 from compiler_service.regex.lower import full_matches
 from compiler_service.regex.pieces import Union, matches
-from compiler_service.regex.tree import Branch, Chars, Language, Nodes, Repeat
+from compiler_service.regex.tree import Branch, Chars, Language, Nodes, Repeat, is_fixed, width
 from shared.bounds import UNBOUNDED
 
 _NOT_TEXT = {"token": "a special token", "json": "%json"}
@@ -60,6 +60,11 @@ class Terminals:
         self._size = 0
         self.ignored = self._ignore(grammar.ignored) if grammar.ignored else None
         self._find_rules()
+
+    def text(self, number: int) -> Text:
+        terminal = self.all[number]
+        assert isinstance(terminal, Text)
+        return terminal
 
     def _find_rules(self) -> None:
         """Callees come first, so that a small one can be written out where it is used."""
@@ -113,13 +118,11 @@ class Terminals:
             body, is_lazy = Node("sequence", parts=(body, suffix)), True
             stop = self._literal(suffix) if definition.is_stop else ""
         like = Text(name, definition.place, Band(NO_TEXT), is_lazy, literal=self._literal(body), stop=stop)
-        nodes = None if body.kind in ("and", "not") else self._regex(body)
-        found = self._bands(body) if nodes is None else _counted(nodes)
-        if nodes is not None and found is None and not is_lazy:
+        found = self._bands(body) if is_lazy else self._combined(body)
+        if found is None and (found := _counted(nodes := self._regex(body))) is None:
             shape = full_matches(repeats.with_large_repeats(nodes, repeats.without_bounds))
             texts, is_optional = [replace(like, band=Band(shape), nodes=nodes)], matches(cut(nodes), "")
         else:
-            found = self._bands(body) if found is None else found
             texts = [replace(like, band=_exact_from_below(band) if is_lazy else band) for band in found]
             is_optional = any(band.matches("") for band in found)
         options = [self._add(text) for text in texts if text.band.texts.moves[0]] + [Node("sequence")] * is_optional
@@ -137,17 +140,46 @@ class Terminals:
         return Node("token", str(len(self.all) - 1))
 
     def _literal(self, node: Node) -> str:
+        return node.text if (node := self._resolved(node)).kind == "string" else ""
+
+    def _resolved(self, node: Node) -> Node:
+        """What a terminal's name stands for."""
         for _ in range(limits.GRAMMAR_DEPTH.most):
-            node = self._definition(node).body if node.kind == "name" else node
-        return node.text if node.kind == "string" else ""
+            if node.kind != "name" or not is_terminal(node.text):
+                break
+            node = self._definition(node).body
+        return node
 
     def _bands(self, node: Node) -> list[Band]:
+        """What bands cannot count is written out."""
+        if (found := self._combined(node)) is not None:
+            return found
+        nodes = self._regex(node)
+        return _counted(nodes) or [Band(full_matches(nodes))]
+
+    def _combined(self, node: Node) -> list[Band] | None:
+        """The bands of an `&` or a `~`: alone, as an alternative, or between texts of a fixed length."""
+        limits.spend(10)
+        node = self._resolved(node)
         if node.kind == "and":
             return reduce(bands.intersection, map(self._bands, node.parts))
         if node.kind == "not":
             return bands.complement(self._bands(node.parts[0]))
-        nodes = self._regex(node)
-        return _counted(nodes) or [Band(full_matches(nodes))]
+        at = next((at for at, part in enumerate(node.parts) if self._resolved(part).kind in ("and", "not")), None)
+        if at is None or node.kind == "repeat":
+            return None
+        if node.kind == "choice":
+            return [band for part in node.parts for band in self._bands(part)]
+        before, after = (self._regex(replace(node, parts=parts)) for parts in (node.parts[:at], node.parts[at + 1 :]))
+        if not is_fixed(before + after):
+            return None
+        more = width(before + after)[0]
+        return [
+            Band(
+                full_matches((*before, Language(one.texts), *after)), one.least + more, min(one.most + more, UNBOUNDED)
+            )
+            for one in self._bands(node.parts[at])
+        ]
 
     def _regex(self, node: Node) -> Nodes:
         self._size += 1 + len(node.text)

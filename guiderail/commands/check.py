@@ -1,5 +1,6 @@
 """`guiderail check`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -11,10 +12,14 @@ from guiderail.commands.files import read_text
 from guiderail.exchanges import schema_type
 from guiderail.http import Json
 
+_OTHER_DIALECT = {"LARK": "GUIDANCE", "GUIDANCE": "LARK"}
+
 
 @reporting()
 def check(
-    file: Annotated[Path, typer.Argument(help="A JSON Schema in JSON or YAML, or a .lark, .gbnf or .regex file.")],
+    file: Annotated[
+        Path, typer.Argument(help="A JSON Schema in JSON or YAML, or a .lark, .guidance, .gbnf or .regex file.")
+    ],
     kind: common.SchemaType = None,
     text: Annotated[str | None, typer.Option(help="Say whether the grammar allows this text.")] = None,
     text_file: Annotated[Path | None, typer.Option(help="The same, for a file without its last line break.")] = None,
@@ -45,6 +50,10 @@ def check(
         source = sources.read_source(data, kind_of_file)
         found = inspection.inspect(source, style, text=text, samples=samples, seed=seed)
     except GrammarError as error:
+        if other := _OTHER_DIALECT.get(kind_of_file):
+            with suppress(GrammarError):
+                inspection.inspect(sources.read_source(data, other), style)
+                error.reason += f"; it compiles with --type {other.lower()}"
         _refuse(file, error, as_json)
     if as_json:
         print_json(found)

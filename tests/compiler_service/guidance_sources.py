@@ -1,5 +1,7 @@
 """Random grammars in llguidance's dialect, over so few characters that short texts tell their languages."""
 
+from pathlib import Path
+
 
 def random_guidance(random, *, is_flat=False):
     """If it `is_flat`, no rule calls itself."""
@@ -37,3 +39,36 @@ def random_guidance(random, *, is_flat=False):
     ]
     flags = [f'"{flag}": true' for flag in ("allow_initial_skip", "ignore_once") if random.random() < 0.15]
     return "\n".join([f"%llguidance {{{', '.join(flags)}}}"] * bool(flags) + lines) + "\n"
+
+
+# Grammars of the kinds that people write.
+USUAL = {
+    "patch": (Path(__file__).parents[2] / "examples" / "grammars" / "patch.guidance").read_text(),
+    "calls in text": r"""
+        start: (switch | count)* TEXT
+        TEXT: /(.|\n)*/
+        opening[lazy]: TEXT "<f"
+        switch: opening "=switch>" %json {"type": "array", "items": {"enum": ["on", "off"]}, "maxItems": 2} ";"
+        count: opening "=count>" /[0-9]+/ ";"
+    """,
+    "thoughts": r"""
+        start: <think> "\n" /(.|\n){10,3000}/ </think> answer
+        answer[capture, suffix=";"]: /\w{1,500}/ & ~/null|none/
+    """,
+    "json": r"""
+        ?start: value
+        ?value: "[" [value ("," value)*] "]" | "{" [pair ("," pair)*] "}" | ESCAPED_STRING | SIGNED_NUMBER | "null"i
+        pair: ESCAPED_STRING ":" value -> member
+        %import common (ESCAPED_STRING, SIGNED_NUMBER, WS)
+        %ignore WS
+    """,
+    "markup": r"""
+        start: "<" NAME attribute{,3} (">" (start | /[^<]+/)* "</" NAME ">" | "/>")
+        attribute: " " NAME "=" /"[^"]*"/
+        NAME: "a".."c"~1..2
+    """,
+    "bounded": r"""
+        start: (/[^\n;x]{1,10000}/ "\n"){1,200} | "x" /[^;]{0,1000}/ ";" | KEY "=" /\pL{2,500}/
+        KEY: /y[a-z]{1,300}(\.[a-z]{1,300}){0,50}/
+    """,
+}

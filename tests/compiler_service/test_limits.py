@@ -54,6 +54,8 @@ RUNAWAYS = {
         'start: t0{"a"}\nt40{x}: x\npair{x, y}: x y\n' + lines("t{n}{{x}}: t{next}{{pair{{x, x}}}}", 40),
         limits.EXPANSIONS,
     ),
+    "guidance groups": ("guidance", "start: " + '("a" ' * 5_000 + ")" * 5_000, limits.GRAMMAR_DEPTH),
+    "guidance terminals": ("guidance", 'start: T0\nT60: "a"\n' + lines("T{n}: T{next} T{next}", 60), limits.NFA_STATES),
     "groups": ("gbnf", "root ::= " + '("a" ' * 5_000 + ")" * 5_000, limits.GRAMMAR_DEPTH),
     "empty repetitions": ("gbnf", 'root ::= x{1,100000}\nx ::= "a" x | ""', limits.EMPTY_REPEATS),
 }

@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from compiler_service import GrammarError, compile_grammar
+from tests.compiler_service.guidance_sources import USUAL
 from tests.compiler_service.sources import lark_judge
 from tests.support.matching import BYTES, walk
 from tests.support.seeds import seeds
@@ -24,6 +25,7 @@ SOURCES = {
         'item ::= [a-z\\u00e9]+ | "(" root? ")" |\n  "\\x41\\n" .\nws ::= [ \\t]*\n',
         'root ::= ([^"\\\\] | "\\\\" ["n]){2,} a-b{100}\na-b ::= "" | "\\U0001F347"\n',
     ],
+    "guidance": [USUAL[name] for name in ("calls in text", "json", "markup")],
     "lark": [
         (Path(__file__).parents[2] / "examples" / "grammars" / "arithmetic.lark").read_text(),
         'start: list{pair, ","} -> all\nlist{x, sep}: x (sep x)~0..2\n!pair.2: KEY ["=" (N | "on"i)]\n'
@@ -48,7 +50,7 @@ def mutated(random, source):
 
 
 def is_valid(kind, source, text):
-    """GBNF and ECMA-262 have no judge in Python."""
+    """GBNF and ECMA-262 have no judge in Python, and llguidance has tests of its own."""
     return re.fullmatch(source, text) if kind == "regex" else kind != "lark" or lark_judge(source)(text)
 
 

@@ -12,6 +12,8 @@ import torch
 from pydantic import BaseModel, Field
 from transformers import AutoModelForCausalLM
 
+from tests.compiler_service.guidance_sources import USUAL
+from tests.support.guidance_judge import Judge
 from tests.support.models import END, save_tiny_model
 from tests.support.schemas import is_valid
 from tests.support.services import serve
@@ -160,6 +162,16 @@ def custom_input(served, definition, **fields):
         model="tiny", input="a", tools=[tool], tool_choice="required", extra_body=fields
     )
     return response.output[-1].input
+
+
+def test_a_custom_tool_writes_patches_that_llguidance_accepts(served):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": USUAL["patch"]}
+    fields = {"tools": [{"type": "custom", "name": "apply_patch", "format": grammar}], "tool_choice": "required"}
+    fields |= {"parallel_tool_calls": False, "max_output_tokens": 200}
+    for seed in range(3):
+        extra = {"seed": seed, "on_budget": "close_as_stop"}
+        (call,) = served.client.responses.create(model="tiny", input="Hello", **fields, extra_body=extra).output
+        assert call.name == "apply_patch" and Judge(USUAL["patch"]).accepts(call.input.encode())
 
 
 def test_a_custom_tool_is_read_as_guidance_and_a_grammar_as_lark_and_each_falls_back(served):

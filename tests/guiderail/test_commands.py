@@ -65,6 +65,18 @@ def test_a_subject_is_registered_compared_labelled_and_deleted():
     assert "not found" in run("schema", "show", "a/b", status=1).stderr
 
 
+def test_a_guidance_file_is_checked_registered_and_enforced():
+    text = 'start: "n"{2} /(x?)/ %json {"const": 7}\r\n  // as Windows saves it\r\n'
+    Path("a.guidance").write_bytes(text.encode("utf-8-sig"))
+    assert set(as_json("check", "a.guidance", "--text", "nnx7")["samples"]) <= {"nn7", "nnx7"}
+    assert "--type guidance" in run("check", written("a.lark", text), status=1).stderr
+    run("schema", "register", "sevens", "a.lark", "--type", "guidance")
+    assert as_json("schema", "register", "sevens", "a.guidance")["version"] == 1
+    assert "(GUIDANCE)" in run("schema", "show", "sevens").stdout
+    for constraint in (("--registry", "sevens/1"), ("--schema", "a.guidance")):
+        assert run("generate", "Hello", *constraint).stdout in ("nn7\n", "nnx7\n")
+
+
 def test_check_reports_samples_and_where_a_text_stops_matching():
     found = as_json("check", TICKET, "--samples", 4, "--text", '{\n "product":"a","priority":"low"}')
     assert found["match"]["matches"] and found["report"]["states"]
