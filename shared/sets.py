@@ -3,6 +3,7 @@
 The parser knows nothing of this. A reader follows the text of each open set beside it, and a parse ends where its set
 repeats an item. While an item equals the start of an earlier one, a text is allowed only if a search finds a *way out*:
 bytes that the parser takes, and after which the item is certainly new. So no allowed prefix is a dead end here either.
+The search is spared wherever the item can still take more values than the set holds.
 """
 
 import heapq
@@ -11,21 +12,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
+from math import inf
 from typing import NamedTuple
+
+import numpy as np
 
 from shared import walk
 from shared.finishing import PLAINEST_FIRST
-from shared.jit import Bits
+from shared.jit import Bits, Ints
 from shared.parser import Frame, Parser, Row, Thread
 from shared.reading import MID_LEXEME, read_text
 from shared.repetition import ArrayReader
 from shared.trie import Trie
+from shared.variety import Variety
 from shared.vocabulary import Vocabulary
 
 _SEARCH = 10_000  # Texts tried for a way out. Past these there is taken to be none.
 _BLANKS = b" \t\n\r"
 _PIECES = re.compile(rb"\[|[^][}]*[]}]|[^][}]+")  # A set opens with a piece, and an item ends with one.
-_BYTES_PER_WAY = 600
+_ENDS_ITEM, _ENDS_NEXT_ITEM = re.compile(rb"[]}]"), re.compile(rb",.*[]}]", re.DOTALL)
+_ONE_DIGIT = bytes.maketrans(b"123456789", b"000000000")
+_BYTES_PER_WAY, _BYTES_PER_VARIETY = 600, 50
 
 
 class Watch(NamedTuple):
@@ -46,14 +53,25 @@ class Reading(NamedTuple):
     def rivals(self) -> int:
         return sum(len(watch.reader.rivals) for watch in self.watches)
 
+    @property
+    def items(self) -> int:
+        """In all of the open sets, with the item that is being read."""
+        return sum(len(watch.reader.items) + 1 for watch in self.watches)
+
+    @property
+    def word(self) -> bytes:
+        """The number or word that is being read within a set."""
+        return next((reader.scalar for _, reader in self.watches if not reader.is_in_string), b"")
+
 
 class Sets:
     """`size` estimates its bytes."""
 
     def __init__(self, parser: Parser) -> None:
         self.size = 0
-        self._parser = parser
+        self._parser, self._variety = parser, Variety(parser)
         self._ways: dict[Reading, bytes | None] = {}
+        self._varieties: dict[object, dict[bytes, float]] = {}  # After each token. They hold for any earlier items.
 
     @classmethod
     def of(cls, parser: Parser) -> "Sets | None":
@@ -63,17 +81,26 @@ class Sets:
     def after(self, at: Reading, text: bytes) -> Reading:
         """As `read`, but not alive if there is no way out."""
         onward = self.read(at, text)
-        return Reading((), MID_LEXEME) if self.way_out(onward) is None else onward
+        if not onward.rivals or self._variety.at(onward.threads, onward.word) > onward.items:
+            return onward
+        return onward if self.way_out(onward) else Reading((), MID_LEXEME)
 
     def banned(self, at: Reading, allowed: Bits, vocabulary: Vocabulary, trie: Trie) -> list[int]:
         """Those of the tokens that the parser allows after which no reading is alive."""
-        doubtful = set(_tokens_with(vocabulary, rb"\[.*[]}].*,"))  # Each may open a set and reach its second item.
-        doubtful = doubtful.union(*(_doubtful(reader, allowed, vocabulary, trie) for _, reader in at.watches))
-        is_in_string, alike = any(reader.is_in_string for _, reader in at.watches), defaultdict(list)
-        for token in doubtful:
-            if (text := vocabulary.tokens[token]) and allowed[token >> 5] >> (token & 31) & 1:
-                is_layout = text[0] in _BLANKS and not is_in_string  # How much of it there is changes no value.
-                alike[b" " + text.lstrip(_BLANKS) if is_layout else text].append(token)
+        doubtful = [_tokens_with(vocabulary, rb"\[.*[]}].*,")]  # Each may open a set and reach its second item.
+        doubtful += (tokens for _, reader in at.watches for tokens in _doubtful(reader, allowed, vocabulary, trie))
+        tokens = np.unique(np.concatenate(doubtful))
+        tokens = tokens[allowed[tokens >> 5] >> (tokens & 31) & 1 == 1]
+        is_in_string = any(reader.is_in_string for _, reader in at.watches)
+        texts = vocabulary.tokens if is_in_string else _without_layout(vocabulary)
+        key = at.threads, at.word.translate(_ONE_DIGIT), is_in_string, bool(at.rivals)
+        varieties, items, alike = self._varieties.setdefault(key, {}), at.items, defaultdict(list)
+        for token in tokens.tolist():
+            if (text := texts[token]) not in varieties:
+                varieties[text] = self._variety_after(at, vocabulary.tokens[token])
+                self.size += _BYTES_PER_VARIETY
+            if varieties[text] <= items:
+                alike[text].append(token)
         dead = (tokens for tokens in alike.values() if not self.after(at, vocabulary.tokens[tokens[0]]).is_alive)
         return [token for tokens in dead for token in tokens]
 
@@ -102,6 +129,14 @@ class Sets:
             self._ways[at] = self._search(at)
             self.size += _BYTES_PER_WAY
         return self._ways[at]
+
+    def _variety_after(self, at: Reading, text: bytes) -> float:
+        """It is 0 if the text could finish an item that repeats."""
+        if not text:
+            return inf
+        if (_ENDS_ITEM if at.rivals else _ENDS_NEXT_ITEM).search(text):
+            return 0
+        return self._variety.at(read_text(self._parser, at.threads, text)[0], at.word + text)
 
     def _opened(self, threads: tuple[Thread, ...]) -> frozenset[tuple[int, Frame | None]]:
         places = (item.place for item, state, *_ in threads if not state and item.first_bytes >> ord("[") & 1)
@@ -136,29 +171,33 @@ def _next_bytes(at: Reading) -> Iterator[bytes]:
     return (bytes((byte,)) for byte in PLAINEST_FIRST if bits >> byte & 1)
 
 
-def _doubtful(reader: ArrayReader, allowed: Bits, vocabulary: Vocabulary, trie: Trie) -> Iterator[int]:
+def _doubtful(reader: ArrayReader, allowed: Bits, vocabulary: Vocabulary, trie: Trie) -> Iterator[Ints]:
     """At least the tokens that repeat an item of this set, or that leave it with rivals."""
     # An item that is certainly new can be followed, within one token, by one that is not.
-    yield from _tokens_with(vocabulary, rb'".*' * reader.is_in_string + rb"[]}].*" * bool(reader.containers) + b",")
+    yield _tokens_with(vocabulary, rb'".*' * reader.is_in_string + rb"[]}].*" * bool(reader.containers) + b",")
     if reader.rivals:
-        yield from _following_rivals(reader, trie) if reader.is_in_string else walk.members(allowed).tolist()
+        yield from _following_rivals(reader, trie) if reader.is_in_string else [walk.members(allowed)]
 
 
-@lru_cache(maxsize=32)
-def _tokens_with(vocabulary: Vocabulary, pattern: bytes) -> tuple[int, ...]:
-    search = re.compile(pattern, re.DOTALL).search
-    return tuple(token for token, text in enumerate(vocabulary.tokens) if b"," in text and search(text))
-
-
-def _following_rivals(start: ArrayReader, trie: Trie) -> Iterator[int]:
+def _following_rivals(start: ArrayReader, trie: Trie) -> Iterator[Ints]:
     """The tokens that go on with a string as some rival does."""
     pending = [(0, start)]
     for node, reader in pending:
-        expected = {rival[len(reader.scalar) :][:1] for rival in reader.rivals} | {b'"', b"\\"}
+        expected = {(rival + b'"')[len(reader.scalar) :][:1] for rival in reader.rivals} | {b"\\"}
         for byte, child in trie.children(node):
-            if (reader.escape or byte in expected) and (onward := reader.read(byte)):
-                if not onward.is_in_string:
-                    yield from trie.tokens_from(child).tolist()
-                elif onward.rivals:
-                    yield from trie.tokens_at(child).tolist()
-                    pending.append((child, onward))
+            if (reader.escape or byte in expected) and (onward := reader.read(byte)) and onward.rivals:
+                yield trie.tokens_at(child) if onward.is_in_string else trie.tokens_from(child)
+                pending += [(child, onward)] * onward.is_in_string
+
+
+@lru_cache(maxsize=32)
+def _tokens_with(vocabulary: Vocabulary, pattern: bytes) -> Ints:
+    """The pattern holds a comma."""
+    search = re.compile(pattern, re.DOTALL).search
+    return np.array([token for token, text in enumerate(vocabulary.tokens) if b"," in text and search(text)], np.int32)
+
+
+@lru_cache(maxsize=4)
+def _without_layout(vocabulary: Vocabulary) -> list[bytes]:
+    """Each token with one space for the blanks that it starts with. How many there are changes no value."""
+    return [b" " + text.lstrip(_BLANKS) if text[:1].isspace() else text for text in vocabulary.tokens]
