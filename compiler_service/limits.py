@@ -63,6 +63,7 @@ FEW_REPEATS, FEW_WRITTEN_OUT = 8, 1_000
 UNFOLDED = 16  # Alternatives into which a regex is taken apart, so that each can be counted by its length.
 
 REMAINDERS = 250  # An automaton follows so many for `multipleOf`. Past these, the matcher does the arithmetic.
+LISTED_MULTIPLES = 2_000  # It does none for unique items. Between bounds, so many are listed instead.
 
 # Undeclared keys are told apart by automata alone, so a greater `maxLength` for them is lowered to this.
 KEY_LENGTH = 512

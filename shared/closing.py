@@ -46,17 +46,18 @@ class Closer:
         self._vocabulary, self._trie = vocabulary, trie
         self._padding = _padding(vocabulary)
         self._steps: dict[Reading, _Step | None] = {}
+        self._rests: dict[Reading, memoryview] = {}  # All of the text from there, once a closing has come through.
 
     def tokens(self, at: Reading, budget: int, work: float = inf) -> tuple[int, ...] | None:
         """None if no closing was found. One that is found may be longer than the budget."""
         if at.row.complete:
             return ()
-        parts, step = list[bytes](), self._step(at, budget)
-        while step and len(parts) < _LEXEMES_PER_TOKEN * budget:
-            text, at = step
-            parts.append(text)
-            if at.row.complete:
-                return self._spell(b"".join(parts))
+        path, step = list[_Step](), self._step(at, budget)
+        while step and len(path) < _LEXEMES_PER_TOKEN * budget:
+            path.append(step)
+            at = step[1]
+            if at.row.complete or at in self._rests:
+                return self._spell(self._joined(path))
             if at not in self._steps:
                 if work < 0:
                     raise PostponedError
@@ -65,6 +66,16 @@ class Closer:
                 self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.watches)
             step = self._steps[at]
         return None
+
+    def _joined(self, path: list[_Step]) -> bytes:
+        """The text of a path and of what is known to follow it. It is kept, or a deep reply would walk it each time."""
+        whole, offset = b"".join([*(text for text, _ in path), self._rests.get(path[-1][1], b"")]), 0
+        for text, at in path[:-1]:
+            offset += len(text)
+            self._rests[at] = memoryview(whole)[offset:]
+        if offset:
+            self.size += len(whole) + _BYTES_PER_ROW * len(path)
+        return whole
 
     def _step(self, at: Reading, budget: float = inf) -> _Step | None:
         """The cheapest way on, unless that leaves a set nothing but to repeat an item."""

@@ -5,11 +5,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+
+class _Scale(NamedTuple):
+    """The constraints on numbers that have some count of digits after the point, written without the point."""
+
+    step: int
+    least: int
+    most: int
+    excluded: tuple[int, ...]
+
+    def first(self, low: int, high: int, is_negative: bool) -> int | None:
+        """The least magnitude from `low` to `high` that fits."""
+        least, most = (-self.most, -self.least) if is_negative else (self.least, self.most)
+        low, high = max(low, least), min(high, most)
+        if any(self.step % divisor == 0 for divisor in self.excluded):
+            return None
+        multiples = range(low + -low % self.step, high + 1, self.step)
+        return next((one for one in multiples if all(one % divisor for divisor in self.excluded)), None)
 
 
 @dataclass(frozen=True)
 class Multiples:
-    """Decimals of up to `longest` characters that are multiples of `step`, from `least` to `most`.
+    """Decimals of up to `longest` characters from `least` to `most`: multiples of `step`, and of none `excluded`.
 
     Each text that is passed in starts a JSON number with no exponent.
     """
@@ -18,33 +38,44 @@ class Multiples:
     least: Fraction
     most: Fraction
     longest: int
+    is_integer: bool  # Whether it is written with no point.
+    excluded: tuple[Fraction, ...] = ()
 
     def accepts(self, text: bytes) -> bool:
         if not text[-1:].isdigit() or len(text) > self.longest:
             return False
-        return self.least <= (number := Fraction(text.decode())) <= self.most and not number % self.step
+        number = Fraction(text.decode())
+        is_multiple = not number % self.step and all(number % divisor for divisor in self.excluded)
+        return is_multiple and self.least <= number <= self.most
 
     def endings(self, text: bytes) -> Iterator[bytes]:
         """Longer texts that start with this one: the least in magnitude for each sign and count of digits."""
-        for minus in (text[:1] == b"-",) if text else (False, True):
-            whole, point, fraction = text.removeprefix(b"-").partition(b".")
-            read, is_whole = int(whole + fraction or b"0"), bool(point) or whole == b"0"
-            for wholes in (len(whole),) if is_whole else range(self._most_wholes, max(len(whole), 1) - 1, -1):
-                for places in range(len(fraction) or len(point), max(self._places, len(fraction) + len(point)) + 1):
-                    if not len(text) < minus + wholes + bool(places) + places <= self.longest:
-                        continue
-                    unit, least, most = self._scales[places]
-                    span = 10 ** (wholes + places - len(whole + fraction))
-                    low = max(read * span, 10 ** (wholes + places - 1) if wholes > 1 else 0, -most if minus else least)
-                    if (first := low + -low % unit) <= min((read + 1) * span - 1, -least if minus else most):
-                        digits = b"%0*d" % (wholes + places, first)
-                        yield b"-" * minus + digits[:wholes] + b"." * bool(places) + digits[wholes:]
+        whole, point, fraction = text.removeprefix(b"-").partition(b".")
+        read, is_whole = int(whole + fraction or b"0"), bool(point) or whole == b"0"
+        for minus, wholes, places in product(
+            (text[:1] == b"-",) if text else (False, True),
+            (len(whole),) if is_whole else range(self._most_wholes, max(len(whole), 1) - 1, -1),
+            range(len(fraction) or len(point), 1 if self.is_integer else max(self._places, len(fraction) + 1) + 1),
+        ):
+            if len(text) < minus + wholes + bool(places) + places <= self.longest:
+                span = 10 ** (wholes + places - len(whole + fraction))
+                low = max(read * span, 10 ** (wholes + places - 1) if wholes > 1 else 0)
+                if (first := self._scales[places].first(low, (read + 1) * span - 1, minus)) is not None:
+                    digits = b"%0*d" % (wholes + places, first)
+                    yield b"-" * minus + digits[:wholes] + b"." * bool(places) + digits[wholes:]
 
     @cached_property
-    def _scales(self) -> list[tuple[int, int, int]]:
-        """For each count of digits after the point, the step and the bounds as numbers written without the point."""
-        scales = (10**places for places in range(self.longest))
-        return [((self.step * by).numerator, math.ceil(self.least * by), math.floor(self.most * by)) for by in scales]
+    def _scales(self) -> list[_Scale]:
+        """One for each count of digits after the point."""
+        return [
+            _Scale(
+                (self.step * by).numerator,
+                math.ceil(self.least * by),
+                math.floor(self.most * by),
+                tuple((one * by).numerator for one in self.excluded),
+            )
+            for by in (10**places for places in range(self.longest))
+        ]
 
     @cached_property
     def _places(self) -> int:

@@ -41,6 +41,11 @@ class ArrayReader(NamedTuple):
         return self.scalar[:1] == b'"'
 
     @property
+    def alike(self) -> int:
+        """The earlier items that have each whole member of this one."""
+        return len(self.containers[0].rivals if self.containers else self.rivals)
+
+    @property
     def size(self) -> int:
         """An estimate of the bytes that it does not share with the reader before it."""
         return 400 + len(self.scalar) + 50 * (len(self.rivals) + (0 if self.containers else len(self.items)))

@@ -27,7 +27,8 @@ from shared.trie import Trie
 from shared.variety import Variety
 from shared.vocabulary import Vocabulary
 
-_SEARCH = 10_000  # Texts tried for a way out. Past these there is taken to be none.
+# Past so many texts, or so many that lead nowhere, there is taken to be no way out.
+_SEARCH, _DETOURS, _DETOURS_PER_ITEM = 20_000, 50, 10
 _BLANKS = b" \t\n\r"
 _PIECES = re.compile(rb"\[|[^][}]*[]}]|[^][}]+")  # A set opens with a piece, and an item ends with one.
 _ENDS_ITEM, _ENDS_NEXT_ITEM = re.compile(rb"[]}]"), re.compile(rb",.*[]}]", re.DOTALL)
@@ -143,20 +144,32 @@ class Sets:
         return frozenset((rule, origin) for rule, _, origin, _ in places if self._parser.rules[rule].is_set)
 
     def _search(self, start: Reading) -> bytes | None:
-        """Goes first where the fewest rivals are left, and among such places depth first."""
-        order, seen = count(), {start}
-        pending = [(0, 0, next(order), b"", start)]
-        while pending and len(seen) < _SEARCH:
-            *_, text, at = heapq.heappop(pending)
+        """Goes first where the fewest earlier items are alike, and among such places depth first.
+
+        One number has thousands of spellings, so what follows it is tried before those, and exponents last of all.
+        """
+        order, seen, detours = count(), {start}, _DETOURS + _DETOURS_PER_ITEM * start.items
+        pending = [((0, 0, False, 0, next(order)), b"", start)]
+        while pending and detours and len(seen) < _SEARCH:
+            (_, behind, *_), text, at = heapq.heappop(pending)
+            before = len(seen)
             for byte in _next_bytes(at):
                 onward = self.read(at, byte)
                 if onward.is_alive and not onward.rivals:
                     return text + byte
                 if onward.is_alive and (onward := onward._replace(row=MID_LEXEME)) not in seen:
-                    if known := self._ways.get(onward):
-                        return text + byte + known
-                    seen.add(onward)
-                    heapq.heappush(pending, (onward.rivals, -len(text), next(order), text + byte, onward))
+                    if way := self._ways.get(onward):
+                        return text + byte + way
+                    if onward not in self._ways:
+                        seen.add(onward)
+                        word = onward.word.lower()
+                        alike = sum(reader.alike for _, reader in onward.watches)
+                        rank = alike, behind - (not word), b"e" in word, -len(text), next(order)
+                        heapq.heappush(pending, (rank, text + byte, onward))
+            detours -= len(seen) == before
+        if not pending:
+            self._ways |= dict.fromkeys(seen)
+            self.size += _BYTES_PER_WAY * len(seen)
         return None
 
 

@@ -7,7 +7,7 @@ bounds, so loading checks every index.
 import hashlib
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, astuple, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
@@ -184,7 +184,7 @@ def _pack_symbol(symbol: Symbol, automata: Mapping[Automaton, int]) -> Any:
     match symbol:
         case Lexeme(automaton, length, taken, multiples):
             packed = automata[automaton], _pack_bounds(length), None if taken is None else sorted(taken)
-            return (*packed, *map(str, astuple(multiples))) if multiples else packed
+            return (*packed, _pack_multiples(multiples)) if multiples else packed
         case Special(name):
             return name
         case Call(rule):
@@ -202,16 +202,24 @@ def _unpack_symbol(packed: Any, automata: list[Automaton], rules: int) -> Symbol
     index, length, taken, *multiples = packed
     automaton = automata[_below(index, len(automata))]
     texts = None if taken is None else frozenset(b"" + text for text in taken)
-    return Lexeme(automaton, _unpack_bounds(length, len(automaton)), texts, _unpack_multiples(multiples))
+    return Lexeme(
+        automaton,
+        _unpack_bounds(length, len(automaton)),
+        texts,
+        _unpack_multiples(*multiples[0]) if multiples else None,
+    )
 
 
-def _unpack_multiples(packed: list[str]) -> Multiples | None:
-    if not packed:
-        return None
-    step, least, most, longest = map(Fraction, packed)
-    if step <= 0:
-        raise ValueError("a step is not positive")
-    return Multiples(step, least, most, _below(int(longest), _LONGEST_NUMBER))
+def _pack_multiples(multiples: Multiples) -> Any:
+    fractions = multiples.least, multiples.most, multiples.step, *multiples.excluded
+    return multiples.longest, multiples.is_integer, *map(str, fractions)
+
+
+def _unpack_multiples(longest: int, is_integer: bool, *fractions: str) -> Multiples:
+    least, most, step, *excluded = map(Fraction, fractions)
+    if min([step, *excluded]) <= 0:
+        raise ValueError("a divisor is not positive")
+    return Multiples(step, least, most, _below(longest, _LONGEST_NUMBER), bool(is_integer), tuple(excluded))
 
 
 def _pack_rule(rule: Rule, symbols: Mapping[Symbol, int]) -> Any:

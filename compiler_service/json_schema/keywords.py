@@ -33,6 +33,7 @@ from compiler_service.json_schema.shapes import (
 from compiler_service.regex.counted import pattern_piece
 from compiler_service.report import Findings
 from shared.bounds import UNBOUNDED
+from shared.plan import escape_surrogates
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
@@ -81,6 +82,8 @@ class Keywords:
         value = self.values[keyword] if keyword in self.values else kind()
         if not isinstance(value, kind):
             raise self.invalid(keyword, _KINDS[kind])
+        if isinstance(value, str) and escape_surrogates(value) != value and keyword != "pattern":
+            raise GrammarError(f"'{keyword}' holds a lone surrogate, which is not text", self.schema.at(keyword))
         return value
 
     def names(self, value: Any, keyword: str) -> tuple[str, ...]:
@@ -145,6 +148,8 @@ class Keywords:
     def _pattern(self, source: str, *path: str) -> Language:
         with located(self.schema.at(*path)):
             pattern_piece(source, False)
+        if escape_surrogates(source) != source:
+            self._findings.warn(self.schema.pointer, "a pattern holds a lone surrogate, which is never generated")
         return Language("pattern", source)
 
     def _matching(self, source: str, *path: str) -> Formula:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -43,14 +43,19 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
         fraction = "" if shape.integer else r"(\.[0-9]*[1-9])?" if one_spelling else r"(\.[0-9]+)?"
         syntax = regex_dfa(f"{'(?!-0$)' * one_spelling}{minus}(0|[1-9][0-9]*){fraction}")
         usual = max(DIGITS + 1, min(needed, 2 * DIGITS))
-        if not (shape.no_multiple_of or one_spelling) and _remainders(shape.multiple_of) > limits.REMAINDERS:
-            options = (_by_arithmetic(shape, floors, longest) for longest in (usual, 2 * needed))
-            multiples = next((option for option in options if any(option.endings(b""))), None)
-            return Numbers(syntax if multiples else dfa.NO_TEXT, multiples=multiples)
-        texts = reduce(dfa.intersection, map(_multiples, shape.multiple_of), syntax)
-        texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
         # A float reader must not round a number onto one that is excluded, or onto its neighbour in an array.
         rounds_badly = not shape.integer and (shape.no_multiple_of or one_spelling)
+        if _remainders(shape.multiple_of + shape.no_multiple_of) > limits.REMAINDERS:
+            lengths = (_FLOAT_DIGITS,) if rounds_badly else (usual, 2 * needed)
+            options = (_by_arithmetic(shape, floors, longest) for longest in lengths)
+            multiples = next((option for option in options if any(option.endings(b""))), None)
+            if multiples is None or not one_spelling:
+                return Numbers(syntax if multiples else dfa.NO_TEXT, multiples=multiples)
+            if (count := (multiples.most - multiples.least) // multiples.step + 1) <= limits.LISTED_MULTIPLES:
+                listed = (_plain(multiples.least + index * multiples.step) for index in range(count))
+                return Numbers(dfa.one_of(frozenset(text for text in listed if multiples.accepts(text.encode()))))
+        texts = reduce(dfa.intersection, map(_multiples, shape.multiple_of), syntax)
+        texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
         return Numbers(texts, _FLOAT_DIGITS if rounds_badly else max(usual, texts.shortest))
     for digits in (DIGITS, max(DIGITS, needed)):  # The bounds may leave only numbers that are longer than usual.
         source = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
@@ -93,8 +98,14 @@ def _remainders(divisors: tuple[Decimal, ...]) -> int:
     return math.lcm(*(int(text.strip("0")) for text in digits))
 
 
+def _plain(number: Fraction) -> str:
+    """With no exponent and no trailing zero."""
+    with localcontext(prec=3 * limits.NUMBER_DIGITS.most):
+        return format(Decimal(number.numerator) / number.denominator, "f")
+
+
 def _by_arithmetic(shape: Number, floors: dict[int, Floor], longest: int) -> Multiples:
-    steps = [*map(Fraction, shape.multiple_of), *[Fraction(1)] * shape.integer]
+    steps = [*map(Fraction, shape.multiple_of), *[Fraction(1)] * shape.integer] or [Fraction(1, 10 ** (longest - 2))]
     step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
 
     def first(floor: Floor) -> Fraction:
@@ -102,7 +113,7 @@ def _by_arithmetic(shape: Number, floors: dict[int, Floor], longest: int) -> Mul
         return step * (math.floor(times) + 1 if floor.exclusive else math.ceil(times))
 
     least, negated_most = (first(floors.get(sign, Floor(Decimal(f"-1e{longest}"), True))) for sign in (1, -1))
-    return Multiples(step, least, -negated_most, longest)
+    return Multiples(step, least, -negated_most, longest, shape.integer, tuple(map(Fraction, shape.no_multiple_of)))
 
 
 @lru_cache(maxsize=512)

@@ -36,7 +36,7 @@ RUNAWAYS = {
     "long schema": ("json_schema", {"title": "a" * limits.SOURCE.most}, limits.SOURCE),
     "least length": ("json_schema", {"minLength": 10**12}, limits.LOWER_BOUND),
     "long bound": ("json_schema", {"minimum": 10**500}, limits.NUMBER_DIGITS),
-    "fine divisor": ("json_schema", {"not": {"multipleOf": 0.123456789}}, limits.DFA_STATES),
+    "fine divisor": ("json_schema", {"uniqueItems": True, "items": {"multipleOf": 0.123456789}}, limits.DFA_STATES),
     "counted items": ("json_schema", {"contains": {"const": 1}, "maxContains": 10**6}, limits.ARRAY_STATES),
     "many properties of characters": ("json_schema", {"pattern": r"\p{L}" * 5_000}, limits.AUTOMATA_WORK),
     "long regex": ("regex", "a" * (limits.TEXT_SOURCE.most + 1), limits.TEXT_SOURCE),

@@ -11,9 +11,9 @@ from benchmarks.judge import Judge
 from compiler_service import GrammarError, compile_grammar
 from compiler_service.compiler import compile_source
 from compiler_service.speller import Speller
-from shared import Matcher, Snapshot
+from shared import Matcher, Snapshot, Vocabulary
 from shared.plan import Options
-from tests.support.matching import BYTES, accepts, allowed, assert_language, one_by_one, vocabulary_of, walk
+from tests.support.matching import BYTES, accepts, allowed, assert_language, one_by_one, takes, vocabulary_of, walk
 from tests.support.seeds import seeds
 
 BIT = {"type": "integer", "minimum": 0, "maximum": 1}
@@ -127,6 +127,58 @@ def test_every_prefix_of_a_walk_has_a_valid_closing(seed, schema):
         assert not judge.fault((text + closing).decode()), text
 
     walk(snapshot, BYTES, random, check, limit=100)
+
+
+VALUES = [
+    BIT,
+    {"type": "boolean"},
+    {"type": "integer", "minimum": 10**9},
+    {"type": "number"},
+    {"type": "number", "minimum": 0, "maximum": 0},
+    {"type": "integer", "multipleOf": 65536, "minimum": 0, "maximum": 10**5},
+    {"type": "string", "maxLength": 2},
+    {"type": "string", "pattern": "^[aé]$"},
+    {"type": "string", "format": "date"},
+    {"enum": ["a", "ab", None, [0]]},
+]
+
+
+def random_item(random, depth=1):
+    a, b = (random_item(random, 0) if depth and random.random() < 0.3 else random.choice(VALUES) for _ in range(2))
+    pair = {"type": "array", "prefixItems": [a, b], "items": False, "minItems": random.randrange(3)}
+    return random.choice(
+        [record(a=a), record(a=a, b=b), record(a=a, b=b) | {"required": []}, pair, set_of(a, maxItems=2)]
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_model_that_copies_its_first_item_meets_no_dead_end_and_repeats_nothing(seed):
+    random = Random(seed)
+    schema, whitespace = set_of(random_item(random)), random.choice(["compact", "spaced", "flexible"])
+    snapshot = compile_grammar(schema, whitespace=whitespace, key_order=random.choice(["declared", "any"]))
+    speller, one = Speller(snapshot), compile_grammar(schema["items"], whitespace=whitespace)
+    item = (walk(one, BYTES, random, limit=2_000) + (", " if whitespace == "spaced" else ",")).encode()
+    vocabulary = vocabulary_of([f"[{item.decode() * 2}"], [*map(chr, range(0x20, 0x7F)), "é"])
+    vocabulary = Vocabulary([*vocabulary.tokens, *(bytes([byte]) for byte in range(0x80, 0x100))], [0])
+    matcher, text = Matcher(snapshot, vocabulary), b"["
+    matcher.accept(vocabulary.tokens.index(b"["))
+    for _ in range(4):
+        wanted = item
+        while wanted:
+            tokens = allowed(matcher)
+            assert tokens == one_by_one(matcher, vocabulary) if random.random() < 0.1 else tokens, text
+            if not (copies := [token for token in tokens - {0} if wanted.startswith(vocabulary.tokens[token])]):
+                break
+            matcher.accept(token := random.choice(copies))
+            text, wanted = text + vocabulary.tokens[token], wanted[len(vocabulary.tokens[token]) :]
+        closing = bytes(speller.closing(speller.after(speller.start, text)))
+        assert not Judge(schema).fault((text + closing).decode()), text
+        onward = closing[:-1] + item[-1 - (whitespace == "spaced") :] if wanted else b""
+        if not takes(matcher, *(tokens := [vocabulary.tokens.index(bytes([byte])) for byte in onward])):
+            return  # Its few values are used up.
+        for token in tokens:
+            matcher.accept(token)
+        text += onward
 
 
 def test_a_real_vocabulary_cannot_finish_a_repeat(tokenizer, vocabulary, awkward):

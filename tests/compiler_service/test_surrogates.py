@@ -51,6 +51,14 @@ def test_the_answer_is_a_snapshot_or_a_refusal_that_is_text(source, options):
         assert LONE not in json.dumps([report, Snapshot.from_bytes(snapshot).warnings], ensure_ascii=False)
 
 
+@pytest.mark.parametrize("keyword", ["format", "$ref", "pattern"])
+def test_a_keyword_that_needs_one_is_refused_with_the_cause(keyword):
+    schema = {"type": "array", "minItems": 1, "items": {"type": "string", keyword: f"a{LONE}"}}
+    with pytest.raises(GrammarError, match="holds a lone surrogate") as caught:
+        work(Job(Source.of_schema(schema), SERVED))
+    assert caught.value.pointer.startswith("/items")
+
+
 def test_a_warning_quotes_the_escape():
-    snapshot, _ = work(Job(Source.of_schema({"type": "string", "format": LONE}), SERVED))
-    assert Snapshot.from_bytes(snapshot).warnings[0].startswith(r"format '\ud83d' is unknown")
+    snapshot, _ = work(Job(Source.of_schema({"properties": {LONE: {"format": "colour"}}}), SERVED))
+    assert Snapshot.from_bytes(snapshot).warnings[0].endswith(r"(at #/properties/\ud83d/format)")

@@ -1,5 +1,9 @@
+import base64
 import hashlib
+import json
+import zlib
 from contextlib import suppress
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -9,6 +13,9 @@ from compiler_service import compile_grammar
 from shared import Matcher, Snapshot, SnapshotError, Vocabulary
 from shared.reach import Reaches
 from tests.support.matching import BYTES, allowed
+
+# Snapshots as the first release wrote them, each with some texts and a hash of the masks that it gave along those.
+RELEASED = (Path(__file__).parents[1] / "releases" / "844fc8a" / "grammars.jsonl").read_bytes().splitlines()
 
 
 def test_a_snapshot_survives_its_stored_form_byte_for_byte(vocabulary):
@@ -56,3 +63,21 @@ def test_a_changed_snapshot_with_a_right_checksum_is_refused_or_safe_to_run():
                 matcher.mask()
                 matcher.accept(byte)
     assert refused > 500
+
+
+@pytest.mark.parametrize("case", [*map(json.loads, RELEASED)], ids=lambda case: case["id"])
+def test_a_snapshot_of_the_first_release_gives_the_masks_that_it_did(case):
+    data, masks = zlib.decompress(base64.b64decode(case["snapshot"])), hashlib.sha256()
+    snapshot = Snapshot.from_bytes(data)
+    for text in case["texts"]:
+        matcher = Matcher(snapshot, BYTES)
+        for token in (*text.encode(), 256):
+            masks.update(matcher.mask().tobytes())
+            matcher.accept(token)
+    assert case["texts"] and masks.hexdigest() == case["masks"]
+    assert snapshot.to_bytes() == data
+
+
+def test_only_a_snapshot_that_the_first_release_would_misread_has_a_later_version():
+    schemas = {"multipleOf": 12}, {"multipleOf": 65536}, {"uniqueItems": True}
+    assert [compile_grammar(schema).to_bytes()[4] for schema in schemas] == [1, 2, 2]
