@@ -12,8 +12,9 @@ from functools import reduce
 from operator import or_
 
 from compiler_service import limits
-from compiler_service.guidance.lexer import ALWAYS, END, Lexer
+from compiler_service.guidance.lexer import ALWAYS, Lexer
 from compiler_service.guidance.terminals import Terminals, Text
+from compiler_service.rules.neighbours import NO_BYTE
 from shared.grammar import Rule
 from shared.parser import Parser, Place, Row
 
@@ -97,7 +98,7 @@ class Contexts:
             expected, ignored = set(places), self._terminals.ignored
             if may_ignore and ignored is not None and not all(map(self._is_json, expected)):
                 expected.add(ignored)
-            following = reduce(or_, (self._first_bytes[number] for number in expected), ALWAYS | END * row.complete)
+            following = reduce(or_, (self._first_bytes[number] for number in expected), ALWAYS | NO_BYTE * row.complete)
             context = Context(dict(places), row.complete, self._lexers_for(frozenset(expected)), following)
             kind = frozenset((name, *place[:2]) for name, place in row.specials), row.complete
             heapq.heappush(self._pending, (self._kinds[kind], len(self._contexts), context, row))

@@ -17,9 +17,9 @@ from compiler_service.automata.charset import CharSet
 from compiler_service.automata.dfa import Dfa
 from compiler_service.automata.graph import explore
 from compiler_service.guidance.terminals import Text
+from compiler_service.rules.neighbours import NO_BYTE
 
-# What may come next is a set of bytes, as the bits of an integer, with two bits more.
-END = 1 << 256  # The end of the text, or a special token.
+# What may come next is a set of bytes, as the bits of an integer, with `NO_BYTE` and one bit more.
 ALWAYS = 1 << 257  # A rival that wins before the next byte is seen takes this, which every set of what follows has.
 
 _STARTS = [*range(0x80), *range(0x80, 0x800, 0x40), 0x800, *range(0x1000, 0x10000, 0x1000), 0x10000]
@@ -44,7 +44,7 @@ class Lexer:
     """`rivals[a][b]` holds the bytes before which `a` would end, were it not for `b`."""
 
     def __init__(self, terminals: Mapping[int, Text]) -> None:
-        self._terminals = terminals
+        self.terminals = terminals
         owners = [(number, at) for number, text in terminals.items() for at in range(len(text.band.texts.classes))]
         classes = charset.partition([terminals[number].band.texts.classes[at] for number, at in owners])
         self._classes = list(classes.values())
@@ -70,19 +70,19 @@ class Lexer:
     def _moves(self, state: _State) -> Iterator[tuple[int, _State]]:
         """The empty state starts, so that an empty match is no ending."""
         onward = defaultdict(list)
-        if not any(self._terminals[number].is_lazy for number in self._matching(state)):
-            for number, at in state or ((number, 0) for number in self._terminals):
-                for own, target in self._terminals[number].band.texts.moves[at].items():
+        if not any(self.terminals[number].is_lazy for number in self._matching(state)):
+            for number, at in state or ((number, 0) for number in self.terminals):
+                for own, target in self.terminals[number].band.texts.moves[at].items():
                     for index in self._finer[number, own]:
                         onward[index].append((number, target))
         limits.spend(4 + sum(map(len, onward.values())))
         return ((index, tuple(targets)) for index, targets in sorted(onward.items()))
 
     def _matching(self, state: _State) -> list[int]:
-        return [number for number, at in state if at in self._terminals[number].band.texts.finals]
+        return [number for number, at in state if at in self.terminals[number].band.texts.finals]
 
     def _note(self, at: int, state: _State) -> None:
-        terminals, matching = self._terminals, self._matching(state)
+        terminals, matching = self.terminals, self._matching(state)
         lazy = [number for number in matching if terminals[number].is_lazy]
         read = frozenset(lazy or [number for number in matching if terminals[number].is_ignored] or matching)
         if not read:
@@ -112,7 +112,7 @@ def not_before(banned: int) -> Dfa:
     def moves(has_begun: bool) -> list[tuple[int, bool]]:
         return [(index, True) for index, chars in enumerate(classes) if has_begun or chars is allowed]
 
-    return dfa.build(classes, False, moves, lambda has_begun: has_begun or not banned & END)
+    return dfa.build(classes, False, moves, lambda has_begun: has_begun or not banned & NO_BYTE)
 
 
 @lru_cache(maxsize=512)

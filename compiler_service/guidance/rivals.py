@@ -1,9 +1,8 @@
 """Sums up, for each use of a terminal in the rules, the contexts in which it is read."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from compiler_service.errors import GrammarError
@@ -23,24 +22,28 @@ class Readings:
     following: int = ALWAYS  # The bytes that may come after it.
     banned: int = 0  # For ignored text: those that come next in the contexts that have none.
 
-    @property
+    @cached_property
     def rivals(self) -> frozenset[int]:
         """The terminals that, in some context, keep it from ending where the rules would let it."""
-        return frozenset[int]().union(*self._rivals())
+        return frozenset[int]().union(*map(self.rivals_in, self.lexers))
+
+    @cached_property
+    def passing(self) -> frozenset[int]:
+        """Those of its rivals that some of its contexts lack."""
+        return self.rivals - self.rivals.intersection(*map(self.rivals_in, self.lexers))
 
     @property
     def is_uniform(self) -> bool:
         """Whether one set of rivals is right for all of its contexts."""
-        return len(self._rivals()) < 2 and not self.banned & self.following & ~ALWAYS
+        return not self.passing and not self.banned & self.following & ~ALWAYS
 
     @property
     def can_end(self) -> bool:
         endings = (ending for lexer in self.lexers for ending in lexer.endings[self.terminal].values())
         return any(self.following & ~(ALWAYS | ending.banned()) for ending in endings)
 
-    def _rivals(self) -> set[frozenset[int]]:
-        rivals = (lexer.rivals[self.terminal] for lexer in self.lexers)
-        return {frozenset(rival for rival, taken in one.items() if taken & self.following) for one in rivals}
+    def rivals_in(self, lexer: Lexer) -> frozenset[int]:
+        return frozenset(rival for rival, taken in lexer.rivals[self.terminal].items() if taken & self.following)
 
 
 class Uses:
@@ -60,19 +63,15 @@ class Uses:
                 self._note(context, number, onward[number])
 
     @property
-    def uneven(self) -> list[Text]:
-        """The terminals that, at some use, have other rivals in one context than in another."""
-        return self._texts(one for one in (*self.texts.values(), *self.gaps.values()) if not one.is_uniform)
+    def is_uniform(self) -> bool:
+        return all(one.is_uniform for one in (*self.texts.values(), *self.gaps.values()))
 
     @property
     def endless(self) -> list[Text]:
         """The terminals that end at none of their uses. One that is counted ends at its bound, whatever follows."""
         ended = {one.terminal for one in self.texts.values() if one.can_end}
-        texts = self._texts(one for one in self.texts.values() if one.terminal not in ended)
-        return [text for text in texts if not text.is_counted]
-
-    def _texts(self, readings: Iterable[Readings]) -> list[Text]:
-        return [self._terminals.text(number) for number in dict.fromkeys(one.terminal for one in readings)]
+        texts = (self._terminals.text(one.terminal) for one in self.texts.values() if one.terminal not in ended)
+        return [text for text in dict.fromkeys(texts) if not text.is_counted]
 
     def _note(self, context: Context, number: int, onward: list[Context]) -> None:
         for use in context.uses(number):

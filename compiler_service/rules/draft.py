@@ -1,10 +1,11 @@
 """A rule while it is being written."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from shared.automaton import ACCEPTS
 from shared.bounds import UNBOUNDED
-from shared.grammar import Call, Edge, Lexeme, Symbol
+from shared.grammar import Call, Edge, Lexeme, Rule, Symbol
 
 START = 0
 
@@ -20,6 +21,12 @@ class Draft:
     least: int = 0
     most: int = UNBOUNDED
     is_set: bool = False
+
+    @classmethod
+    def of(cls, rule: Rule, call: Call) -> Self:
+        """A copy of a finished rule."""
+        least, most = (rule.count.least, rule.count.most) if rule.count else (0, UNBOUNDED)
+        return cls(call, list(map(list, rule.edges)), set(rule.finals), set(rule.required), least, most, rule.is_set)
 
     def node(self, *, final: bool = False) -> int:
         if final:

@@ -9,16 +9,18 @@ cause, and the matcher needs nothing.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
 from compiler_service import limits
 from compiler_service.automata.graph import explore, reachable
 from compiler_service.rules.counting import length_bounds
-from compiler_service.rules.draft import START, Draft
-from compiler_service.rules.neighbours import next_bytes
+from compiler_service.rules.draft import Draft
+from compiler_service.rules.neighbours import NO_BYTE, next_bytes
+from compiler_service.rules.splitting import split
 from shared.automaton import ACCEPTS, DEAD, Automaton
-from shared.grammar import Call, Edge, Lexeme, Special, Symbol
+from shared.grammar import Lexeme, Special, Symbol
 
 
 class Watcher(NamedTuple):
@@ -28,109 +30,58 @@ class Watcher(NamedTuple):
 
 
 Watchers = frozenset[Watcher]
-Entry = tuple[int, Watchers]  # A rule, and the watchers pending where it begins.
 
 _NONE: Watchers = frozenset()
 
 
 def enforce_follow_limits(drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> list[Draft]:
-    """Each limit multiplies the rules, so those that nothing in the grammar could break are dropped first."""
-    following = next_bytes(drafts)
-    needed = {lexeme: one for lexeme, one in follow_limits.items() if _may_object(one, following.get(lexeme, 0))}
-    return _Splitter(drafts, needed).run() if needed else drafts
+    """Each watcher multiplies the rules, so it is dropped wherever nothing that can come next could break its limit."""
+    ahead, may_object = next_bytes(drafts), cache(_may_object)
+    needed = {
+        symbol: follow_limits[symbol]
+        for index, draft in enumerate(drafts)
+        for edges in draft.edges
+        for symbol, target, *_ in edges
+        if isinstance(symbol, Lexeme) and symbol in follow_limits
+        if may_object(follow_limits[symbol], ahead[index, target])
+    }
+
+    def pending(watchers: Watchers, rule: int, node: int) -> Watchers:
+        return watchers and frozenset(one for one in watchers if may_object(one, ahead[rule, node]))
+
+    def parts(symbol: Lexeme | Special, before: Watchers) -> Mapping[Watchers, Symbol]:
+        if isinstance(symbol, Special):
+            return {_NONE: symbol} if _may_end(before) else {}
+        return _split_lexeme(symbol, before, frozenset({needed[symbol]}) if symbol in needed else _NONE)
+
+    return split(drafts, _NONE, parts, _may_end, pending) if needed else drafts
 
 
-class _Splitter:
-    def __init__(self, drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> None:
-        self._drafts = drafts
-        self._follow_limits = follow_limits
-        self._lexemes: dict[tuple[Lexeme, Watchers], dict[Watchers, Lexeme]] = {}
-        self._exits: dict[Entry, dict[Watchers, Call]] = {}
-        self._callers: dict[Entry, dict[Entry, None]] = defaultdict(dict)
-        self._pending: dict[Entry, None] = {}
-        self._work = 0
-        self._split = [Draft(Call(0))]
+def _split_lexeme(lexeme: Lexeme, before: Watchers, own: Watchers) -> dict[Watchers, Lexeme]:
+    automaton = lexeme.automaton
+    if not before:
+        return {own: lexeme}
 
-    def run(self) -> list[Draft]:
-        top = self._enter((0, _NONE))
-        while self._pending:
-            self._split_rule(self._pending.popitem()[0])
-        end = self._split[0].node(final=True)
-        for after, call in top.items():
-            if _may_end(after):
-                self._split[0].edge(START, call, end)
-        return self._split
+    def moves(point: tuple[int, Watchers]) -> Iterator[tuple[tuple[int, int], tuple[int, Watchers]]]:
+        for low, high, target in automaton.arcs(point[0]):
+            limits.spend((high - low + 1) * len(point[1]))
+            for after, run in groupby(range(low, high + 1), lambda byte: _watch(point[1], byte)):
+                if after is not None:
+                    run_bytes = list(run)
+                    yield (run_bytes[0], run_bytes[-1]), (target, after)
 
-    def _enter(self, entry: Entry) -> dict[Watchers, Call]:
-        """The parts of a rule found so far, by the watchers that they leave pending."""
-        if entry not in self._exits:
-            self._exits[entry] = {}
-            self._pending[entry] = None
-        return self._exits[entry]
-
-    def _split_rule(self, entry: Entry) -> None:
-        draft, exits = self._drafts[entry[0]], self._exits[entry]
-
-        def moves(point: tuple[int, Watchers]) -> Iterator[tuple[Edge, tuple[int, Watchers]]]:
-            for edge in draft.edges[point[0]]:
-                for after, symbol in self._parts(edge.symbol, point[1], entry).items():
-                    yield edge._replace(symbol=symbol), (edge.target, after)
-
-        points, rows = explore((START, entry[1]), moves, limits.EDGES)
-        self._work += sum(map(len, rows))
-        limits.EDGES.check(self._work)
-        edges = [[edge._replace(target=target) for edge, target in row] for row in rows]
-        finals = defaultdict(set)
-        for number, (node, after) in enumerate(points):
-            if node in draft.finals:
-                finals[after].add(number)
-        for after, nodes in finals.items():
-            if after not in exits:
-                limits.RULES.check(len(self._split))
-                exits[after] = Call(len(self._split))
-                self._split.append(draft)
-                self._pending |= self._callers[entry]
-            self._split[exits[after].rule] = replace(draft, call=exits[after], edges=edges, finals=nodes)
-
-    def _parts(self, symbol: Symbol, before: Watchers, caller: Entry) -> Mapping[Watchers, Symbol]:
-        match symbol:
-            case Call(rule):
-                self._callers[rule, before][caller] = None
-                return self._enter((rule, before))
-            case Lexeme():
-                if (symbol, before) not in self._lexemes:
-                    self._lexemes[symbol, before] = self._split_lexeme(symbol, before)
-                return self._lexemes[symbol, before]
-            case Special():
-                return {_NONE: symbol} if _may_end(before) else {}
-        return {before: None}
-
-    def _split_lexeme(self, lexeme: Lexeme, before: Watchers) -> dict[Watchers, Lexeme]:
-        automaton = lexeme.automaton
-        own = frozenset({self._follow_limits[lexeme]}) if lexeme in self._follow_limits else _NONE
-        if not before:
-            return {own: lexeme}
-
-        def moves(point: tuple[int, Watchers]) -> Iterator[tuple[tuple[int, int], tuple[int, Watchers]]]:
-            for low, high, target in automaton.arcs(point[0]):
-                limits.spend((high - low + 1) * len(point[1]))
-                for after, run in groupby(range(low, high + 1), lambda byte: _watch(point[1], byte)):
-                    if after is not None:
-                        run_bytes = list(run)
-                        yield (run_bytes[0], run_bytes[-1]), (target, after)
-
-        points, rows = explore((0, before), moves, limits.DFA_STATES)
-        finals = defaultdict(set)
-        for number, (state, after) in enumerate(points):
-            if automaton.flags[state] & ACCEPTS:
-                finals[after | own].add(number)
-        flags = [automaton.flags[state] & ~ACCEPTS for state, _ in points]
-        parts = {after: _ending_at(nodes, rows, flags) for after, nodes in finals.items()}
-        length = lexeme.length
-        return {
-            after: replace(lexeme, automaton=part, length=length and length_bounds(part, length.least, length.most))
-            for after, part in parts.items()
-        }
+    points, rows = explore((0, before), moves, limits.DFA_STATES)
+    finals = defaultdict(set)
+    for number, (state, after) in enumerate(points):
+        if automaton.flags[state] & ACCEPTS:
+            finals[after | own].add(number)
+    flags = [automaton.flags[state] & ~ACCEPTS for state, _ in points]
+    parts = {after: _ending_at(nodes, rows, flags) for after, nodes in finals.items()}
+    length = lexeme.length
+    return {
+        after: replace(lexeme, automaton=part, length=length and length_bounds(part, length.least, length.most))
+        for after, part in parts.items()
+    }
 
 
 def _watch(watchers: Watchers, byte: int) -> Watchers | None:
@@ -143,7 +94,8 @@ def _watch(watchers: Watchers, byte: int) -> Watchers | None:
 
 def _may_object(watcher: Watcher, following: int) -> bool:
     watchers, possible = frozenset({watcher}), (byte for byte in range(256) if following >> byte & 1)
-    return not _may_end(watchers) or any(_watch(watchers, byte) != _NONE for byte in possible)
+    cannot_end = following & NO_BYTE and not _may_end(watchers)
+    return bool(cannot_end) or any(_watch(watchers, byte) != _NONE for byte in possible)
 
 
 def _may_end(watchers: Watchers) -> bool:

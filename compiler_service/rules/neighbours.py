@@ -1,22 +1,21 @@
-"""Which bytes can come right after each lexeme. Calls are not paired with their returns, so it may name too many."""
+"""Which bytes can come next at each node. Calls are not paired with their returns, so it may name too many."""
 
 from collections import defaultdict
-from functools import reduce
-from operator import or_
 
 from compiler_service.rules.draft import START, Draft
 from shared.grammar import Call, Lexeme
 
 Point = tuple[int, int]  # A rule and one of its nodes.
 
+NO_BYTE = 1 << 256  # Among a set of bytes: the end of the text, or a special token.
+
 _END = -1  # A node of its own for the end of a rule.
 
 
-def next_bytes(drafts: list[Draft]) -> dict[Lexeme, int]:
+def next_bytes(drafts: list[Draft]) -> dict[Point, int]:
     """Each set of bytes is the bits of an integer."""
-    ahead: dict[Point, int] = defaultdict(int)
+    ahead: dict[Point, int] = defaultdict(int, {(0, _END): NO_BYTE})
     sources: dict[Point, list[Point]] = defaultdict(list)  # The points that reach one without reading.
-    ends: dict[Lexeme, list[Point]] = defaultdict(list)
     for index, draft in enumerate(drafts):
         sources[index, _END] += [(index, node) for node in draft.finals]
         for node, edges in enumerate(draft.edges):
@@ -26,9 +25,8 @@ def next_bytes(drafts: list[Draft]) -> dict[Lexeme, int]:
                 elif isinstance(symbol, Call):
                     sources[symbol.rule, START].append((index, node))
                     sources[index, target].append((symbol.rule, _END))
-                elif isinstance(symbol, Lexeme):
-                    ahead[index, node] |= symbol.automaton.first_bytes
-                    ends[symbol].append((index, target))
+                else:
+                    ahead[index, node] |= symbol.automaton.first_bytes if isinstance(symbol, Lexeme) else NO_BYTE
     pending = list(ahead)
     while pending:
         point = pending.pop()
@@ -36,4 +34,4 @@ def next_bytes(drafts: list[Draft]) -> dict[Lexeme, int]:
             if ahead[point] & ~ahead[source]:
                 ahead[source] |= ahead[point]
                 pending.append(source)
-    return {lexeme: reduce(or_, map(ahead.__getitem__, points)) for lexeme, points in ends.items()}
+    return ahead

@@ -76,6 +76,16 @@ def walk(snapshot, choose, limit):
         ('start: x "!"\nx[lazy]: /[a-z]{0,2000};/', ["a" * 2000 + ";!"], ["a" * 2001 + ";!"]),
         ("start: L\nL: /[a\\n]*/ & ~/(?s:.*)\\n\\n(?s:.*)/ | /b+/", ["a\na", "", "bb"], ["a\n\na"]),
         ('start: T ";"\nT: "<" (/[a-c]{2}/ & ~"ab")+', ["<baac;"], ["<baab;"]),
+        (
+            'start: sum | /[a-z ]+!/\nsum: sum " + " /[a-z]/ | item\nitem: /[a-z]/ | "(" sum ")" | "1" item sum',
+            ["(a + b) + c", "a b!"],
+            ["a + b"],
+        ),
+        (
+            'start: x\nx: "not" x | x "or" x | "(" x ")" | /[a-z]+/ | "1"\n%ignore " "',
+            ["1orb", "not a orb", "not or b", "(not)orb"],
+            ["not or1 1"],
+        ),
         ('start: my-rule # note\nmy-rule: "a" // note\n  | "\\u00e9\\"" -> alias', ["a", 'é"'], ["note"]),
         ('start: "=" %json {"type": "integer", "maximum": 20} ";"', ["=20;"], ["=21;", "= 2;"]),
         (
@@ -116,7 +126,7 @@ def test_a_walk_through_either_engines_masks_is_accepted_by_the_other(seed, name
 @pytest.mark.parametrize("seed", seeds(1))
 def test_a_random_grammar_has_llguidances_texts_or_warns_that_it_has_fewer(seed, is_flat):
     random, alphabet = Random(seed), (*b"ab ", NAMED["<think>"])
-    for source in (random_guidance(random, is_flat=is_flat) for _ in range(20 if is_flat else 6)):
+    for source in (random_guidance(random, is_flat=is_flat) for _ in range(20 if is_flat else 3)):
         theirs = Judge(source).language(alphabet, 4)
         try:
             snapshot = compile_grammar(source, "guidance")

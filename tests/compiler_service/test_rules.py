@@ -111,7 +111,7 @@ def test_free_text_then_a_special_token_then_a_grammar_compiled_apart():
         assert not matcher.is_complete
         matcher.accept(token)
     assert matcher.is_finished
-    with pytest.raises(SnapshotError, match=re.escape("no token </x>")):
+    with pytest.raises(SnapshotError, match=re.escape("no added token </x>")):
         Matcher(snapshot, BYTES)
 
 

@@ -1,0 +1,94 @@
+"""Runs a finite machine alongside a grammar, by splitting each rule by the machine's states before and after it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Generic, TypeVar
+
+from compiler_service import limits
+from compiler_service.automata.graph import explore
+from compiler_service.rules.draft import START, Draft
+from shared.grammar import Call, Edge, Lexeme, Special, Symbol
+
+_State = TypeVar("_State", bound=Hashable)
+
+
+def split(
+    drafts: list[Draft],
+    start: _State,
+    parts: Callable[[Lexeme | Special, _State], Mapping[_State, Symbol]],
+    may_end: Callable[[_State], bool] = lambda _: True,
+    simplified: Callable[[_State, int, int], _State] = lambda state, *_: state,
+) -> list[Draft]:
+    """`parts` gives what is read in place of a symbol in some state, by the state that it leads to.
+
+    `simplified` gives a state without what cannot matter from some rule's node on, so that fewer are told apart.
+    """
+    return _Splitter(drafts, parts, simplified).run(start, may_end)
+
+
+class _Splitter(Generic[_State]):
+    """An *entry* is a rule and the state in which it begins."""
+
+    def __init__(
+        self,
+        drafts: list[Draft],
+        parts: Callable[[Lexeme | Special, _State], Mapping[_State, Symbol]],
+        simplified: Callable[[_State, int, int], _State],
+    ) -> None:
+        self._drafts, self._simplified = drafts, simplified
+        self._read = cache(parts)
+        self._exits: dict[tuple[int, _State], dict[_State, Call]] = {}
+        self._callers: dict[tuple[int, _State], dict[tuple[int, _State], None]] = defaultdict(dict)
+        self._pending: dict[tuple[int, _State], None] = {}
+        self._work = 0
+        self._split = [Draft(Call(0))]
+
+    def run(self, start: _State, may_end: Callable[[_State], bool]) -> list[Draft]:
+        top = self._enter((0, start))
+        while self._pending:
+            self._split_rule(self._pending.popitem()[0])
+        end = self._split[0].node(final=True)
+        for after, call in top.items():
+            if may_end(after):
+                self._split[0].edge(START, call, end)
+        return self._split
+
+    def _enter(self, entry: tuple[int, _State]) -> dict[_State, Call]:
+        """The parts of a rule found so far, by the state in which they end."""
+        if entry not in self._exits:
+            self._exits[entry] = {}
+            self._pending[entry] = None
+        return self._exits[entry]
+
+    def _split_rule(self, entry: tuple[int, _State]) -> None:
+        draft, exits = self._drafts[entry[0]], self._exits[entry]
+
+        def moves(point: tuple[int, _State]) -> Iterator[tuple[Edge, tuple[int, _State]]]:
+            for edge in draft.edges[point[0]]:
+                for after, symbol in self._parts(edge.symbol, point[1], entry).items():
+                    yield edge._replace(symbol=symbol), (edge.target, self._simplified(after, entry[0], edge.target))
+
+        points, rows = explore((START, entry[1]), moves, limits.EDGES)
+        self._work += sum(map(len, rows))
+        limits.EDGES.check(self._work)
+        edges = [[edge._replace(target=target) for edge, target in row] for row in rows]
+        finals = defaultdict(set)
+        for number, (node, after) in enumerate(points):
+            if node in draft.finals:
+                finals[after].add(number)
+        for after, nodes in finals.items():
+            if after not in exits:
+                limits.RULES.check(len(self._split))
+                exits[after] = Call(len(self._split))
+                self._split.append(draft)
+                self._pending |= self._callers[entry]
+            self._split[exits[after].rule] = replace(draft, call=exits[after], edges=edges, finals=nodes)
+
+    def _parts(self, symbol: Symbol, before: _State, caller: tuple[int, _State]) -> Mapping[_State, Symbol]:
+        if isinstance(symbol, Call):
+            entry = symbol.rule, self._simplified(before, symbol.rule, START)
+            self._callers[entry][caller] = None
+            return self._enter(entry)
+        return {before: None} if symbol is None else self._read(symbol, before)
