@@ -126,6 +126,6 @@ class RuleWriter:
         before = -1
         while len(self._empty_rules) > before:
             before = len(self._empty_rules)
-            for name in reversed(self._definitions):  # Rules tend to be defined after their first use.
+            for name in reversed(list(self._definitions)):  # Rules tend to be defined after their first use.
                 if name not in self._empty_rules and self._can_be_empty(self._definitions[name]):
                     self._empty_rules.add(name)

@@ -52,7 +52,8 @@ class Lexer:
         for index, holders in enumerate(classes):
             for holder in holders:
                 self._finer[owners[holder]].append(index)
-        states, self._rows = explore((), self._moves, limits.DFA_STATES)
+        start: _State = ()
+        states, self._rows = explore(start, self._moves, limits.DFA_STATES)
         self.rivals: dict[int, dict[int, int]] = {number: defaultdict(int) for number in terminals}
         self.endings: dict[int, dict[int, Ending]] = {number: {} for number in terminals}  # By the lexer's state.
         for at, state in enumerate(states):
