@@ -16,6 +16,7 @@ from shared.states import State
 
 _SHOWN_BYTES = 24
 _SHOWN_OPTIONS = 12
+_KINDS_WITH_JSON = ("json_schema", "guidance")  # No option bears on the others.
 
 
 @refusing_ambiguity()
@@ -41,7 +42,7 @@ def inspect(
     speller, random = Speller(snapshot), Random(seed)
     drawn = (draw(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
     found = {"report": snapshot.report.as_json(), "samples": [one for one in drawn if one is not None], "match": None}
-    if text is not None and lenient != options and source.kind == "json_schema":
+    if text is not None and lenient != options and source.kind in _KINDS_WITH_JSON:
         speller = Speller(compile_source(source.parsed(), source.kind, lenient, documents))
     return found if text is None else found | {"match": _match(speller, text)}
 

@@ -77,3 +77,10 @@ def test_a_text_is_matched_as_a_decoder_could_write_it_unless_options_say_otherw
     source, text = Source.of_schema({"properties": {"a": {}, "b": {}}}), '{\n  "b": 1,\n  "a": 2\n}'
     styles = {}, {"whitespace": "spaced"}, {"key_order": "declared"}
     assert [inspect(source, style, text=text)["match"]["matches"] for style in styles] == [True, False, False]
+
+
+def test_a_schema_within_a_guidance_grammar_also_takes_a_decoders_defaults_for_a_text():
+    source = Source(kind="guidance", text='start: "SET " %json {"properties": {"a": {}, "b": {}}}')
+    styles = ({}, {"whitespace": "spaced"}, {"key_order": "declared"})
+    found = [inspect(source, style, text='SET {"b":1,"a":2}')["match"]["matches"] for style in styles]
+    assert found == [True, False, False]
