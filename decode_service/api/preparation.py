@@ -134,7 +134,7 @@ def _sampling(backend: Backend, ask: Ask, guide: Guide, prompt_tokens: int) -> S
     body, prompts = ask.body.with_defaults(backend.sampling_defaults), backend.prompts
     room = prompts.context - prompt_tokens
     if ask.max_tokens is None:
-        max_tokens = min((None if guide.whole else ask.plain_tokens) or body.max_tokens or room, room)
+        max_tokens = min((None if guide.whole else ask.plain_tokens) or room, body.max_tokens or room, room)
     elif (max_tokens := ask.max_tokens) > room:
         amount = f"the prompt has {prompt_tokens} and max_tokens asks for {max_tokens} more"
         raise prompts.too_long(amount, "max_tokens")
