@@ -15,6 +15,12 @@ from shared.grammar import Call, Lexeme
 
 Tally = tuple[int, tuple[int, ...]]  # Items so far, as far as that matters, and the count for each `contains`.
 
+_FEW_VALUES = "uniqueItems cannot be enforced where required items have so few possible values"
+_REQUIRED_CONTAINERS = (  # Their values are not counted, however many they are.
+    "uniqueItems cannot be enforced for several required objects or arrays beside 'prefixItems' or 'contains';"
+    " use only 'items' and 'minItems'"
+)
+
 
 def write_array(values: Values, shape: Array, rule: Draft) -> None:
     if shape.repeats:
@@ -86,11 +92,9 @@ class _Unique:
             if position < needed and plenty > 1:
                 symbols = list(self.choices(formulas))
                 lexemes = tuple(symbol for symbol in symbols if isinstance(symbol, Lexeme))
-                is_possible = len(lexemes) < len(symbols) or has_texts(lexemes, 1)
-                if is_possible and not has_texts(lexemes, plenty):
-                    raise GrammarError(
-                        "uniqueItems cannot be enforced where required items have so few possible values"
-                    )
+                has_containers = len(lexemes) < len(symbols)
+                if (has_containers or has_texts(lexemes, 1)) and not has_texts(lexemes, plenty):
+                    raise GrammarError(_REQUIRED_CONTAINERS if has_containers else _FEW_VALUES)
 
     def choices(self, formulas: AllOf) -> Iterator[Lexeme | Call]:
         """The ways to write an item."""

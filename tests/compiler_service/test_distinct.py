@@ -77,6 +77,8 @@ def test_equal_constants_are_one_item_but_true_is_not_one():
         ({"items": {"type": "object"}, "minItems": 201}, "least count of unique objects"),
         ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "minItems": 2}, "so few possible values"),
         ({"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "contains": {"const": 3}}, "so few possible values"),
+        ({"prefixItems": [{"type": "object"}] * 2, "minItems": 2}, "several required objects or arrays"),
+        ({"contains": {"type": "array"}, "minContains": 2}, "several required objects or arrays"),
         ({"items": {"type": "number", "minimum": 1e20}, "minItems": 2}, "more digits than a float"),
     ],
 )
