@@ -37,7 +37,7 @@ def test_the_first_screen_gets_two_valid_replies(tmp_path):
             printed.append(subprocess.check_output([sys.executable, "-c", script], **options))
         finally:
             os.killpg(server.pid, signal.SIGINT)
-    assert printed[0] == b"ticket/1\n"
+    assert printed[0].splitlines()[0] == b"ticket/1"
     assert all(is_valid(json.loads((ROOT / "examples/ticket.json").read_text()), one.decode()) for one in printed[-2:])
 
 

@@ -63,7 +63,7 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
     before = set(psutil.Process().children())
     async with EngineClient.start(2, lambda report: None) as engine:
         await engine.load(Setup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *settings))
-        with engine.running(requests) as queue:
+        with engine.running(requests, lambda _: None) as queue:
             events = []
             while sum(bool(event.finish) for event in events) < len(requests):
                 events.append(await queue.get())
@@ -72,6 +72,6 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
             assert [token.id for token in ours] == [token.id for token in tokens_of(own)]
         max(set(psutil.Process().children()) - before, key=lambda child: (child.create_time(), child.pid)).kill()
         assert await asyncio.wait_for(engine.failure, 10) == "rank 1 of the engine has ended"
-        with engine.running(requests[:1]) as queue:
+        with engine.running(requests[:1], lambda _: None) as queue:
             assert isinstance(await queue.get(), Failure)
     assert set(psutil.Process().children()) <= before

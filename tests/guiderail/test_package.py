@@ -1,5 +1,6 @@
 """The client and the DSL, against a served tiny model."""
 
+import json
 import subprocess
 import sys
 import threading
@@ -83,7 +84,8 @@ def test_gen_takes_each_kind_of_constraint(client):
 
     state = program.run(max_new_tokens=50)
     assert state["regex"].isdigit() and Ticket.model_validate_json(state["model"])
-    assert [state[name] for name in ("text", "lark", "registered", "choice")] == ["3", "x", "[1]", "a long option"]
+    assert [state[name] for name in ("text", "lark", "choice")] == ["3", "x", "a long option"]
+    assert json.loads(state["registered"]) == [1]
     assert (state.ret_value, state.get_meta_info("plain")["completion_tokens"]) == ("2", 50)
     assert state.text().startswith(f"Say: {state['regex']}{state['model']}23x[1]a long option")
     with pytest.raises(TypeError, match="max_token"):
