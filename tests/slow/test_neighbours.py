@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from random import Random
@@ -80,6 +81,13 @@ def steps_for_one_token(served):
     return steps
 
 
+def has_come_to_rest(served):
+    """A paused stream resumes until its socket's buffers are full."""
+    before = served.metric("steps_total")
+    time.sleep(2)
+    return 2 < before == served.metric("steps_total")
+
+
 def test_beside_128_long_prompts(small):
     prompts = [Random(seed).choices(range(100, 40_000), k=2_500) for seed in range(128)]
     with bounded_memory(small), unread(small, {"prompt": prompts, "max_tokens": 1}):
@@ -105,7 +113,7 @@ def test_streams_that_are_not_read_are_paused_and_give_up_their_room(tiny_model,
     body = {"prompt": "Once", "n": 128, "max_tokens": 500, "ignore_eos": True, "stream": True, "logprobs": 20}
     serving = serve(tiny_model, tmp_path, "--max-num-queued", "256")
     with serving as served, bounded_memory(served), unread(served, body, body):
-        served.wait(lambda: served.metric("steps_total") > 2 and served.metric("requests_waiting") == 256)
+        served.wait(lambda: served.metric("requests_waiting") == 256 and has_come_to_rest(served))
         assert steps_for_one_token(served) <= 5
         assert post(served, prompt="Once", n=128, max_tokens=1).status_code == 200
 
