@@ -87,7 +87,7 @@ def test_gen_takes_each_kind_of_constraint(client):
     assert [state[name] for name in ("text", "lark", "choice")] == ["3", "x", "a long option"]
     assert json.loads(state["registered"]) == [1]
     assert (state.ret_value, state.get_meta_info("plain")["completion_tokens"]) == ("2", 50)
-    assert state.text().startswith(f"Say: {state['regex']}{state['model']}23x[1]a long option")
+    assert state.text().startswith(f"Say: {state['regex']}{state['model']}23x{state['registered']}a long option")
     with pytest.raises(TypeError, match="max_token"):
         sgl.gen("a", max_token=3)
 
