@@ -133,7 +133,8 @@ def _schema(param: str, value: Any) -> Any:
     """The schema in a field. A wrapper around one is refused, since as a schema it would allow anything."""
     if (key := lookalikes.wrapped_in(schema := parsed(param, value))) is not None:
         cure = f"Give the schema under {key[:100]!r} itself or, if that is a property, put it under 'properties'"
-        raise ApiError(f"the schema in {param} has no keyword, and would allow any JSON. {cure}", param)
+        message = f"the schema in {param} has no keyword, and would allow any JSON. {cure}"
+        raise ApiError(message, param, code="invalid_grammar")
     return schema
 
 

@@ -164,8 +164,9 @@ def test_the_search_and_the_list_are_bounded():
     ],
 )
 def test_a_wrapper_that_would_allow_any_json_is_refused(key, wrapper, beside):
-    with pytest.raises(ApiError, match=f"guided_json has no keyword.*'{key}'"):
+    with pytest.raises(ApiError, match=f"guided_json has no keyword.*'{key}'") as caught:
         constraint_of(Body.of({"guided_json": wrapper} | beside), Options())
+    assert caught.value.code == "invalid_grammar"
 
 
 @pytest.mark.parametrize("schema", [{}, {"default": SCHEMA}, {"not": SCHEMA}, {"required": ["a"], "x-old": SCHEMA}])
