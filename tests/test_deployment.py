@@ -115,7 +115,7 @@ def test_every_extension_field_survives_the_router_both_ways(call, route, stream
     base = {"structured_outputs": {"json": schema}, "temperature": 0, "max_tokens": 30, "stream": stream}
     base |= {"prompt": "a"} if route == "completions" else {"messages": [{"role": "user", "content": "a"}]}
     base |= {"stream_options": {"include_usage": True}} if stream else {}
-    long = {"structured_outputs": {"regex": "[a-z]{5,200}!"}, "max_tokens": 7}
+    long = {"structured_outputs": {"regex": "[^!]{5,200}!"}, "max_tokens": 7}
     variations = [
         {},
         {"structured_outputs": {"registry": "fields/1"}},
@@ -151,7 +151,7 @@ def test_every_extension_field_survives_the_router_both_ways(call, route, stream
         return "".join(texts), choices[-1]["finish_reason"], details, parts[-1]["usage"]["prompt_tokens"]
 
     direct = [outcome("decode", fields) for fields in variations]
-    assert all(one != other for one, other in itertools.combinations(direct, 2))
+    assert [one for one, other in itertools.combinations(direct, 2) if one == other] == []
     assert [outcome("router", fields) for fields in variations] == direct
 
 
