@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from compiler_service import GrammarError, compile_grammar
-from shared import BannedTokenError, Matcher, Snapshot, Vocabulary
+from guiderail_shared import BannedTokenError, Matcher, Snapshot, Vocabulary
 
 BASELINE = Path(__file__).with_suffix(".json")
 _FOLDER = "tests/draft2020-12/"

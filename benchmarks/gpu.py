@@ -22,17 +22,18 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks import tickets
-from benchmarks.plans import plan_of
 from benchmarks.shapes import SHAPES, RandomCheckpoint, config_of, vocabulary_of
+from benchmarks.snapshots import snapshot_of
+from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
 from decode_service.engine.engine import Engine
-from decode_service.engine.messages import Hardware, Limits, Mechanisms, Plan, Progress, Request, Sampling
-from decode_service.execution import startup
-from decode_service.execution.setup import Setup
-from decode_service.model.sizes import Sizes
+from decode_service.engine.messages import EngineRequest, KeyedSnapshot, RequestOutput, SamplingParams
+from decode_service.startup import loading
+from decode_service.startup.setup import RankSetup
 
 T = TypeVar("T")
 _PROMPT, _REPLY, _TIMED_STEPS = 128, 128, 60
-_TESTS = "tests/decode_service/gpu/test_triton_kernels.py", "tests/decode_service/gpu/test_triton_engine.py"
+_TESTS = "tests/decode_service/kernels/test_triton_kernels.py", "tests/decode_service/runner/test_triton_engine.py"
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _ids = count()
 
@@ -49,17 +50,19 @@ def _prompts(batch: int, size: int) -> list[list[int]]:
     return [Random(next(_ids)).choices(range(1, size), k=_PROMPT) for _ in range(batch)]
 
 
-def _submit(engine: Engine, batch: int, size: int, max_tokens: int, plan: Plan | None = None) -> list[int]:
-    sampling = Sampling(max_tokens, temperature=0)
-    requests = [Request(next(_ids), prompt, sampling, plan, closes=bool(plan)) for prompt in _prompts(batch, size)]
+def _submit(engine: Engine, batch: int, size: int, max_tokens: int, snapshot: KeyedSnapshot | None = None) -> list[int]:
+    sampling = SamplingParams(max_tokens, temperature=0)
+    requests = [
+        EngineRequest(next(_ids), prompt, sampling, snapshot, closes=bool(snapshot)) for prompt in _prompts(batch, size)
+    ]
     for request in requests:
         engine.add(request)
     return [request.id for request in requests]
 
 
-def _step_seconds(engine: Engine, batch: int, size: int, plan: Plan | None) -> float:
+def _step_seconds(engine: Engine, batch: int, size: int, snapshot: KeyedSnapshot | None) -> float:
     """The mean of decode steps, the host's work included, once every request has begun its reply."""
-    numbers = _submit(engine, batch, size, 3_000, plan)
+    numbers = _submit(engine, batch, size, 3_000, snapshot)
     silent = set(numbers)
     while silent:
         silent -= {event.id for event in engine.step().events}
@@ -67,7 +70,7 @@ def _step_seconds(engine: Engine, batch: int, size: int, plan: Plan | None) -> f
     start = time.perf_counter()
     events = [event for _ in range(_TIMED_STEPS) for event in engine.step().events]
     seconds = time.perf_counter() - start
-    assert all(isinstance(event, Progress) and not event.finish for event in events)
+    assert all(isinstance(event, RequestOutput) and not event.finish for event in events)
     for number in numbers:
         engine.remove(number)
     engine.step()
@@ -96,7 +99,7 @@ def _bandwidth() -> float:
 
 def _step_bytes(config: Any, batch: int) -> int:
     """The layers and the head, and the keys and values halfway through the timed steps, all in 16 bits."""
-    sizes = Sizes.of(config)
+    sizes = ModelDimensions.of(config)
     layer = sizes.hidden * (3 * sizes.inner + 2 * sizes.head * (sizes.heads + sizes.kv_heads))
     cached = 2 * sizes.kv_heads * sizes.head * batch * (_PROMPT + _TIMED_STEPS // 2)
     return int(2 * (sizes.layers * (layer + cached) + config.vocab_size * sizes.hidden))
@@ -105,16 +108,20 @@ def _step_bytes(config: Any, batch: int) -> int:
 def _ours(shape: str, batches: list[int]) -> tuple[str, list[Figures]]:
     checkpoint, bandwidth = RandomCheckpoint.of(shape), _bandwidth()
     vocabulary = vocabulary_of(size := checkpoint.config.vocab_size)
-    options = Limits(sequences=max(batches)), Hardware(), Mechanisms(jump_forward=False, drafts=False)
-    setup = Setup(checkpoint, vocabulary, Tokenizer(models.BPE()), *options)
-    engine = startup.start_engine(setup, loaded := startup.load(setup))
-    plan, figures = plan_of({"type": "array", "items": tickets.schema(), "minItems": 8}, vocabulary), []
+    options = (
+        CapacityConfig(max_num_seqs=max(batches)),
+        HardwareConfig(),
+        FeatureConfig(jump_forward=False, drafts=False),
+    )
+    setup = RankSetup(checkpoint, vocabulary, Tokenizer(models.BPE()), *options)
+    engine = loading.start_engine(setup, loaded := loading.load(setup))
+    snapshot, figures = snapshot_of({"type": "array", "items": tickets.schema(), "minItems": 8}, vocabulary), []
     for batch in batches:
-        turns = [[_step_seconds(engine, batch, size, own) for own in (None, plan)] for _ in range(3)]
+        turns = [[_step_seconds(engine, batch, size, own) for own in (None, snapshot)] for _ in range(3)]
         plain, constrained = map(statistics.median, zip(*turns, strict=True))
         floor = _step_bytes(checkpoint.config, batch) / bandwidth
         figures.append(Figures(floor, plain, constrained, max(_rate(engine, batch, size) for _ in range(2))))
-    return f"{startup.describe(loaded, 1)}; copies run at {bandwidth / 1e9:,.0f} GB/s", figures
+    return f"{loading.describe(loaded, 1)}; copies run at {bandwidth / 1e9:,.0f} GB/s", figures
 
 
 def _theirs(shape: str, batches: list[int]) -> list[float]:

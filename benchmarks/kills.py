@@ -67,7 +67,7 @@ class _Run:
         service = self._faults.choice(parts.decoders if victim == "decoder" else parts.compilers)
         program = parts.database if victim == "postgresql" and parts.database else service.program
         if victim == "worker":
-            while not (workers := program.running("compiler_service.worker")):
+            while not (workers := program.running("compiler_service.workers.process")):
                 await asyncio.sleep(0.05)
             workers[0].kill()
         else:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from benchmarks.maskbench import Llama3
 from compiler_service import GrammarError, compile_grammar
-from shared import Matcher, Snapshot
+from guiderail_shared import Matcher, Snapshot
 
 Step = Callable[[int], bool]  # Computes the mask, and accepts the token if the mask allows it.
 

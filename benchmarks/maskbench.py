@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shared import Vocabulary
+from guiderail_shared import Vocabulary
 
 
 class Case(NamedTuple):

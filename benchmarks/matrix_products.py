@@ -1,27 +1,26 @@
 """Times each way to multiply, over the matrices of all of a model's layers."""
 
+import timeit
+
 import torch
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.cpu import linear
-from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.sizes import Sizes
+from decode_service.kernels.interface import MatMul
 
 ROWS = (1, 4, 32, 512)
 
 
-class Obvious:
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._weight = weight.float()
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, self._weight)
+def _seconds(layers: list[MatMul], x: torch.Tensor) -> float:
+    return min(timeit.repeat(lambda: [layer(x) for layer in layers], number=1, repeat=3))
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    sizes = Sizes.of(Checkpoint.find(model).config)
+    sizes = ModelDimensions.of(Checkpoint.find(model).config)
     shapes = (
         ((sizes.heads + 2 * sizes.kv_heads) * sizes.head, sizes.hidden),
         (sizes.hidden, sizes.heads * sizes.head),
@@ -29,11 +28,10 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         (sizes.hidden, sizes.inner),
     )
     table = Table("ms for rows:", *map(str, ROWS), box=None)
-    kinds: list[type[linear.Linear]] = [Obvious, *linear.candidates(torch.bfloat16)]
-    for kind in kinds:
-        layers = {shape: [kind(torch.randn(shape).bfloat16()) for _ in range(sizes.layers)] for shape in shapes}
-        times = (sum(linear.best_time(layers[shape], torch.randn(n, shape[1])) for shape in shapes) for n in ROWS)
-        table.add_row(kind.__name__, *(f"{seconds * 1e3:.0f}" for seconds in times))
+    for name, matmul in linear.MATMULS.items():
+        layers = {shape: [matmul(torch.randn(shape).bfloat16()) for _ in range(sizes.layers)] for shape in shapes}
+        times = (sum(_seconds(layers[shape], torch.randn(n, shape[1])) for shape in shapes) for n in ROWS)
+        table.add_row(name, *(f"{seconds * 1e3:.0f}" for seconds in times))
     Console().print(table)
 
 

@@ -18,21 +18,22 @@ from rich.table import Table
 from transformers import AutoTokenizer
 
 from benchmarks import tickets
-from benchmarks.plans import plan_of
-from decode_service.engine.draws import Draw, Outcome
+from benchmarks.snapshots import snapshot_of
+from decode_service.batch import ForwardBatch
+from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
-from decode_service.engine.grammar import plain_encoder
-from decode_service.engine.mask_pool import MaskPool
-from decode_service.engine.messages import Capacity, Progress, Request, Sampling
-from decode_service.engine.overlap import Overlap
-from decode_service.execution.device import mask_rows
+from decode_service.engine.messages import EngineRequest, RequestOutput, SamplingParams
+from decode_service.engine.sampling import SampleResult, SamplingRow
+from decode_service.engine.scheduling.overlap import OverlapPolicy
+from decode_service.engine.structured.grammar import plain_encoder
+from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.gpu.backend import TritonKernels
-from decode_service.model.batch import Batch
-from decode_service.model.pool import Pool
-from decode_service.model.sizes import Sizes
-from decode_service.model.staging import stage, upload
-from shared import Vocabulary
-from shared.jit import Ints
+from decode_service.layers.kv_pool import KVPool
+from decode_service.models.staging import stage, upload
+from decode_service.runner.device_executor import mask_rows
+from guiderail_shared import Vocabulary
+from guiderail_shared.jit import Ints
 
 _SLOTS, _CONTEXT, _ROWS = 200_000, 600, 2048
 _FREE_ROWS = 200  # About what a large card computes in the time that it takes to read the weights.
@@ -44,18 +45,20 @@ class StandIn:
     def __init__(self, latency: float, scripts: Ints, tag: int, masks: MaskPool) -> None:
         self.masks, self.busy = masks, 0.0
         self._latency, self._scripts, self._tag = latency, scripts, tag
-        self._pool = Pool(Sizes(1, 0, 0, 32, 8, 128, 0, (None,)), TritonKernels(torch.device("cpu"), torch.bfloat16))
+        self._pool = KVPool(
+            ModelDimensions(1, 0, 0, 32, 8, 128, 0, (None,)), TritonKernels(torch.device("cpu"), torch.bfloat16)
+        )
         self._buffer, self._stored = torch.zeros(1 << 20, dtype=torch.int32), np.zeros(_SLOTS, np.int32)
         self._free_at = 0.0
 
-    def launch(self, batch: Batch) -> "_Pass":
+    def launch(self, batch: ForwardBatch) -> "_Pass":
         stage(batch, self._pool, self._buffer)
         self._free_at, self.busy = max(self._free_at, time.perf_counter()) + self._latency, self.busy + self._latency
         self._stored[batch.slots] = batch.tokens
         requests = self._stored[batch.context[batch.starts[batch.wanted] + self._tag]]
         return _Pass(self, self._scripts[requests, batch.positions[batch.wanted] + 1].tolist(), self._free_at)
 
-    def sample(self, draws: list[Draw]) -> None:
+    def sample(self, draws: list[SamplingRow]) -> None:
         rows = mask_rows(self.masks, draws)
         upload([rows, np.array([draw.settings for draw in draws], np.float32)], self._buffer.device, self._buffer)
         self._free_at = max(self._free_at, time.perf_counter())
@@ -65,15 +68,15 @@ class _Pass:
     def __init__(self, device: StandIn, tokens: list[int], done_at: float) -> None:
         self._device, self._tokens, self._done_at = device, tokens, done_at
 
-    def draw(self, draws: Sequence[Draw | None]) -> None:
+    def draw(self, draws: Sequence[SamplingRow | None]) -> None:
         self._device.sample([draw for draw in draws if draw])
 
     def wait(self) -> None:
         while time.perf_counter() < self._done_at:  # As CUDA does. A sleep would overshoot.
             pass
 
-    def outcome(self, row: int) -> Outcome:
-        return Outcome(self._tokens[row], wish=self._tokens[row])
+    def outcome(self, row: int) -> SampleResult:
+        return SampleResult(self._tokens[row], wish=self._tokens[row])
 
 
 def _traffic(tokenizer: Any, count: int) -> tuple[list[list[int]], list[list[int]], int]:
@@ -85,7 +88,7 @@ def _traffic(tokenizer: Any, count: int) -> tuple[list[list[int]], list[list[int
     return [[*prompt[:tag], number, *prompt[tag:]] for number, prompt in enumerate(prompts)], replies, tag
 
 
-def _run(engine: Engine, requests: list[Request], concurrency: int) -> tuple[dict[int, list[int]], int, int]:
+def _run(engine: Engine, requests: list[EngineRequest], concurrency: int) -> tuple[dict[int, list[int]], int, int]:
     """The replies, the steps, and how many of those were overlapped."""
     replies: dict[int, list[int]] = {request.id: [] for request in requests}
     waiting, steps, overlapped = requests[::-1], 0, 0
@@ -95,7 +98,7 @@ def _run(engine: Engine, requests: list[Request], concurrency: int) -> tuple[dic
         report = engine.step()
         steps, overlapped = steps + report.counts.get("steps", 0), overlapped + report.counts.get("overlapped_steps", 0)
         for event in report.events:
-            assert isinstance(event, Progress), event
+            assert isinstance(event, RequestOutput), event
             replies[event.id] += (token.id for token in event.tokens)
             if event.finish and waiting:
                 engine.add(waiting.pop())
@@ -113,20 +116,22 @@ def main(
     scripts = np.full((len(prompts), _CONTEXT), tokenizer.eos_token_id, np.int32)
     for script, prompt, answer in zip(scripts, prompts, answers, strict=True):
         script[: len(prompt) + len(answer)] = prompt + answer
-    sampling = Sampling(128, temperature=0, stop_tokens=vocabulary.stop_tokens)
-    schema, capacity = plan_of(tickets.schema(), vocabulary), Capacity(_CONTEXT, _SLOTS, 256, _ROWS)
+    sampling = SamplingParams(128, temperature=0, stop_tokens=vocabulary.stop_tokens)
+    schema, capacity = snapshot_of(tickets.schema(), vocabulary), Capacity(_CONTEXT, _SLOTS, 256, _ROWS)
     table = Table("traffic", "overlap", "steps overlapped", "ms a step", "device busy", "tok/s", box=None)
-    for name, plan, skips in (
+    for name, snapshot, skips in (
         ("plain", None, False),
         ("schema, masks only", schema, False),
         ("schema, with jumps and drafts", schema, True),
     ):
-        requests = [Request(n, prompt, sampling, plan, closes=bool(plan)) for n, prompt in enumerate(prompts)]
+        requests = [
+            EngineRequest(n, prompt, sampling, snapshot, closes=bool(snapshot)) for n, prompt in enumerate(prompts)
+        ]
         best: dict[bool, tuple[float, int, int, float]] = {}
         for overlaps in (False, True) * rounds:
             device = StandIn(latency / 1e3, scripts, tag, MaskPool(len(vocabulary), _ROWS))
             options: dict[str, Any] = {"encode": encode, "free_rows": _FREE_ROWS} if skips else {}
-            engine = Engine(device, vocabulary, capacity, overlap=Overlap() if overlaps else None, **options)
+            engine = Engine(device, vocabulary, capacity, overlap=OverlapPolicy() if overlaps else None, **options)
             start = time.perf_counter()
             replies, steps, overlapped = _run(engine, requests, concurrency)
             run = time.perf_counter() - start, steps, overlapped, device.busy

@@ -27,7 +27,7 @@ from benchmarks.cluster import (
 from benchmarks.judge import Judge
 from compiler_service.registry.change import Change, Content
 from compiler_service.registry.store import Store
-from shared.plan import Source
+from guiderail_shared.grammar.source import Source
 
 _PER_SUBJECT = 10
 _CACHE_BYTES = 32 << 20

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from decode_service.model.checkpoint import Checkpoint
-from decode_service.model.weights import Weights
-from shared import Vocabulary
+from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.weights import Weights
+from guiderail_shared import Vocabulary
 
 _FIELDS = (
     "num_hidden_layers",

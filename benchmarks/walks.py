@@ -17,7 +17,7 @@ import typer
 from benchmarks.judge import verdict
 from benchmarks.maskbench import cases
 from compiler_service import GrammarError, compile_grammar
-from shared import Matcher, Snapshot, Vocabulary
+from guiderail_shared import Matcher, Snapshot, Vocabulary
 
 OPTIONS: list[dict[str, Any]] = [
     {"whitespace": whitespace, "key_order": key_order, "extra_keys": extra_keys}

@@ -3,7 +3,7 @@
 The names exported here are public. The modules behind them are not.
 """
 
-from compiler_service.compiler import compile_grammar
+from compiler_service.compile.compiler import compile_grammar
 from compiler_service.errors import GrammarError
 
 __all__ = ["GrammarError", "compile_grammar"]

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shared.plan import escape_surrogates
+from guiderail_shared.grammar.source import escape_surrogates
+from guiderail_shared.parser.earley import AmbiguityError
 
-Place = str | tuple[int, int]  # A JSON pointer, or a line and column.
+Location = str | tuple[int, int]  # A JSON pointer, or a line and column.
 
 
 class GrammarError(ValueError):
@@ -15,7 +16,7 @@ class GrammarError(ValueError):
     grammar, `line` and `column` count from 1.
     """
 
-    def __init__(self, reason: str, place: Place | None = None) -> None:
+    def __init__(self, reason: str, place: Location | None = None) -> None:
         super().__init__(reason, place)
         self.reason = escape_surrogates(reason)  # It may quote the source, and must still be text.
         self.place = place
@@ -32,12 +33,12 @@ def place_in(text: str, offset: int) -> tuple[int, int]:
     return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
 
 
-def describe_place(place: Place) -> str:
+def describe_place(place: Location) -> str:
     return f"#{escape_surrogates(place)}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 
 
 @contextmanager
-def located(place: Place | None) -> Iterator[None]:
+def located(place: Location | None) -> Iterator[None]:
     """Give this place to errors that have none."""
     try:
         yield
@@ -45,3 +46,11 @@ def located(place: Place | None) -> Iterator[None]:
         if error.place is None:
             raise GrammarError(error.reason, place) from None
         raise
+
+
+@contextmanager
+def refusing_ambiguity() -> Iterator[None]:
+    try:
+        yield
+    except AmbiguityError as error:
+        raise GrammarError(f"the grammar is past the limit on ambiguity: {error}") from None

@@ -9,14 +9,15 @@ from alembic.util import CommandError
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
-from compiler_service.publisher import Publisher
-from compiler_service.registry.api import application
+from compiler_service.api.app import application
+from compiler_service.publishing.publisher import Publisher
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.database import cause_of
 from compiler_service.registry.store import Store
-from compiler_service.workers import WorkerLostError, Workers
-from shared.access import NO_KEYS, Access
-from shared.serving import SETTLE, StartupError
+from compiler_service.workers.pool import WorkerLostError, WorkerPool
+from guiderail_shared.http.access import NO_KEYS, Access
+from guiderail_shared.http.serving import SETTLE
+from guiderail_shared.runtime.errors import StartupError
 
 
 @asynccontextmanager
@@ -33,7 +34,7 @@ async def compiler_service(
     async with AsyncExitStack() as stack:
         store = _open_store(data_dir, database_url)
         stack.callback(store.close)
-        pool = Workers(workers)
+        pool = WorkerPool(workers)
         stack.push_async_callback(pool.stop)
         catalog = Catalog(store, pool)
         publisher = Publisher(catalog, link, link_key)

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from guiderail import exchanges
-from guiderail.exchanges import Field, Model, Prompt, Reply, Schema, Source, Version
-from guiderail.http import AsyncHttp, Http
+from guiderail.exchanges import Field, Prompt, PydanticModel, Reply, Schema, Source, Version
+from guiderail.http import Http
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=PydanticModel)
 URL, REGISTRY_URL = "http://127.0.0.1:8000", "http://127.0.0.1:8081"
 
 
@@ -66,7 +66,7 @@ class AsyncClient:
         self, url: str = URL, *, registry_url: str = REGISTRY_URL, api_key: str | None = None, timeout: float = 600
     ) -> None:
         self._chat, self._registry = f"{server_root(url)}/v1/chat/completions", registry_url
-        self._http = AsyncHttp(api_key, timeout)
+        self._http = Http(api_key, timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -75,11 +75,11 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._http.close()
+        await self._http.aclose()
 
     async def register(self, subject: str, source: Source) -> Version:
         url = f"{exchanges.subject_url(self._registry, subject)}/versions"
-        return exchanges.version_of(await self._http.call("POST", url, **exchanges.registration(source)))
+        return exchanges.version_of(await self._http.acall("POST", url, **exchanges.registration(source)))
 
     @overload
     async def generate(
@@ -95,12 +95,12 @@ class AsyncClient:
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> Reply[Any]:
         body = exchanges.chat(prompt, schema, registry, fields)
-        return exchanges.reply_of(await self._http.call("POST", self._chat, json=body), schema)
+        return exchanges.reply_of(await self._http.acall("POST", self._chat, json=body), schema)
 
     async def stream_fields(
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> AsyncIterator[Field]:
         body = exchanges.watching(exchanges.chat(prompt, schema, registry, fields))
-        async for chunk in self._http.events(self._chat, body):
+        async for chunk in self._http.aevents(self._chat, body):
             for field in exchanges.fields_of(chunk):
                 yield field

@@ -14,7 +14,7 @@ from guiderail.http import Json
 _SCHEMA_TYPES = {".lark": "LARK", ".guidance": "GUIDANCE", ".gbnf": "GBNF", ".ebnf": "GBNF", ".regex": "REGEX"}
 
 
-class Model(Protocol):
+class PydanticModel(Protocol):
     """A pydantic model."""
 
     @classmethod
@@ -26,7 +26,7 @@ class Model(Protocol):
 
 T = TypeVar("T")
 Prompt = str | Sequence[Mapping[str, Any]]
-Schema = type[Model] | Mapping[str, Any]
+Schema = type[PydanticModel] | Mapping[str, Any]
 Source = Schema | str | PathLike[str]
 
 

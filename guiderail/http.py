@@ -4,14 +4,16 @@ The HTTP library is imported on first use, since it would double the time of `gu
 """
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import httpx2
 
 Json = dict[str, Any]
+_DONE = "data: [DONE]"
 
 
 class ApiError(Exception):
@@ -25,65 +27,53 @@ class ApiError(Exception):
 
 
 class Http:
+    """Sends requests for blocking callers and, as httpx names them, with an `a` in front for async ones.
+
+    The methods only move bytes. What a reply means is decided below, once for both.
+    """
+
     def __init__(self, api_key: str | None, timeout: float) -> None:
         import httpx2
 
-        self._client = httpx2.Client(**_settings(api_key, timeout))
-
-    def close(self) -> None:
-        self._client.close()
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        settings: Json = {
+            "headers": headers,
+            "timeout": timeout,
+            "limits": httpx2.Limits(max_keepalive_connections=128),
+        }
+        self._client = cache(lambda: httpx2.Client(**settings))
+        self._async_client = cache(lambda: httpx2.AsyncClient(**settings))
 
     def call(self, method: str, url: str, **request: Any) -> Any:
+        """Send a request, and return the JSON of its reply. Raises `ApiError`."""
         with _reaching(url):
-            return _checked(self._client.request(method, url, **request))
+            response = self._client().request(method, url, **request)
+        return _checked(response, response.text)
+
+    async def acall(self, method: str, url: str, **request: Any) -> Any:
+        with _reaching(url):
+            response = await self._async_client().request(method, url, **request)
+        return _checked(response, response.text)
 
     def events(self, url: str, body: Json) -> Iterator[Json]:
-        with _reaching(url), self._client.stream("POST", url, json=body) as response:
-            if not response.is_success:
-                response.read()
-                _checked(response)
+        """Post a request, and yield the server-sent events of its reply. Raises `ApiError`."""
+        with _reaching(url), self._client().stream("POST", url, json=body) as response, _events_of(response) as read:
             for line in response.iter_lines():
-                if line == _DONE:
-                    return
-                yield from _event(line)
-        raise ApiError(_CUT)
+                yield from read(line)
 
-
-class AsyncHttp:
-    def __init__(self, api_key: str | None, timeout: float) -> None:
-        import httpx2
-
-        self._client = httpx2.AsyncClient(**_settings(api_key, timeout))
-
-    async def close(self) -> None:
-        await self._client.aclose()
-
-    async def call(self, method: str, url: str, **request: Any) -> Any:
+    async def aevents(self, url: str, body: Json) -> AsyncIterator[Json]:
         with _reaching(url):
-            return _checked(await self._client.request(method, url, **request))
+            async with self._async_client().stream("POST", url, json=body) as response:
+                with _events_of(response) as read:
+                    async for line in response.aiter_lines():
+                        for event in read(line):
+                            yield event
 
-    async def events(self, url: str, body: Json) -> AsyncIterator[Json]:
-        with _reaching(url):
-            async with self._client.stream("POST", url, json=body) as response:
-                if not response.is_success:
-                    await response.aread()
-                    _checked(response)
-                async for line in response.aiter_lines():
-                    if line == _DONE:
-                        return
-                    for event in _event(line):
-                        yield event
-        raise ApiError(_CUT)
+    def close(self) -> None:
+        self._client().close()
 
-
-_DONE, _CUT = "data: [DONE]", "the stream ended before its reply did"
-
-
-def _settings(api_key: str | None, timeout: float) -> Json:
-    import httpx2
-
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    return {"headers": headers, "timeout": timeout, "limits": httpx2.Limits(max_keepalive_connections=128)}
+    async def aclose(self) -> None:
+        await self._async_client().aclose()
 
 
 @contextmanager
@@ -96,21 +86,34 @@ def _reaching(url: str) -> Iterator[None]:
         raise ApiError(f"cannot reach {url}: {error or type(error).__name__}") from error
 
 
-def _checked(response: "httpx2.Response") -> Any:
+def _checked(response: "httpx2.Response", text: str) -> Any:
+    """Parse a reply's body, or raise the error that it holds."""
     try:
-        body = response.json()
+        body = json.loads(text)
     except ValueError:
-        body = response.text
+        body = text
     if not response.is_success:
         raise _error(body, response.status_code)
     return body
 
 
-def _event(line: str) -> Iterator[Json]:
-    if line.startswith("data:"):
-        if "error" in (event := json.loads(line.removeprefix("data:"))):
-            raise _error(event, None)
-        yield event
+@contextmanager
+def _events_of(response: "httpx2.Response") -> Iterator[Callable[[str], Iterator[Json]]]:
+    """Yield a function from each line of a stream to its events. A refusal or a cut stream is raised at the end."""
+    others: list[str] = []
+
+    def read(line: str) -> Iterator[Json]:
+        if not response.is_success or line == _DONE:
+            others.append(line)
+        elif line.startswith("data:"):
+            if "error" in (event := json.loads(line.removeprefix("data:"))):
+                raise _error(event, None)
+            yield event
+
+    yield read
+    _checked(response, "\n".join(others))
+    if not others:
+        raise ApiError("the stream ended before its reply did")
 
 
 def _error(body: Any, status: int | None) -> ApiError:

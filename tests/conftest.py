@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 
 from transformers import AutoTokenizer
 
-from shared import Vocabulary
+from guiderail_shared import Vocabulary
 from tests.support.models import SMALL_MODEL, save_tiny_model
 
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from compiler_service.automata import dfa
 from compiler_service.automata.dfa import ANY_TEXT, NO_TEXT, Dfa
-from shared.bounds import UNBOUNDED
+from guiderail_shared.grammar.bounds import UNBOUNDED
 
 
 @dataclass(frozen=True)

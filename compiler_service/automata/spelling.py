@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from compiler_service import limits
 from compiler_service.automata.dfa import Dfa
-from shared.automaton import ACCEPTS, TICKS, Arc, Automaton
+from guiderail_shared.grammar.automaton import ACCEPTS, TICKS, Arc, Automaton
 
 Spans = tuple[tuple[int, int, int], ...]  # Sorted ranges of numbers, each with the state that it leads to.
 

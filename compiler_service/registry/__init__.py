@@ -1,1 +1,1 @@
-"""Subjects and their immutable versions: the tables, the rules for adding to them, and the HTTP API."""
+"""Subjects and their immutable versions: the tables, and the rules for adding to them. It knows no HTTP."""

@@ -9,22 +9,23 @@ from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urldefrag, urljoin
 
-from compiler_service import warming
+from compiler_service.compile import warming
+from compiler_service.compile.jobs import CompileJob
 from compiler_service.errors import GrammarError
-from compiler_service.json_schema.document import base_uri
+from compiler_service.frontends.json_schema.document import base_uri
 from compiler_service.registry.change import Content
 from compiler_service.registry.names import selector_of, subject_of
-from compiler_service.registry.reading import Link, Reading
+from compiler_service.registry.queries import Queries, SchemaReference
 from compiler_service.registry.store import Store
-from compiler_service.workers import Job, Workers
-from shared.plan import REGISTRY_SCHEME, Binding, Options, Source, Version, plan_key
-from shared.snapshot import SnapshotError, check_seal
-from shared.tasks import SingleFlight
-from shared.vocabulary import Vocabulary
+from compiler_service.workers.pool import WorkerPool
+from guiderail_shared.grammar.snapshot import SnapshotError, check_seal
+from guiderail_shared.grammar.source import REGISTRY_SCHEME, Binding, CompileOptions, Source, Version, snapshot_key
+from guiderail_shared.runtime.tasks import SingleFlight
+from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class Catalog:
-    def __init__(self, store: Store, workers: Workers) -> None:
+    def __init__(self, store: Store, workers: WorkerPool) -> None:
         self.store = store
         self.workers = workers
         self._flights = SingleFlight[bytes]()
@@ -33,25 +34,25 @@ class Catalog:
         subject, _, selector = reference.rpartition("/")
         if not subject:
             raise GrammarError(f"the reference '{reference}' is not SUBJECT/NUMBER, SUBJECT/latest or SUBJECT/LABEL")
-        return await self.store.read(Reading.binding, subject_of(subject), selector_of(selector))
+        return await self.store.read(Queries.binding, subject_of(subject), selector_of(selector))
 
     async def content(self, version: Version) -> Content:
-        stored = await self.store.read(Reading.schema, version.digest)
+        stored = await self.store.read(Queries.schema, version.digest)
         return Content(stored.source, stored.links)
 
-    async def job(self, content: Content, options: Options) -> Job:
+    async def job(self, content: Content, options: CompileOptions) -> CompileJob:
         """A job that holds every schema which the content refers to, directly or not."""
         texts = await self.store.read(_documents, content) if content.links else {}
-        return Job(content.source, options, texts)
+        return CompileJob(content.source, options, texts)
 
-    async def registered_snapshot(self, version: Version, options: Options, vocabulary: Vocabulary) -> bytes:
-        key = plan_key(version.digest, options, vocabulary.fingerprint)
+    async def registered_snapshot(self, version: Version, options: CompileOptions, vocabulary: Vocabulary) -> bytes:
+        key = snapshot_key(version.digest, options, vocabulary.fingerprint)
 
         async def produce() -> bytes:
             if snapshot := await self._stored(key):
                 return snapshot
             job = await self.job(await self.content(version), options)
-            compiled = await self._stored(plan_key(version.digest, options, ""))
+            compiled = await self._stored(snapshot_key(version.digest, options, ""))
             job = replace(job, compiled=compiled, vocabulary=vocabulary.to_bytes(), warm_masks=warming.DEEP)
             snapshot, _ = await self.workers.run(job)
             await self.store.put_snapshot(key, version.digest, snapshot)
@@ -63,21 +64,21 @@ class Catalog:
         self,
         source: Source,
         references: Mapping[str, Version],
-        options: Options,
+        options: CompileOptions,
         vocabulary: Vocabulary,
         parts: dict[str, bytes],
     ) -> bytes:
         async def produce() -> bytes:
-            links = [Link(REGISTRY_SCHEME + name, version, False) for name, version in references.items()]
+            links = [SchemaReference(REGISTRY_SCHEME + name, version, False) for name, version in references.items()]
             job = await self.job(Content(source, links), options)
             job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT, parts=parts)
             return (await self.workers.run(job)).snapshot
 
-        key = plan_key(source.digest(references), options, vocabulary.fingerprint)
+        key = snapshot_key(source.digest(references), options, vocabulary.fingerprint)
         return await self._flights.run(f"inline {key}", produce)
 
     async def _stored(self, key: str) -> bytes | None:
-        snapshot = await self.store.read(Reading.snapshot, key)
+        snapshot = await self.store.read(Queries.snapshot, key)
         try:
             check_seal(snapshot or b"")
         except SnapshotError:
@@ -85,7 +86,7 @@ class Catalog:
         return snapshot
 
 
-def _documents(reading: Reading, content: Content) -> dict[str, str]:
+def _documents(reading: Queries, content: Content) -> dict[str, str]:
     """By the URI under which the compiler will look for each."""
     pending = _based("", content.source, content.links)
     texts: dict[str, str] = {}
@@ -108,6 +109,6 @@ def _documents(reading: Reading, content: Content) -> dict[str, str]:
     return texts
 
 
-def _based(uri: str, source: Source, links: Sequence[Link]) -> list[tuple[str, Link]]:
+def _based(uri: str, source: Source, links: Sequence[SchemaReference]) -> list[tuple[str, SchemaReference]]:
     base = base_uri(uri, json.loads(source.text)) if links else ""
     return [(base, link) for link in links]

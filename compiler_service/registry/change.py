@@ -8,16 +8,16 @@ from sqlalchemy import Connection, Table, delete, exists, func, insert, select, 
 
 from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import LATEST
-from compiler_service.registry.reading import Link, Reading, Setting
+from compiler_service.registry.queries import Queries, SchemaReference, Setting
 from compiler_service.registry.tables import bindings, head, links, schemas, settings, snapshots, versions
-from shared.plan import EDITION, Options, Source, Version, plan_key
+from guiderail_shared.grammar.source import EDITION, CompileOptions, Source, Version, snapshot_key
 
 
 class Content(NamedTuple):
     """A source with its references resolved."""
 
     source: Source
-    links: Sequence[Link] = ()
+    links: Sequence[SchemaReference] = ()
 
     @property
     def digest(self) -> str:
@@ -28,7 +28,7 @@ class OvertakenError(Exception):
     """Since the content was checked, the versions or the level that it is held to have changed."""
 
 
-class Change(Reading):
+class Change(Queries):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._connection = connection
@@ -56,7 +56,7 @@ class Change(Reading):
         schema_id = self._run(select(schemas.c.id).where(schemas.c.digest == digest)).scalar()
         schema_id = schema_id or self._add_schema(content, report)
         if snapshot:  # With the version, or its first push could find none and compile it again.
-            put_snapshot(self._connection, plan_key(digest, Options(), ""), digest, snapshot)
+            put_snapshot(self._connection, snapshot_key(digest, CompileOptions(), ""), digest, snapshot)
         highest = self._run(select(func.max(versions.c.version)).where(versions.c.subject == subject)).scalar()
         number = 1 + (highest or 0)
         self._run(insert(versions).values(subject=subject, version=number, schema_id=schema_id, is_deleted=False))

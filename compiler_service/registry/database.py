@@ -8,7 +8,7 @@ from alembic.config import Config
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-import migrations
+import guiderail_migrations
 
 # Two compilers may start at once, and only one of them may migrate.
 _TAKE_TURNS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(hashtext('guiderail'))"}
@@ -27,7 +27,7 @@ def open_database(address: str | URL) -> Engine:
     engine = create_engine(url, pool_pre_ping=True, hide_parameters=True)
     event.listen(engine, "connect", _configure_sqlite if engine.dialect.name == "sqlite" else _configure_postgresql)
     config = Config()
-    config.set_main_option("script_location", str(Path(migrations.__file__).parent).replace("%", "%%"))
+    config.set_main_option("script_location", str(Path(guiderail_migrations.__file__).parent).replace("%", "%%"))
     with engine.begin() as connection:
         connection.exec_driver_sql(_TAKE_TURNS[engine.dialect.name])
         config.attributes["connection"] = connection

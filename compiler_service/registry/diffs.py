@@ -3,7 +3,7 @@
 import json
 from difflib import unified_diff
 
-from shared.plan import Source
+from guiderail_shared.grammar.source import Source
 
 
 def diff(old: Source, new: Source, old_name: str, new_name: str) -> list[str]:

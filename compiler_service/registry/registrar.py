@@ -6,18 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from compiler_service.compatibility import Verdict, compare
+from pydantic import BaseModel, Field, StrictInt
+
+from compiler_service.analysis.compatibility import Verdict, compare
+from compiler_service.compile.jobs import CompileJob
 from compiler_service.errors import GrammarError
-from compiler_service.registry.bodies import Budget, Reference
+from compiler_service.registry.budget import Budget
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.change import Change, Content, OvertakenError
 from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import parse_id
-from compiler_service.registry.reading import Link, Reading
-from compiler_service.workers import Job
-from shared.plan import REGISTRY_SCHEME, Options, Source, Version
+from compiler_service.registry.queries import Queries, SchemaReference
+from guiderail_shared.grammar.source import (
+    REGISTRY_SCHEME,
+    CompileOptions,
+    Source,
+    Version,
+)
 
 _log = logging.getLogger(__name__)
+
+
+class Reference(BaseModel):
+    name: str = Field(min_length=1, max_length=2_000, pattern=r"^[^\x00-\x1f]*$")
+    subject: str
+    version: StrictInt
 
 
 class Assessment(NamedTuple):
@@ -44,26 +57,26 @@ class Registrar:
         names = {one.name: f"{one.subject}/{one.version}" for one in declared}
         if len(names) < len(declared):
             raise GrammarError("two references have the same name")
-        links = [Link(name, await self._target(reference), True) for name, reference in names.items()]
+        links = [SchemaReference(name, await self._target(reference), True) for name, reference in names.items()]
         for reference in source.references():
             if (name := REGISTRY_SCHEME + reference) not in names:
                 if is_fixed and not parse_id(reference.rpartition("/")[2]):
                     raise GrammarError(f"a version never changes, so it must refer to a numbered version, not {name}")
-                links.append(Link(name, await self._target(reference), False))
+                links.append(SchemaReference(name, await self._target(reference), False))
         return Content(source, links)
 
     async def register(self, subject: str, content: Content) -> tuple[Version, list[str]]:
         """The version, and what could not be decided about its compatibility."""
-        if existing := await self._store.read(Reading.with_content, subject, content.digest):
+        if existing := await self._store.read(Queries.with_content, subject, content.digest):
             return existing, []
-        job = await self._catalog.job(content, Options())
+        job = await self._catalog.job(content, CompileOptions())
         snapshot, report = await self._workers.run(replace(job, with_report=True))
         assert report is not None
-        budget = await self._store.read(Reading.setting, subject, "budget")
+        budget = await self._store.read(Queries.setting, subject, "budget")
         if excesses := Budget.model_validate_json(budget or "{}").excesses(report):
             raise RegistryError(Code.TOO_LARGE, f"the schema is too wide for '{subject}': {'; '.join(excesses)}")
         while True:  # It goes round again only when another registration has succeeded.
-            level, rivals = await self._store.read(Reading.rivals, subject)
+            level, rivals = await self._store.read(Queries.rivals, subject)
             assessment = await self.assess(job, level, rivals)
             if assessment.conflicts:
                 raise IncompatibleError(level, assessment)
@@ -77,11 +90,14 @@ class Registrar:
             _log.warning("%s: %s", version.reference, doubt)
         return version, assessment.doubts
 
-    async def assess(self, job: Job, level: str, rivals: Sequence[Version]) -> Assessment:
+    async def assess(self, job: CompileJob, level: str, rivals: Sequence[Version]) -> Assessment:
         """It stops at the first version with which there is a conflict."""
         found = Assessment([], [], [])
         for rival in rivals if level != "NONE" else ():
-            old = f"version {rival.version}", await self._catalog.job(await self._catalog.content(rival), Options())
+            old = (
+                f"version {rival.version}",
+                await self._catalog.job(await self._catalog.content(rival), CompileOptions()),
+            )
             new = "the new schema", job
             for direction, (name, inner), (other, outer) in (("BACKWARD", old, new), ("FORWARD", new, old)):
                 if not level.startswith((direction, "FULL")):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
-from compiler_service.registry.reading import Reading
+from compiler_service.registry.queries import Queries
 from compiler_service.registry.tables import decoders, holdings
 
 _ABSENT_SECONDS = 15  # A decoder that its compiler has not vouched for since then is not listed.
@@ -46,7 +46,7 @@ def listing(connection: Connection, digest: str | None = None) -> list[dict[str,
     holds = exists().where(holdings.c.connection == decoders.c.connection, holdings.c.digest == (digest or ""))
     query = select(decoders, holds.label("holds")).where(decoders.c.seen >= time.time() - _ABSENT_SECONDS)
     newest = {row.id: row for row in connection.execute(query.order_by(decoders.c.seen))}
-    sequence = Reading(connection).sequence()
+    sequence = Queries(connection).sequence()
     return [
         {
             "id": row.id,

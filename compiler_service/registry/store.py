@@ -11,9 +11,9 @@ from sqlalchemy.exc import IntegrityError
 
 from compiler_service.registry.change import Change, put_snapshot
 from compiler_service.registry.database import open_database
-from compiler_service.registry.reading import Reading
+from compiler_service.registry.queries import Queries
 from compiler_service.registry.tables import snapshots
-from shared.plan import EDITION
+from guiderail_shared.grammar.source import EDITION
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -38,11 +38,11 @@ class Store:
 
     async def read(
         self,
-        query: Callable[Concatenate[Reading, _Arguments], _Result],
+        query: Callable[Concatenate[Queries, _Arguments], _Result],
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
-        return await self.query(lambda connection: query(Reading(connection), *arguments, **keywords))
+        return await self.query(lambda connection: query(Queries(connection), *arguments, **keywords))
 
     async def change(
         self,

@@ -3,16 +3,16 @@
 from compiler_service import limits
 from compiler_service.automata import spelling
 from compiler_service.automata.dfa import Dfa
-from compiler_service.report import Findings
 from compiler_service.rules.counting import length_bounds
-from compiler_service.rules.draft import Draft
-from compiler_service.rules.follow import Watcher, enforce_follow_limits
+from compiler_service.rules.findings import Findings
+from compiler_service.rules.follow import FollowWatcher, enforce_follow_limits
+from compiler_service.rules.mutable_rule import MutableRule
 from compiler_service.rules.trim import trim
-from shared.automaton import Automaton
-from shared.bounds import UNBOUNDED
-from shared.grammar import Call, Lexeme, Symbol
-from shared.multiples import Multiples
-from shared.snapshot import Snapshot
+from guiderail_shared.grammar.automaton import Automaton
+from guiderail_shared.grammar.bounds import UNBOUNDED
+from guiderail_shared.grammar.multiples import Multiples
+from guiderail_shared.grammar.rules import Lexeme, RuleCall, Symbol
+from guiderail_shared.grammar.snapshot import Snapshot
 
 
 class Builder:
@@ -21,14 +21,14 @@ class Builder:
     def __init__(self) -> None:
         self.findings = Findings()
         self._edges = 0
-        self._drafts: list[Draft] = []
+        self._drafts: list[MutableRule] = []
         self._lexemes: dict[object, Lexeme] = {}
         self._literals: dict[frozenset[bytes], Lexeme] = {}
-        self._follow_limits: dict[Lexeme, Watcher] = {}
+        self._follow_limits: dict[Lexeme, FollowWatcher] = {}
 
-    def rule(self) -> Draft:
+    def rule(self) -> MutableRule:
         limits.RULES.check(len(self._drafts))
-        self._drafts.append(Draft(Call(len(self._drafts))))
+        self._drafts.append(MutableRule(RuleCall(len(self._drafts))))
         return self._drafts[-1]
 
     def lexeme(
@@ -47,7 +47,9 @@ class Builder:
             length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
             self._lexemes[key] = Lexeme(automaton, length, taken, multiples)
             if followed_by is not None and followed_by.certain != 0:
-                self._follow_limits[self._lexemes[key]] = Watcher(spelling.as_utf8(followed_by), followed_by.certain)
+                self._follow_limits[self._lexemes[key]] = FollowWatcher(
+                    spelling.as_utf8(followed_by), followed_by.certain
+                )
         return self._lexemes[key]
 
     def literal(self, *texts: bytes) -> Lexeme:
@@ -57,7 +59,7 @@ class Builder:
             self._literals[key] = self.lexeme(spelling.literals(key))
         return self._literals[key]
 
-    def include(self, snapshot: Snapshot) -> Call:
+    def include(self, snapshot: Snapshot) -> RuleCall:
         """A call into a grammar that was compiled apart. Its automata, and so its cached masks, are reused."""
         offset = len(self._drafts)
         for rule in snapshot.rules:
@@ -68,9 +70,9 @@ class Builder:
             draft.edges = [
                 [edge._replace(symbol=_shifted(edge.symbol, offset)) for edge in edges] for edges in rule.edges
             ]
-        return Call(offset)
+        return RuleCall(offset)
 
-    def count_edges(self, rule: Draft) -> None:
+    def count_edges(self, rule: MutableRule) -> None:
         """For a front end whose rules can be far larger than its source, to be stopped early."""
         self._edges += sum(map(len, rule.edges))
         limits.EDGES.check(self._edges)
@@ -82,4 +84,4 @@ class Builder:
 
 
 def _shifted(symbol: Symbol, offset: int) -> Symbol:
-    return Call(symbol.rule + offset) if isinstance(symbol, Call) else symbol
+    return RuleCall(symbol.rule + offset) if isinstance(symbol, RuleCall) else symbol

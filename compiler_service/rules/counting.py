@@ -1,4 +1,4 @@
-"""Computes the slack table that `shared.bounds` describes, for a lexeme's automaton or a rule's graph."""
+"""Computes the slack table that `Bounds` describes, for a lexeme's automaton or a rule's graph."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -6,10 +6,10 @@ from functools import lru_cache
 import numpy as np
 
 from compiler_service import limits
-from shared.automaton import ACCEPTS, TICKS, Automaton
-from shared.bounds import NEVER, UNBOUNDED, Bounds
-from shared.grammar import Rule
-from shared.jit import Ints, kernel
+from guiderail_shared.grammar.automaton import ACCEPTS, TICKS, Automaton
+from guiderail_shared.grammar.bounds import NEVER, UNBOUNDED, Bounds
+from guiderail_shared.grammar.rules import Rule
+from guiderail_shared.jit import Ints, kernel
 
 
 @lru_cache(maxsize=512)

@@ -16,25 +16,27 @@ from typing import NamedTuple
 from compiler_service import limits
 from compiler_service.automata.graph import explore, reachable
 from compiler_service.rules.counting import length_bounds
-from compiler_service.rules.draft import Draft
+from compiler_service.rules.mutable_rule import MutableRule
 from compiler_service.rules.neighbours import NO_BYTE, next_bytes
 from compiler_service.rules.splitting import split
-from shared.automaton import ACCEPTS, DEAD, Automaton
-from shared.grammar import Lexeme, Special, Symbol
+from guiderail_shared.grammar.automaton import ACCEPTS, DEAD, Automaton
+from guiderail_shared.grammar.rules import Lexeme, Special, Symbol
 
 
-class Watcher(NamedTuple):
+class FollowWatcher(NamedTuple):
     automaton: Automaton
     certain: int | None  # The state in which it has seen enough.
     state: int = 0
 
 
-Watchers = frozenset[Watcher]
+Watchers = frozenset[FollowWatcher]
 
 _NONE: Watchers = frozenset()
 
 
-def enforce_follow_limits(drafts: list[Draft], follow_limits: Mapping[Lexeme, Watcher]) -> list[Draft]:
+def enforce_follow_limits(
+    drafts: list[MutableRule], follow_limits: Mapping[Lexeme, FollowWatcher]
+) -> list[MutableRule]:
     """Each watcher multiplies the rules, so it is dropped wherever nothing that can come next could break its limit."""
     ahead, may_object = next_bytes(drafts), cache(_may_object)
     needed = {
@@ -92,7 +94,7 @@ def _watch(watchers: Watchers, byte: int) -> Watchers | None:
     return frozenset(watcher for watcher in moved if watcher.state != watcher.certain)
 
 
-def _may_object(watcher: Watcher, following: int) -> bool:
+def _may_object(watcher: FollowWatcher, following: int) -> bool:
     watchers, possible = frozenset({watcher}), (byte for byte in range(256) if following >> byte & 1)
     cannot_end = following & NO_BYTE and not _may_end(watchers)
     return bool(cannot_end) or any(_watch(watchers, byte) != _NONE for byte in possible)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from compiler_service.rules.draft import START, Draft
-from shared.grammar import Call, Lexeme
+from compiler_service.rules.mutable_rule import START, MutableRule
+from guiderail_shared.grammar.rules import Lexeme, RuleCall
 
 Point = tuple[int, int]  # A rule and one of its nodes.
 
@@ -12,7 +12,7 @@ NO_BYTE = 1 << 256  # Among a set of bytes: the end of the text, or a special to
 _END = -1  # A node of its own for the end of a rule.
 
 
-def next_bytes(drafts: list[Draft]) -> dict[Point, int]:
+def next_bytes(drafts: list[MutableRule]) -> dict[Point, int]:
     """Each set of bytes is the bits of an integer."""
     ahead: dict[Point, int] = defaultdict(int, {(0, _END): NO_BYTE})
     sources: dict[Point, list[Point]] = defaultdict(list)  # The points that reach one without reading.
@@ -22,7 +22,7 @@ def next_bytes(drafts: list[Draft]) -> dict[Point, int]:
             for symbol, target, *_ in edges:
                 if symbol is None:
                     sources[index, target].append((index, node))
-                elif isinstance(symbol, Call):
+                elif isinstance(symbol, RuleCall):
                     sources[symbol.rule, START].append((index, node))
                     sources[index, target].append((symbol.rule, _END))
                 else:

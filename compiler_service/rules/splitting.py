@@ -8,19 +8,19 @@ from typing import Generic, TypeVar
 
 from compiler_service import limits
 from compiler_service.automata.graph import explore
-from compiler_service.rules.draft import START, Draft
-from shared.grammar import Call, Edge, Lexeme, Special, Symbol
+from compiler_service.rules.mutable_rule import START, MutableRule
+from guiderail_shared.grammar.rules import Edge, Lexeme, RuleCall, Special, Symbol
 
 _State = TypeVar("_State", bound=Hashable)
 
 
 def split(
-    drafts: list[Draft],
+    drafts: list[MutableRule],
     start: _State,
     parts: Callable[[Lexeme | Special, _State], Mapping[_State, Symbol]],
     may_end: Callable[[_State], bool] = lambda _: True,
     simplified: Callable[[_State, int, int], _State] = lambda state, *_: state,
-) -> list[Draft]:
+) -> list[MutableRule]:
     """`parts` gives what is read in place of a symbol in some state, by the state that it leads to.
 
     `simplified` gives a state without what cannot matter from some rule's node on, so that fewer are told apart.
@@ -33,19 +33,19 @@ class _Splitter(Generic[_State]):
 
     def __init__(
         self,
-        drafts: list[Draft],
+        drafts: list[MutableRule],
         parts: Callable[[Lexeme | Special, _State], Mapping[_State, Symbol]],
         simplified: Callable[[_State, int, int], _State],
     ) -> None:
         self._drafts, self._simplified = drafts, simplified
         self._read = cache(parts)
-        self._exits: dict[tuple[int, _State], dict[_State, Call]] = {}
+        self._exits: dict[tuple[int, _State], dict[_State, RuleCall]] = {}
         self._callers: dict[tuple[int, _State], dict[tuple[int, _State], None]] = defaultdict(dict)
         self._pending: dict[tuple[int, _State], None] = {}
         self._work = 0
-        self._split = [Draft(Call(0))]
+        self._split = [MutableRule(RuleCall(0))]
 
-    def run(self, start: _State, may_end: Callable[[_State], bool]) -> list[Draft]:
+    def run(self, start: _State, may_end: Callable[[_State], bool]) -> list[MutableRule]:
         top = self._enter((0, start))
         while self._pending:
             self._split_rule(self._pending.popitem()[0])
@@ -55,7 +55,7 @@ class _Splitter(Generic[_State]):
                 self._split[0].edge(START, call, end)
         return self._split
 
-    def _enter(self, entry: tuple[int, _State]) -> dict[_State, Call]:
+    def _enter(self, entry: tuple[int, _State]) -> dict[_State, RuleCall]:
         """The parts of a rule found so far, by the state in which they end."""
         if entry not in self._exits:
             self._exits[entry] = {}
@@ -81,13 +81,13 @@ class _Splitter(Generic[_State]):
         for after, nodes in finals.items():
             if after not in exits:
                 limits.RULES.check(len(self._split))
-                exits[after] = Call(len(self._split))
+                exits[after] = RuleCall(len(self._split))
                 self._split.append(draft)
                 self._pending |= self._callers[entry]
             self._split[exits[after].rule] = replace(draft, call=exits[after], edges=edges, finals=nodes)
 
     def _parts(self, symbol: Symbol, before: _State, caller: tuple[int, _State]) -> Mapping[_State, Symbol]:
-        if isinstance(symbol, Call):
+        if isinstance(symbol, RuleCall):
             entry = symbol.rule, self._simplified(before, symbol.rule, START)
             self._callers[entry][caller] = None
             return self._enter(entry)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from compiler_service.automata.graph import reachable
 from compiler_service.errors import GrammarError
 from compiler_service.rules.counting import count_bounds
-from compiler_service.rules.draft import START, Draft
-from compiler_service.speller import has_text
-from shared.bounds import UNBOUNDED
-from shared.distinct import has_texts
-from shared.grammar import Call, Edge, Lexeme, Rule, Symbol
-from shared.snapshot import Snapshot
+from compiler_service.rules.mutable_rule import START, MutableRule
+from compiler_service.rules.speller import has_text
+from guiderail_shared.grammar.bounds import UNBOUNDED
+from guiderail_shared.grammar.rules import Edge, Lexeme, Rule, RuleCall, Symbol
+from guiderail_shared.grammar.snapshot import Snapshot
+from guiderail_shared.parser.distinct import has_texts
 
 
 class EmptyGrammarError(GrammarError):
@@ -20,11 +20,11 @@ class EmptyGrammarError(GrammarError):
     productive: frozenset[int] = frozenset()
 
 
-def trim(drafts: list[Draft]) -> tuple[Rule, ...]:
+def trim(drafts: list[MutableRule]) -> tuple[Rule, ...]:
     rules = _productive(drafts)
     for index in sorted(rules, reverse=True):  # Inner sets tend to be written after outer ones.
         if drafts[index].is_set and drafts[index].least > 1 and index in rules and not _can_be_filled(rules, index):
-            drafts = [*drafts[:index], Draft(Call(index)), *drafts[index + 1 :]]
+            drafts = [*drafts[:index], MutableRule(RuleCall(index)), *drafts[index + 1 :]]
             rules = _productive(drafts)
     if 0 not in rules:
         error = EmptyGrammarError("no text matches the grammar")
@@ -37,7 +37,7 @@ def _grammar(rules: dict[int, Rule], start: int) -> tuple[Rule, ...]:
     """One rule and those that it needs, numbered from 0."""
     used = reachable([start], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
     order = [start, *sorted(used - {start})]
-    calls: dict[Symbol, Call] = {Call(index): Call(number) for number, index in enumerate(order)}
+    calls: dict[Symbol, RuleCall] = {RuleCall(index): RuleCall(number) for number, index in enumerate(order)}
     return tuple(_renumbered(rules[index], calls) for index in order)
 
 
@@ -46,7 +46,7 @@ def _can_be_filled(rules: dict[int, Rule], index: int) -> bool:
     return has_text(Snapshot(_grammar(rules, index)))
 
 
-def _productive(drafts: list[Draft]) -> dict[int, Rule]:
+def _productive(drafts: list[MutableRule]) -> dict[int, Rule]:
     """The rules that match some text, trimmed. A rule is looked at again whenever one that it calls turns out to."""
     callers = defaultdict(set)
     for index, draft in enumerate(drafts):
@@ -64,7 +64,7 @@ def _productive(drafts: list[Draft]) -> dict[int, Rule]:
     return rules
 
 
-def _trimmed(draft: Draft, productive: dict[int, Rule]) -> Rule | None:
+def _trimmed(draft: MutableRule, productive: dict[int, Rule]) -> Rule | None:
     links = [(node, edge) for node, edges in enumerate(draft.edges) for edge in edges if _passable(edge, productive)]
     kept = reachable([START], ((node, edge.target) for node, edge in links))
     kept &= reachable(draft.finals, ((edge.target, node) for node, edge in links))
@@ -100,7 +100,7 @@ def _can_tick(rule: Rule, times: int) -> bool:
 
 def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
     match edge.symbol:
-        case Call(rule):
+        case RuleCall(rule):
             return rule in productive
         case Lexeme(automaton, length, taken):
             can_read = automaton.continues(0) and (length is None or length.admits(0, 0))
@@ -108,10 +108,10 @@ def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
     return True
 
 
-def _callees(rule: Rule | Draft) -> set[int]:
-    return {edge.symbol.rule for edges in rule.edges for edge in edges if isinstance(edge.symbol, Call)}
+def _callees(rule: Rule | MutableRule) -> set[int]:
+    return {edge.symbol.rule for edges in rule.edges for edge in edges if isinstance(edge.symbol, RuleCall)}
 
 
-def _renumbered(rule: Rule, calls: dict[Symbol, Call]) -> Rule:
+def _renumbered(rule: Rule, calls: dict[Symbol, RuleCall]) -> Rule:
     edges = tuple(tuple(Edge(calls.get(edge.symbol, edge.symbol), *edge[1:]) for edge in row) for row in rule.edges)
     return Rule(edges, rule.finals, rule.count, rule.required, rule.is_set)

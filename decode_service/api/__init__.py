@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API. Each route is a thin translation to and from one `Generation`."""
+"""The inference API over HTTP. Each route is a thin translation to and from `frontend`."""

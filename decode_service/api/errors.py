@@ -1,15 +1,17 @@
-"""Every failure, in OpenAI's error shape."""
+"""Gives every failure an HTTP status, and OpenAI's error shape."""
 
 import logging
-from typing import Any, Self
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 
+from decode_service.frontend.errors import EngineDeadError, GenerationError, RequestError
 from decode_service.grammars.link import RefusedError
 
-_REFUSALS = {"invalid_grammar": 400, "grammar_not_found": 404, "compiler_unavailable": 503}
+# By a `RequestError`'s code. Any other is a 400.
+_STATUSES = {"grammar_not_found": 404, "model_not_found": 404, "queue_full": 429, "compiler_unavailable": 503}
 _log = logging.getLogger(__name__)
 
 
@@ -24,39 +26,35 @@ class ErrorBody(BaseModel):
     error: Problem
 
 
-class ApiError(Exception):
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.status = status
-        self.code = code
+class HttpError(RequestError):
+    """A failure as a client is told of it."""
 
-    @classmethod
-    def of_refusal(cls, error: RefusedError, context: str = "", param: str | None = None) -> Self:
-        return cls(f"{context}{error}", param, status=_REFUSALS[error.reason], code=error.reason)
+    def __init__(self, message: str, param: str | None = None, *, status: int, code: str | None = None) -> None:
+        super().__init__(message, param, code=code)
+        self.status = status
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def unsupported(param: str, advice: str = "") -> ApiError:
-    """For a field that would change the reply, and so must not be ignored."""
-    return ApiError(f"{param} is not supported{advice and ': '}{advice}", param, code="unsupported_parameter")
-
-
-def as_api_error(error: Exception, request: web.Request) -> ApiError:
+def as_http_error(error: Exception, request: web.Request) -> HttpError:
+    """Translate whatever a route raised. An error that nothing foresaw is logged, and its text is kept back."""
     match error:
-        case ApiError():
+        case HttpError():
             return error
+        case RequestError():
+            return HttpError(str(error), error.param, status=_STATUSES.get(error.code or "", 400), code=error.code)
         case RefusedError():
-            return ApiError.of_refusal(error)
+            return as_http_error(RequestError.of_refusal(error), request)
+        case GenerationError():
+            return HttpError(str(error), status=503 if isinstance(error, EngineDeadError) else 500)
         case web.HTTPError():
-            return ApiError(error.text or error.reason, status=error.status)
+            return HttpError(error.text or error.reason, status=error.status)
         case web.RequestPayloadError():
-            return ApiError("the body does not match its Content-Encoding or its length")
+            return HttpError("the body does not match its Content-Encoding or its length", status=400)
     _log.error("%s %s failed", request.method, request.path, exc_info=error)
-    return ApiError("the server failed; its log has the cause", status=500)
+    return HttpError("the server failed; its log has the cause", status=500)
 
 
 @web.middleware
@@ -64,6 +62,6 @@ async def as_openai_errors(request: web.Request, handler: Handler) -> web.Stream
     try:
         return await handler(request)
     except Exception as error:
-        failure = as_api_error(error, request)
+        failure = as_http_error(error, request)
     headers = {"Retry-After": "1"} if failure.status == 429 else None
     return web.json_response(failure.body(), status=failure.status, headers=headers)

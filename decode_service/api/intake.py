@@ -5,69 +5,51 @@ threads of its own, so a small request never waits behind a large one. In a lane
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from contextvars import copy_context
-from functools import partial
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 from aiohttp import hdrs, web
 
-from decode_service.api.errors import ApiError
-from decode_service.api.parsing import Json, read_object
-from shared.serving import MAX_BODY
-from shared.turns import Turns
+from decode_service.api.errors import HttpError
+from decode_service.frontend.errors import RequestError
+from decode_service.frontend.lanes import ThreadLane
+from decode_service.frontend.request.parsing import Json, read_object
+from guiderail_shared.http.serving import MAX_BODY
+from guiderail_shared.runtime.fair_semaphore import FairSemaphore
 
 _SMALL_BYTES = 128 << 10
 _UPLOAD_SECONDS = 120  # For the rest of a large body, once its turn has come.
 _MAX_VALUES = 1 << 21  # A value of two bytes can take sixty in Python.
 _MAX_MESSAGES = 10_000
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-class Lane:
-    """Threads for blocking work. Work that was given up still holds its thread, so its memory stays bounded too."""
-
-    def __init__(self, threads: int) -> None:
-        self._pool, self._turns = ThreadPoolExecutor(threads), Turns(threads)
-
-    async def run(
-        self, work: Callable[_Arguments, _Result], *arguments: _Arguments.args, **options: _Arguments.kwargs
-    ) -> _Result:
-        async with self._turns.take():
-            call = partial(work, *arguments, **options)
-            return await asyncio.get_running_loop().run_in_executor(self._pool, copy_context().run, call)
-
-
-class Received(NamedTuple):
+class ReceivedBody(NamedTuple):
     fields: Json
-    lane: Lane  # For whatever else takes time in proportion to the body.
+    lane: ThreadLane  # For whatever else takes time in proportion to the body.
 
 
-class Intake:
+class BodyReader:
     def __init__(self) -> None:
-        self._small, self._large = Lane(4), Lane(1)
-        self._bytes = Turns(2 * MAX_BODY, reserve=MAX_BODY)
+        self._small, self._large = ThreadLane(4), ThreadLane(1)
+        self._bytes = FairSemaphore(2 * MAX_BODY, reserve=MAX_BODY)
 
     @asynccontextmanager
-    async def receive(self, request: web.Request) -> AsyncIterator[Received]:
+    async def receive(self, request: web.Request) -> AsyncIterator[ReceivedBody]:
         """Read a request's body as a JSON object. A large one holds its share of the bytes until the block is left."""
         _check_size(request.content_length or 0)
         data = bytearray()
         if await _read(request, data, _SMALL_BYTES):
-            yield Received(await self._small.run(_fields, data), self._small)
+            yield ReceivedBody(await self._small.run(_fields, data), self._small)
             return
         size = None if hdrs.CONTENT_ENCODING in request.headers else request.content_length
         async with self._bytes.take(size or MAX_BODY):
             try:
                 await asyncio.wait_for(_read(request, data, MAX_BODY), _UPLOAD_SECONDS)
             except TimeoutError:
-                raise ApiError(f"the body did not arrive within {_UPLOAD_SECONDS} seconds", status=408) from None
+                raise HttpError(f"the body did not arrive within {_UPLOAD_SECONDS} seconds", status=408) from None
             _check_size(len(data))
-            yield Received(await self._large.run(_fields, data), self._large)
+            yield ReceivedBody(await self._large.run(_fields, data), self._large)
 
 
 async def _read(request: web.Request, data: bytearray, most: int) -> bool:
@@ -81,16 +63,16 @@ async def _read(request: web.Request, data: bytearray, most: int) -> bool:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY:
-        raise ApiError(f"the body is past the limit of {MAX_BODY >> 20} MiB", status=413)
+        raise HttpError(f"the body is past the limit of {MAX_BODY >> 20} MiB", status=413)
 
 
 def _fields(data: bytearray) -> Json:
     """Parse a body, and empty it."""
     if len(data) > _MAX_VALUES and sum(map(data.count, b",[{")) > _MAX_VALUES:
-        raise ApiError(f"the body is past the limit of {_MAX_VALUES:,} commas and opening brackets")
+        raise RequestError(f"the body is past the limit of {_MAX_VALUES:,} commas and opening brackets")
     fields = read_object(data)
     data.clear()
     for name in ("messages", "input"):
         if isinstance(messages := fields.get(name), list) and len(messages) > _MAX_MESSAGES:
-            raise ApiError(f"{name} is past the limit of {_MAX_MESSAGES:,} entries", name)
+            raise RequestError(f"{name} is past the limit of {_MAX_MESSAGES:,} entries", name)
     return fields

@@ -12,31 +12,33 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from decode_service.api import tokenizing
-from decode_service.api.bodies import ChatBody, CompletionBody
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.completion import Completion
 from decode_service.api.dialects.interface import Dialect
 from decode_service.api.dialects.responses import Responses
 from decode_service.api.dialects.responses_body import ResponsesBody
 from decode_service.api.dialects.sglang import Generate, GenerateBody
-from decode_service.api.errors import ApiError, ErrorBody, as_api_error, as_openai_errors
-from decode_service.api.generation import Generation
-from decode_service.api.intake import Intake
-from decode_service.api.parsing import Json
-from decode_service.api.preparation import Backend, prepare
-from decode_service.api.room import Room
+from decode_service.api.errors import ErrorBody, as_http_error, as_openai_errors
+from decode_service.api.intake import BodyReader
+from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
-from shared.logs import CALLER
-from shared.openapi import Route, add_routes
-from shared.serving import release
+from decode_service.frontend.errors import EngineDeadError, RequestError
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.preparation import prepare
+from decode_service.frontend.request.bodies import ChatBody, CompletionBody
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.served_model import ServedModel
+from guiderail_shared.http.openapi import Route, add_routes
+from guiderail_shared.http.request_log import CALLER
+from guiderail_shared.http.serving import release
 
 
 class InferenceApi:
     """Its queue has room for `most_queued` choices, whether they run or wait."""
 
-    def __init__(self, backend: Backend, most_queued: int) -> None:
-        self._backend, self._room = backend, Room(most_queued)
-        self._intake, self._release = Intake(), release()
+    def __init__(self, backend: ServedModel, most_queued: int) -> None:
+        self._backend, self._room = backend, QueueLimit(most_queued)
+        self._intake, self._release = BodyReader(), release()
         self._flushes = Counter[str]()  # By caller. It salts the cache, so a flush leaves old entries to be evicted.
         self._card = {
             "id": backend.name,
@@ -114,11 +116,11 @@ class InferenceApi:
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._backend.name, *self._backend.aliases):
             message = f"the model '{name}' is not served here; '{self._backend.name}' is"
-            raise ApiError(message, "model", status=404, code="model_not_found")
+            raise RequestError(message, "model", code="model_not_found")
 
     def _check_engine(self) -> None:
         if not self._backend.engine.is_alive:
-            raise ApiError("the engine has ended", status=503)
+            raise EngineDeadError("the engine has ended")
 
 
 async def _encoded(value: object, dialect: Dialect) -> str:
@@ -145,6 +147,6 @@ async def _stream(request: web.Request, dialect: Dialect, generation: Generation
         except ConnectionError:
             raise
         except Exception as error:
-            await send(dialect.failure(as_api_error(error, request)))
+            await send(dialect.failure(as_http_error(error, request)))
         await response.write_eof(b"" if isinstance(dialect, Responses) else b"data: [DONE]\n\n")
     return response

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from aiohttp import web
 from pydantic import StrictInt
 
-from decode_service.api.bodies import ChatBody, CompletionBody, Message
-from decode_service.api.dialects.chat import ask_of
-from decode_service.api.errors import ApiError
-from decode_service.api.intake import Intake
-from decode_service.api.parsing import Fields, Items, Json
-from decode_service.api.preparation import Backend, truncated
-from decode_service.api.unread import Unread, ignored_fields, unread
+from decode_service.api.dialects.chat import request_of
+from decode_service.api.intake import BodyReader
+from decode_service.frontend.errors import RequestError
+from decode_service.frontend.preparation import truncated
+from decode_service.frontend.request.bodies import ChatBody, CompletionBody, Message
+from decode_service.frontend.request.parsing import Fields, Items, Json
+from decode_service.frontend.request.unread import Unread, ignored_fields, unread
+from decode_service.frontend.served_model import ServedModel
 
 
 class TokenizeBody(Fields):
@@ -29,24 +30,24 @@ class DetokenizeBody(Fields):
     tokens: Items[StrictInt]
 
 
-async def tokenize(backend: Backend, intake: Intake, request: web.Request) -> web.Response:
+async def tokenize(backend: ServedModel, intake: BodyReader, request: web.Request) -> web.Response:
     prompts = backend.prompts
     async with intake.receive(request) as (fields, lane):
         body = await lane.run(TokenizeBody.of, fields)
         if (body.prompt is None) == (body.messages is None):
-            raise ApiError("a request takes either prompt or messages", "prompt")
+            raise RequestError("a request takes either prompt or messages", "prompt")
         chat = None if body.messages is None else await lane.run(ChatBody.of, fields)
         own = await lane.run(_report, unread(chat or body, prompts.template.names))
         text = await lane.run(prompts.template.render, chat, await backend.guide(chat)) if chat else body.prompt or ""
         adds = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         tokens = await lane.run(prompts.encode, text, "prompt", add_special_tokens=adds, must_fit=False)
-        tokens = truncated(tokens, ask_of(chat), prompts.context) if chat else tokens
+        tokens = truncated(tokens, request_of(chat), prompts.context) if chat else tokens
         pieces = await lane.run(list, map(prompts.piece, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": prompts.context}
     return web.json_response({**counts, "tokens": tokens, "token_strs": pieces, "prompt": text, **own})
 
 
-async def detokenize(backend: Backend, intake: Intake, request: web.Request) -> web.Response:
+async def detokenize(backend: ServedModel, intake: BodyReader, request: web.Request) -> web.Response:
     async with intake.receive(request) as (fields, lane):
         body = await lane.run(DetokenizeBody.of, fields)
         own = await lane.run(_report, unread(body))

@@ -1,1 +1,1 @@
-"""Turns requests into tokens. It knows no HTTP, and only `engine` itself touches the model."""
+"""Turns prompts into tokens, one step at a time. It knows neither HTTP nor tensors: an executor runs the model."""

@@ -12,30 +12,31 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from decode_service.engine.drafts import Draft, Drafter
-from decode_service.engine.executor import Executor, Pass
-from decode_service.engine.grammar import Encode, Grammar
-from decode_service.engine.messages import Capacity, Failure, Plan, Progress, Report, Request
-from decode_service.engine.overlap import Overlap
-from decode_service.engine.pacing import Pacer, own_time
-from decode_service.engine.radix import Lease
-from decode_service.engine.redirects import Redirects
-from decode_service.engine.reply import Reply
-from decode_service.engine.scheduler import Scheduler
+from decode_service.batch import ForwardBatch
+from decode_service.config import Capacity
+from decode_service.engine.cache.radix import Lease
+from decode_service.engine.executor import Executor, ForwardPass
+from decode_service.engine.messages import EngineRequest, KeyedSnapshot, RequestFailure, RequestOutput, StepOutput
+from decode_service.engine.scheduling.overlap import OverlapPolicy
+from decode_service.engine.scheduling.scheduled_sequence import ScheduledSequence
+from decode_service.engine.scheduling.scheduler import Scheduler
+from decode_service.engine.scheduling.throttle import GrammarThrottle, own_time
 from decode_service.engine.sequence import Sequence
-from decode_service.engine.work import Work
-from decode_service.model.batch import Batch
-from shared.cache import Cache
-from shared.closing import PostponedError
-from shared.snapshot import Snapshot
-from shared.vocabulary import Vocabulary
+from decode_service.engine.speculation.drafter import Draft, Drafter
+from decode_service.engine.structured.grammar import Encode, EngineGrammar
+from decode_service.engine.structured.redirects import Redirects
+from decode_service.engine.structured.reply import ReplyState
+from guiderail_shared.closing.closer import PostponedError
+from guiderail_shared.grammar.snapshot import Snapshot
+from guiderail_shared.matcher.cache import GrammarCache
+from guiderail_shared.tokens.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
 
-class _Flight(NamedTuple):
-    step: list[Work]
-    launched: Pass
+class _StepInFlight(NamedTuple):
+    step: list[ScheduledSequence]
+    launched: ForwardPass
     time: float
 
 
@@ -51,27 +52,33 @@ class Engine:
         encode: Encode | None = None,
         free_rows: float = 0,
         shares_prefixes: bool = True,
-        overlap: Overlap | None = None,
+        overlap: OverlapPolicy | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
         self.scheduler = Scheduler(capacity)
         self._executor, self._vocabulary, self._encode = executor, vocabulary, encode
-        self._shares_prefixes, self._may_overlap, self._overlap = shares_prefixes, bool(overlap), overlap or Overlap()
+        self._shares_prefixes, self._may_overlap, self._overlap = (
+            shares_prefixes,
+            bool(overlap),
+            overlap or OverlapPolicy(),
+        )
         self._counts = Counter[str]()
-        self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), Pacer(clock or own_time())
-        self._grammars: LRUCache[str, Grammar] = LRUCache(capacity.grammar_bytes // 4, lambda one: one.snapshot.size)
-        self._cache, self._redirects = Cache.of(vocabulary), Redirects(vocabulary)
-        self._cache.limit = capacity.grammar_bytes // 2
-        self._arrivals: dict[int, Request] = {}
+        self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), GrammarThrottle(clock or own_time())
+        self._grammars: LRUCache[str, EngineGrammar] = LRUCache(
+            capacity.grammar_cache_bytes // 4, lambda one: one.snapshot.size
+        )
+        self._cache, self._redirects = GrammarCache.of(vocabulary), Redirects(vocabulary)
+        self._cache.limit = capacity.grammar_cache_bytes // 2
+        self._arrivals: dict[int, EngineRequest] = {}
         self._sequences: dict[int, Sequence] = {}
-        self._events: list[Progress | Failure] = []
-        self._flight: _Flight | None = None
+        self._events: list[RequestOutput | RequestFailure] = []
+        self._flight: _StepInFlight | None = None
 
     @property
     def is_idle(self) -> bool:
         return not (self.scheduler.running or self._arrivals or self._flight or self.scheduler.waiting.is_ready)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         if self.is_idle:
             self._overlap.wake()
         self._arrivals[request.id] = request
@@ -82,7 +89,7 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
 
-    def step(self) -> Report:
+    def step(self) -> StepOutput:
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
         resting = self._pacer.begin_step({*self._arrivals, *(sequence.request.id for sequence in scheduler.running)})
         for request in [request for request in self._arrivals.values() if request.id not in resting]:
@@ -99,10 +106,10 @@ class Engine:
         self._counts.clear()
         usage = 1 - scheduler.cache.available / scheduler.cache.capacity
         queues = len(scheduler.running), len(scheduler.waiting) + len(self._arrivals)
-        return Report(events, counts, *queues, usage, int(self._grammars.currsize) + self._cache.size)
+        return StepOutput(events, counts, *queues, usage, int(self._grammars.currsize) + self._cache.size)
 
-    def _open(self, request: Request) -> None:
-        reply = Reply(request, self._grammar(request.plan) if request.plan else None)
+    def _open(self, request: EngineRequest) -> None:
+        reply = ReplyState(request, self._grammar(request.snapshot) if request.snapshot else None)
         sequence = Sequence(request, reply, Lease(request.cache_salt if self._shares_prefixes else f"\0{request.id}"))
         sequence.open()
         del self._arrivals[request.id]
@@ -116,7 +123,7 @@ class Engine:
         with self._pacer.timing(sequence.request.id):
             return self._drafter.propose(sequence, neighbours)
 
-    def _run(self, step: list[Work]) -> None:
+    def _run(self, step: list[ScheduledSequence]) -> None:
         earlier, self._flight = self._flight, None
         flight = self._launch(step) if step else None
         if earlier:
@@ -129,22 +136,22 @@ class Engine:
             else:
                 self._settle(flight)
 
-    def _launch(self, step: list[Work]) -> _Flight:
+    def _launch(self, step: list[ScheduledSequence]) -> _StepInFlight:
         spans, wanted = [], 0
         for work in step:
             spans.append(span := work.span(wanted))
             wanted += len(span.wanted)
             self._counts[f"{work.sequence.request.mode}_rows"] += len(span.tokens)
         self._counts["steps"] += 1
-        return _Flight(step, self._executor.launch(Batch.pack(spans)), self._overlap.now())
+        return _StepInFlight(step, self._executor.launch(ForwardBatch.pack(spans)), self._overlap.now())
 
-    def _draw(self, flight: _Flight) -> None:
+    def _draw(self, flight: _StepInFlight) -> None:
         for work in filter(self.scheduler.awaits, flight.step):
             with self._pacer.timing(work.sequence.request.id):
                 work.prepare_draws()
         flight.launched.draw([work.draws.get(place) for work in flight.step for place in work.rows])
 
-    def _settle(self, flight: _Flight) -> None:
+    def _settle(self, flight: _StepInFlight) -> None:
         with self._overlap.waiting(flight.time):
             flight.launched.wait()
         for work in filter(self.scheduler.awaits, flight.step):
@@ -161,7 +168,7 @@ class Engine:
             else:
                 self._overlap.count(work.is_foreseen)
 
-    def _recover(self, step: list[Work]) -> None:
+    def _recover(self, step: list[ScheduledSequence]) -> None:
         """Go on with smaller steps. A request for which even one row is too much fails."""
         rows = sum(work.length for work in step)
         _log.warning("a step of %d tokens ran out of memory", rows)
@@ -169,11 +176,13 @@ class Engine:
         self.scheduler.start_over(rows // 2)
         if rows == 1:
             request = step[0].sequence.request
-            self._events.append(Failure(request.id, "the device ran out of memory, even with this request alone"))
+            self._events.append(
+                RequestFailure(request.id, "the device ran out of memory, even with this request alone")
+            )
             self.remove(request.id)
 
     @contextmanager
-    def _apart(self, request: Request) -> Iterator[None]:
+    def _apart(self, request: EngineRequest) -> Iterator[None]:
         """Work on one request. If it is slow or fails, that request alone bears it."""
         with self._pacer.timing(request.id):
             try:
@@ -182,16 +191,16 @@ class Engine:
                 self._pacer.defer(request.id)
             except Exception as error:
                 _log.warning("a request failed", exc_info=error)
-                self._events.append(Failure(request.id, str(error)))
+                self._events.append(RequestFailure(request.id, str(error)))
                 self.remove(request.id)
 
-    def _grammar(self, plan: Plan) -> Grammar:
-        grammar = self._grammars.get(plan.key)
+    def _grammar(self, snapshot: KeyedSnapshot) -> EngineGrammar:
+        grammar = self._grammars.get(snapshot.key)
         if grammar is None:
             # One that the cache had no room for lives on in the sequences that use it.
-            live = (one.reply.grammar for one in self._sequences.values() if one.request.plan == plan)
+            live = (one.reply.grammar for one in self._sequences.values() if one.request.snapshot == snapshot)
             shared = self._vocabulary, self._encode, self._executor.masks, self._redirects, self._counts
-            grammar = next(live, None) or Grammar(Snapshot.from_bytes(plan.snapshot), *shared)
+            grammar = next(live, None) or EngineGrammar(Snapshot.from_bytes(snapshot.data), *shared)
             with suppress(ValueError):  # It is larger than the whole cache.
-                self._grammars[plan.key] = grammar
+                self._grammars[snapshot.key] = grammar
         return grammar

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from decode_service.engine.draws import Draw, Outcome
-from decode_service.engine.mask_pool import MaskPool
-from decode_service.model.batch import Batch
+from decode_service.batch import ForwardBatch
+from decode_service.engine.sampling import SampleResult, SamplingRow
+from decode_service.engine.structured.mask_pool import MaskPool
 
 
-class Pass(Protocol):
-    def draw(self, draws: Sequence[Draw | None]) -> None:
+class ForwardPass(Protocol):
+    def draw(self, draws: Sequence[SamplingRow | None]) -> None:
         """Once, before the next launch: a draw for each wanted row, or None where it is no longer wanted."""
 
     def wait(self) -> None: ...
 
-    def outcome(self, row: int) -> Outcome:
+    def outcome(self, row: int) -> SampleResult:
         """After the wait."""
 
 
@@ -23,4 +23,4 @@ class Executor(Protocol):
 
     masks: MaskPool
 
-    def launch(self, batch: Batch) -> Pass: ...
+    def launch(self, batch: ForwardBatch) -> ForwardPass: ...

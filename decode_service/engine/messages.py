@@ -5,22 +5,24 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple, get_args
 
+from decode_service.config import Capacity
+
 Mode = Literal["plain", "strict", "relaxed"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     STOP = auto()
     LENGTH = auto()
 
 
-class Origin(StrEnum):
+class TokenOrigin(StrEnum):
     SAMPLED = auto()
     FORCED = auto()
     DRAFTED = auto()  # Sampled too, but guessed beforehand.
 
 
-class Part(StrEnum):
+class ReplyPart(StrEnum):
     """Of a reply. They come in this order, except that marks stand on both sides of the reasoning."""
 
     PROMPT = auto()  # Reported only for its log-probability.
@@ -33,7 +35,7 @@ class Part(StrEnum):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 1.0
@@ -49,12 +51,12 @@ class Sampling:
     top_logprobs: int | None = None  # None asks for no log-probabilities at all.
 
 
-class Plan(NamedTuple):
+class KeyedSnapshot(NamedTuple):
     key: str
-    snapshot: bytes
+    data: bytes
 
 
-class Reasoning(NamedTuple):
+class ReasoningParams(NamedTuple):
     start: int | None  # The token with which the model may begin to think. None if its prompt has done so.
     ending: tuple[int, ...]  # The token with which it stops, and any that always follow.
     budget: int
@@ -68,20 +70,20 @@ class Owner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     """One choice. Its prompt and `max_tokens` together fit in the context, and so in the pool."""
 
     id: int
     prompt: list[int]
-    sampling: Sampling
-    plan: Plan | None = None
+    sampling: SamplingParams
+    snapshot: KeyedSnapshot | None = None
     choice: int = 0
     cache_salt: str = ""
     group: int | None = None  # The same for all choices of one API request.
     mode: Mode = "plain"
     closes: bool = False  # Whether it must end validly. The snapshot's shortest reply then fits in `max_tokens`.
     has_prose: bool = False  # Whether free text may follow the structure.
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningParams | None = None
     scored_from: int | None = None  # The first token of the prompt whose log-probability is reported.
     reports_wishes: bool = False  # Whether its tokens say what the model wanted in their place.
     caller: str = ""  # Stands for its API key.
@@ -104,35 +106,35 @@ class Pause:
     is_paused: bool
 
 
-class Token(NamedTuple):
+class OutputToken(NamedTuple):
     id: int
-    origin: Origin = Origin.SAMPLED
-    part: Part = Part.PROSE
+    origin: TokenOrigin = TokenOrigin.SAMPLED
+    part: ReplyPart = ReplyPart.PROSE
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     wish: int | None = None  # The model's likeliest token, if the grammar banned that.
     rank: int | None = None  # Of a prompt's token among all that the model could have put there. The likeliest is 1.
 
 
-class Progress(NamedTuple):
+class RequestOutput(NamedTuple):
     """What one step added to a request."""
 
     id: int
-    tokens: list[Token]
+    tokens: list[OutputToken]
     cached_tokens: int
-    finish: Finish | None
+    finish: FinishReason | None
     is_closed: bool
 
 
-class Failure(NamedTuple):
+class RequestFailure(NamedTuple):
     id: int
     message: str
 
 
-class Report(NamedTuple):
+class StepOutput(NamedTuple):
     """One step's results, and the state that it leaves."""
 
-    events: list[Progress | Failure]
+    events: list[RequestOutput | RequestFailure]
     counts: dict[str, int]  # By the names that `Metrics.count_step` reads.
     running: int
     waiting: int
@@ -140,49 +142,6 @@ class Report(NamedTuple):
     grammar_bytes: int
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The capacity that an operator asks for. None leaves a figure to the model and the device."""
-
-    context: int | None = None
-    sequences: int | None = None
-    rows: int | None = None
-    pool_bytes: int | None = None
-    memory_share: float = 0.9  # Of a GPU. It sizes the pool, unless `pool_bytes` does.
-    grammar_bytes: int = 512 << 20
-
-
-@dataclass(frozen=True)
-class Hardware:
-    kernels: str = "auto"  # Or numba, triton or torch.
-    dtype: str = "auto"  # Or the name of a float type in torch.
-    ranks: int = 1
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """`context` is the longest request. The others bound the pool, a step's requests and rows, and grammar caches."""
-
-    context: int
-    slots: int
-    sequences: int = 64
-    rows: int = 512
-    grammar_bytes: int = 512 << 20  # Half is for states and masks. Plans take a quarter in each of the two processes.
-
-
-@dataclass(frozen=True)
-class Mechanisms:
-    """Each can be switched off, to measure what it contributes."""
-
-    prefix_caching: bool = True
-    shared_attention: bool = True
-    jump_forward: bool = True
-    drafts: bool = True
-    cuda_graphs: bool = True
-    overlap: bool = True
-    overlapped_all_reduce: bool = False
-
-
-class Ready(NamedTuple):
+class EngineReady(NamedTuple):
     capacity: Capacity
     description: str  # Of what the model runs on.

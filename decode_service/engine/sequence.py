@@ -7,11 +7,11 @@ is still to be run, for the logits of the next.
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from decode_service.engine.draws import Draw, Outcome
-from decode_service.engine.messages import Origin, Owner, Part, Progress, Request, Token
-from decode_service.engine.radix import Lease
-from decode_service.engine.reply import Reply
-from shared.states import State
+from decode_service.engine.cache.radix import Lease
+from decode_service.engine.messages import EngineRequest, OutputToken, Owner, ReplyPart, RequestOutput, TokenOrigin
+from decode_service.engine.sampling import SampleResult, SamplingRow
+from decode_service.engine.structured.reply import ReplyState
+from guiderail_shared.matcher.states import GrammarState
 
 
 class SamplingError(RuntimeError):
@@ -24,12 +24,12 @@ class _NotDrawnError(Exception):
 
 @dataclass(eq=False)
 class Sequence:
-    request: Request
-    reply: Reply
+    request: EngineRequest
+    reply: ReplyState
     lease: Lease
     tokens: list[int] = field(init=False)
     owner: Owner = field(init=False)
-    news: list[Token] = field(default_factory=list)  # Not yet reported.
+    news: list[OutputToken] = field(default_factory=list)  # Not yet reported.
     computed_in_all: int = 0  # Rows spent on it, repeats after a preemption included.
     cached_tokens: int | None = None  # Known once its prompt has been scheduled.
     overtaken: int = 0  # By later arrivals, while it waited.
@@ -59,14 +59,16 @@ class Sequence:
     def open(self) -> None:
         self.reply.open()
         to_score = self.request.prompt[len(self.tokens) :]  # They go the way of forced tokens.
-        self.reply.due.extendleft(Token(token, Origin.FORCED, Part.PROMPT) for token in reversed(to_score))
+        self.reply.due.extendleft(
+            OutputToken(token, TokenOrigin.FORCED, ReplyPart.PROMPT) for token in reversed(to_score)
+        )
         if not self.is_scored:
             self._take_all()
 
-    def advance(self, draw: Draw | None, outcome: Outcome, guess: int | None) -> None:
+    def advance(self, draw: SamplingRow | None, outcome: SampleResult, guess: int | None) -> None:
         """Append the next token and any that need no logits of their own. A later row gives what this one cannot."""
 
-        def choose(state: State | None) -> Token:
+        def choose(state: GrammarState | None) -> OutputToken:
             if draw is None or draw.state is not state:
                 raise _NotDrawnError
             token, wish, grammar = outcome.token, None, self.reply.grammar
@@ -79,7 +81,7 @@ class Sequence:
                     wish = outcome.wish
             if token < 0:
                 raise SamplingError("no token can follow: the logits are not finite, or no token spells the grammar")
-            return Token(token, Origin.DRAFTED if token == guess else Origin.SAMPLED, wish=wish)
+            return OutputToken(token, TokenOrigin.DRAFTED if token == guess else TokenOrigin.SAMPLED, wish=wish)
 
         if not self.reply.due:
             with suppress(_NotDrawnError):
@@ -88,17 +90,17 @@ class Sequence:
             self._take_all()
         elif self.reply.due and (logprob := outcome.logprobs.get(self.reply.due[0].id)) is not None:
             token = self.reply.due.popleft()._replace(logprob=logprob, alternatives=outcome.alternatives)
-            self._take(token._replace(rank=outcome.rank) if token.part == Part.PROMPT else token)
+            self._take(token._replace(rank=outcome.rank) if token.part == ReplyPart.PROMPT else token)
 
-    def report(self) -> Progress:
+    def report(self) -> RequestOutput:
         news, self.news = self.news, []
         finish = self.reply.finish if self.is_finished else None
-        return Progress(self.request.id, news, self.cached_tokens or 0, finish, self.reply.is_closed)
+        return RequestOutput(self.request.id, news, self.cached_tokens or 0, finish, self.reply.is_closed)
 
     def _take_all(self) -> None:
         while self.reply.due:
             self._take(self.reply.due.popleft())
 
-    def _take(self, token: Token) -> None:
+    def _take(self, token: OutputToken) -> None:
         self.tokens.append(token.id)
         self.news.append(token)

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from shared.plan import Binding, Version
-from shared.snapshot import check_seal
+from guiderail_shared.grammar.snapshot import check_seal
+from guiderail_shared.grammar.source import Binding, Version
 
 _TABLES = """
     PRAGMA journal_mode = WAL;
@@ -32,7 +32,7 @@ _BIND = """
 _log = logging.getLogger(__name__)
 
 
-class Disk:
+class DiskCache:
     def __init__(self, folder: Path) -> None:
         self._snapshots = folder / "snapshots"
         self._snapshots.mkdir(parents=True, exist_ok=True)

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from shared import sockets, wire
-from shared.serving import StartupError
-from shared.tasks import Background
+from guiderail_shared.link import sockets, wire
+from guiderail_shared.runtime.errors import StartupError
+from guiderail_shared.runtime.tasks import BackgroundTasks
 
 _CONNECT_SECONDS = 1  # A question waits this long for a link that is just coming up.
 _WELCOME_SECONDS = 10
@@ -30,7 +30,7 @@ class RefusedError(Exception):
         self.reason = reason
 
 
-class Link:
+class CompilerLink:
     def __init__(
         self,
         endpoint: str,
@@ -43,7 +43,7 @@ class Link:
         self._hello, self._take = hello, take
         self._ids = itertools.count()
         self._questions: dict[int, asyncio.Future[wire.Message | None]] = {}
-        self._background = Background()
+        self._background = BackgroundTasks()
         self._connect()
         self._background.start(self._stay_connected())
 

@@ -6,16 +6,16 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shared.jit import Ints
+from guiderail_shared.jit import Ints
 
 NO_SINK = -1e30
 NO_TOKEN = -1  # What sampling gives if the logits are not finite, or the mask is empty.
 GREEDY_BELOW = 1e-5
 
-Product = Callable[[Tensor], Tensor]
+MatMul = Callable[[Tensor], Tensor]
 
 
-class Contexts(NamedTuple):
+class RowContexts(NamedTuple):
     """A row reads the slots `slots[start : start + position + 1]`. Rows of padding come last, and start at -1."""
 
     slots: Ints
@@ -40,7 +40,7 @@ class Kernels(Protocol):
     def width(self, head: int) -> int:
         """A head's size in the KV pool and in queries, where it is padded with zeros."""
 
-    def product(self, weight: Tensor) -> Product:
+    def matmul(self, weight: Tensor) -> MatMul:
         """`x @ weight.T`."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -54,11 +54,13 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Split `[row, head, size]`: rotated queries are returned, and rotated keys and values go to their slots."""
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
-        """What `attend` needs as `reads`, in every layer of one pass."""
+    def attention_metadata(
+        self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
+    ) -> list[Ints]:
+        """What `attend` needs as `metadata`, in every layer of one pass."""
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+        self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
         """Queries and the result are `[row, head, width]`. Keys and values are `[kv head, slot, width]`."""
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN, Contexts, Product, Scoring
-from shared.jit import Ints
+from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN, MatMul, RowContexts, Scoring
+from guiderail_shared.jit import Ints
 
 _MOST_SCORES = 1 << 20  # For each head, in one product.
 
@@ -23,7 +23,7 @@ class TorchKernels:
     def width(self, head: int) -> int:
         return head
 
-    def product(self, weight: Tensor) -> Product:
+    def matmul(self, weight: Tensor) -> MatMul:
         return partial(functional.linear, weight=weight.to(self.device, self.dtype))
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -44,7 +44,9 @@ class TorchKernels:
         keys[:, slots], values[:, slots] = rotated[:, -kv_heads:].transpose(0, 1), qkv[:, -kv_heads:].transpose(0, 1)
         return rotated[:, :-kv_heads].contiguous()
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
+    def attention_metadata(
+        self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
+    ) -> list[Ints]:
         """Runs of one request's rows: the first row, the end, and where their slots start and end."""
         firsts, runs = np.flatnonzero(np.diff(contexts.starts, prepend=-1)), []
         for first, end in zip(firsts, [*firsts[1:], len(contexts.starts)], strict=True):
@@ -55,9 +57,9 @@ class TorchKernels:
         return [np.array(runs, np.int32), contexts.slots]
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+        self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
-        (runs, context), out = reads, torch.empty_like(queries)
+        (runs, context), out = metadata, torch.empty_like(queries)
         grouped, sinks = queries.unflatten(1, (len(keys), -1)), scoring.sinks.view(len(keys), -1, 1)
         for first, end, start, stop in runs.tolist():
             slots, indexes = context[start:stop], torch.arange(stop - start, device=self.device)

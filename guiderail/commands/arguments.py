@@ -46,7 +46,7 @@ class ServiceCommand(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         with needing("serve"):
-            from shared.logs import start_logging
+            from guiderail_shared.runtime.logs import start_logging
         start_logging()
         for note in self._notes:
             _log.info("%s", note)

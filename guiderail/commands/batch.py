@@ -17,10 +17,10 @@ from guiderail.commands import common
 from guiderail.commands.common import CommandError, console, print_json, reporting, say
 from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of
-from guiderail.commands.openai_batch import Request, is_request
+from guiderail.commands.openai_batch import BatchRequest, is_request
 from guiderail.commands.results import Csv, JsonLines, Layout, OpenAiLines, Result, Status, claimed, key_of, progress_in
-from guiderail.commands.rows import Encoding, Row, Template, read_rows
-from guiderail.commands.sending import Job, Sender
+from guiderail.commands.rows import Encoding, InputRow, Template, read_rows
+from guiderail.commands.sending import BatchJob, Sender
 from guiderail.exchanges import subject_url, version_of
 from guiderail.http import Http
 
@@ -80,7 +80,7 @@ def batch(
         if output:
             stream.truncate(end)
         stream.write(b"" if end else layout.header)
-        sender = Sender(Job(rows, fields, system, bool(constraint), text is not None), url, api_key)
+        sender = Sender(BatchJob(rows, fields, system, bool(constraint), text is not None), url, api_key)
         asyncio.run(_write(sender.results(keys, counts.total(), concurrency), rows, keys, layout, stream, counts))
     if as_json and output:
         print_json({"rows": len(rows), **{status: counts[status] for status in get_args(Status)}})
@@ -90,9 +90,9 @@ def batch(
     raise typer.Exit(bool(counts["error"]))
 
 
-def _is_batch_file(file: Path, rows: Sequence[Row]) -> bool:
+def _is_batch_file(file: Path, rows: Sequence[InputRow]) -> bool:
     """Whether its lines are whole requests. Those take other defaults than prompts do, so the two cannot be mixed."""
-    lines = {isinstance(row.prompt, Request): row.line for row in reversed(rows) if not row.error}
+    lines = {isinstance(row.prompt, BatchRequest): row.line for row in reversed(rows) if not row.error}
     if len(lines) > 1:
         raise CommandError(f"{file}: line {lines[True]} is a request of a Batch file, but line {lines[False]} is not")
     return True in lines if lines else any(is_request(row.input) for row in rows)
@@ -102,7 +102,7 @@ def _usual_format(output: Path | None, is_batch_file: bool) -> _Format:
     return "csv" if output and output.suffix.lower() == ".csv" else "openai" if is_batch_file else "jsonl"
 
 
-def _layout(output_format: _Format, rows: Sequence[Row], schema: str | None, written: bytes) -> Layout:
+def _layout(output_format: _Format, rows: Sequence[InputRow], schema: str | None, written: bytes) -> Layout:
     if output_format == "csv":
         return Csv(rows, _properties(schema), written)
     return OpenAiLines() if output_format == "openai" else JsonLines()
@@ -127,7 +127,7 @@ def _properties(schema: str | None) -> list[str]:
 
 async def _write(
     results: AsyncGenerator[Result],
-    rows: Sequence[Row],
+    rows: Sequence[InputRow],
     keys: Sequence[str],
     layout: Layout,
     stream: BinaryIO,

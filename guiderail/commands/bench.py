@@ -15,9 +15,9 @@ from guiderail.commands import common
 from guiderail.commands.common import CommandError, print_json, print_table, reporting, say
 from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of, messages_of
-from guiderail.commands.openai_batch import Request
+from guiderail.commands.openai_batch import BatchRequest
 from guiderail.commands.rows import Encoding, Template, read_rows
-from guiderail.http import ApiError, AsyncHttp, Json
+from guiderail.http import ApiError, Http, Json
 
 _COLUMNS = {"tokens_per_second": ".1f", "requests_per_second": ".2f", "p95_seconds": ".2f", "invalid_rate": ".1%"}
 # These request fields need a constraint, and so go with the constrained requests only.
@@ -53,7 +53,7 @@ def bench(
     parsed, is_valid = _judge(schema)
     prompts = []
     for row in read_rows(file, template, encoding):
-        prompt = row.prompt.body.get("messages") if isinstance(row.prompt, Request) else row.prompt
+        prompt = row.prompt.body.get("messages") if isinstance(row.prompt, BatchRequest) else row.prompt
         if row.error or not prompt:
             say(f"line {row.line} is left out: {row.error or 'it has no messages'}", stderr=True)
         else:
@@ -107,13 +107,13 @@ async def _compare(
     root: str, api_key: str | None, prompts: Sequence[list[Json]], plain: Json, form: Json, concurrency: int
 ) -> dict[str, tuple[list[_Sample], float]]:
     """Each kind goes first on half of the prompts, so that a prefix cache helps both alike."""
-    http, gate = AsyncHttp(api_key, 3600), asyncio.Semaphore(concurrency)
+    http, gate = Http(api_key, 3600), asyncio.Semaphore(concurrency)
 
     async def ask(messages: list[Json], fields: Json, *, may_fail: bool = True) -> _Sample:
         async with gate:
             start = time.perf_counter()
             try:
-                reply = await http.call("POST", f"{root}/chat/completions", json={"messages": messages, **fields})
+                reply = await http.acall("POST", f"{root}/chat/completions", json={"messages": messages, **fields})
             except ApiError:
                 if may_fail:
                     return _Sample(None, 0, 0)
@@ -122,7 +122,7 @@ async def _compare(
             return _Sample(text, reply["usage"]["completion_tokens"], time.perf_counter() - start)
 
     try:
-        plain = plain | {"model": plain["model"] or (await http.call("GET", f"{root}/models"))["data"][0]["id"]}
+        plain = plain | {"model": plain["model"] or (await http.acall("GET", f"{root}/models"))["data"][0]["id"]}
         kinds, half = {"plain": plain, "constrained": plain | form}, len(prompts) // 2
         await ask(prompts[0], kinds["constrained"], may_fail=False)  # It compiles the schema.
         samples, seconds = {kind: list[_Sample]() for kind in kinds}, dict.fromkeys(kinds, 0.0)
@@ -135,7 +135,7 @@ async def _compare(
     except (LookupError, TypeError):
         raise CommandError(f"{root} does not answer as OpenAI's API does") from None
     finally:
-        await http.close()
+        await http.aclose()
 
 
 def _figures(samples: list[_Sample], seconds: float, is_valid: Callable[[str], bool]) -> Json:

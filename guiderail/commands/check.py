@@ -44,7 +44,9 @@ def check(
             read_text(text_file).strip(" \t\n") if kind_of_file == "JSON" else read_text(text_file).removesuffix("\n")
         )
     with needing("compiler"):
-        from compiler_service import GrammarError, inspection, sources
+        from compiler_service import GrammarError
+        from compiler_service.analysis import inspection
+        from compiler_service.frontends import sources
     style = {"whitespace": whitespace, "key_order": key_order, "extra_keys": extra_keys}
     try:
         source = sources.read_source(data, kind_of_file)

@@ -42,7 +42,7 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
         return {kind: _grammar_text(schema, kind)}
     with needing("compiler"):
         from compiler_service import GrammarError
-        from compiler_service.sources import read_source
+        from compiler_service.frontends.sources import read_source
     try:
         return {kind: read_source(schema.read_bytes(), "JSON").text}
     except GrammarError as error:

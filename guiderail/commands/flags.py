@@ -152,7 +152,7 @@ GpuMemoryUtilization = Annotated[
     float, _size("gpu-memory-utilization", "The share of each GPU's memory to use.", least=0.01, max=1)
 ]
 GrammarCacheBytes = Annotated[
-    int, _amount("grammar-cache-bytes", "The limit on plans, states and masks.", least=1 << 20)
+    int, _amount("grammar-cache-bytes", "The limit on snapshots, states and masks.", least=1 << 20)
 ]
 
 Whitespace = Annotated[
@@ -174,6 +174,10 @@ Kernels = Annotated[
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     _hardware("dtype", "The precision to compute in. auto is float32, or bfloat16 on a GPU."),
+]
+CpuMatmul = Annotated[
+    Literal["auto", "widening", "onednn", "torch"],
+    _hardware("cpu-matmul", "Numba's matrix product. auto is widening for bfloat16 weights, and otherwise onednn."),
 ]
 TensorParallelSize = Annotated[
     int, _hardware("tp", "How many GPUs, or processes on a CPU, share each layer.", "--tensor-parallel-size", min=1)

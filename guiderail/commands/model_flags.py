@@ -11,7 +11,7 @@ from guiderail.commands.common import CommandError
 from guiderail.commands.files import UNDECODED, read_text
 
 if TYPE_CHECKING:
-    from decode_service.model.options import ModelOptions
+    from decode_service.config import ModelOptions
 
 _STRAY_SPACE = re.compile(r"(?<!-)[%}]}([ \t]+$|\n\s+\Z)", re.MULTILINE)  # After a tag, where an editor hides it.
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class ModelFlags(NamedTuple):
         return dict(parse_json("default-chat-template-kwargs", self.default_chat_template_kwargs, dict))
 
     def options(self) -> "ModelOptions":
-        from decode_service.model.options import ModelOptions
+        from decode_service.config import ModelOptions
 
         return ModelOptions(
             revision=self.revision,

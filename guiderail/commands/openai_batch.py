@@ -11,11 +11,11 @@ _BUDGETS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _JSON_FORMATS = ("json_schema", "json_object")
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     route: str
     body: Json
 
-    def with_fields(self, fields: Json) -> "Request":
+    def with_fields(self, fields: Json) -> "BatchRequest":
         """The flags' fields replace the line's own."""
         body = self.body
         if "max_tokens" in fields:
@@ -23,7 +23,7 @@ class Request(NamedTuple):
         body = merged(body, fields)
         if "max_tokens" in fields and self.route == RESPONSES:
             body["max_output_tokens"] = body.pop("max_tokens")
-        return Request(self.route, body)
+        return BatchRequest(self.route, body)
 
     @property
     def asks_for_json(self) -> bool:
@@ -40,7 +40,7 @@ def is_request(line: Json) -> bool:
     return sum(("custom_id" in line, "url" in line, isinstance(line.get("body"), dict))) > 1
 
 
-def read_request(line: Json) -> Request:
+def read_request(line: Json) -> BatchRequest:
     """It raises a `ValueError` that says what is wrong with the line."""
     name, url, body = line.get("custom_id"), line.get("url"), line.get("body")
     if type(name) not in (str, int) or name == "":
@@ -52,4 +52,4 @@ def read_request(line: Json) -> Request:
         raise ValueError(f"its url is {url or 'missing'}, and must be one of {', '.join(ROUTES)}")
     if not isinstance(body, dict):
         raise ValueError("its body is not a JSON object")
-    return Request(route, {name: value for name, value in body.items() if name not in _STREAMING})
+    return BatchRequest(route, {name: value for name, value in body.items() if name not in _STREAMING})

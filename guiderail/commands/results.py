@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, get_args
 
 from guiderail.commands.common import CommandError
 from guiderail.commands.fields import overruled_text
-from guiderail.commands.rows import Row
+from guiderail.commands.rows import InputRow
 from guiderail.http import ApiError, Json
 
 Status = Literal["ok", "overruled", "closed", "error"]
@@ -42,7 +42,7 @@ class Layout(Protocol):
     header: bytes
     opening: bytes  # How an output begins.
 
-    def record(self, row: Row, result: Result, key: str) -> bytes: ...
+    def record(self, row: InputRow, result: Result, key: str) -> bytes: ...
 
     def ending(self, status: str, key: str) -> bytes:
         """How a record ends. No text inside one can look like it."""
@@ -51,7 +51,7 @@ class Layout(Protocol):
 class JsonLines:
     header, opening = b"", b'{"line": '
 
-    def record(self, row: Row, result: Result, key: str) -> bytes:
+    def record(self, row: InputRow, result: Result, key: str) -> bytes:
         outcome = {"error": result.error} if result.error else {"output": result.output}
         notes = {name: found for name in _NOTES if (found := getattr(result, name))}
         fields = {"line": row.line, "input": row.input, **outcome, **notes, "status": result.status, "key": key}
@@ -66,7 +66,7 @@ class OpenAiLines:
 
     header, opening = b"", b'{"custom_id": '
 
-    def record(self, row: Row, result: Result, key: str) -> bytes:
+    def record(self, row: InputRow, result: Result, key: str) -> bytes:
         body, status, code = result.reply, 200, "invalid_reply" if result.reply else "invalid_request"
         if isinstance(error := body, ApiError):
             status = error.status or 500
@@ -92,7 +92,7 @@ class Csv:
     If what has been `written` has no column for overruled fields, the rest has none either. Their status still shows.
     """
 
-    def __init__(self, rows: Sequence[Row], properties: Sequence[str], written: bytes = b"") -> None:
+    def __init__(self, rows: Sequence[InputRow], properties: Sequence[str], written: bytes = b"") -> None:
         self._inputs, self._properties = list(dict.fromkeys(name for row in rows for name in row.input)), properties
         names = "line", *self._inputs, *(f"output.{name}" for name in properties)
         short, full = (
@@ -102,7 +102,7 @@ class Csv:
         self._lists_overruled = not written.startswith(short)
         self.header = self.opening = full if self._lists_overruled else short
 
-    def record(self, row: Row, result: Result, key: str) -> bytes:
+    def record(self, row: InputRow, result: Result, key: str) -> bytes:
         values = result.output if isinstance(result.output, dict) else {}
         own = *map(row.input.get, self._inputs), *map(values.get, self._properties), result.output
         overruled = [overruled_text(result.overruled_fields)] * self._lists_overruled
@@ -112,7 +112,7 @@ class Csv:
         return f',"{status}","{key}"\r\n'.encode()
 
 
-def key_of(row: Row, settings: Json) -> str:
+def key_of(row: InputRow, settings: Json) -> str:
     return hashlib.sha256(json.dumps([row, settings]).encode()).hexdigest()[:_KEY_DIGITS]
 
 

@@ -14,7 +14,7 @@ import typer
 
 from guiderail.commands.common import CommandError
 from guiderail.commands.files import UNDECODED, read_text
-from guiderail.commands.openai_batch import Request, is_request, read_request
+from guiderail.commands.openai_batch import BatchRequest, is_request, read_request
 from guiderail.http import Json
 
 Template = Annotated[
@@ -30,10 +30,10 @@ _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # A title or notes may stand above the header.
 
 
-class Row(NamedTuple):
+class InputRow(NamedTuple):
     line: int
     input: Json
-    prompt: str | list[Json] | Request = ""
+    prompt: str | list[Json] | BatchRequest = ""
     error: str = ""
 
     @property
@@ -42,7 +42,7 @@ class Row(NamedTuple):
         return f"line-{self.line}" if own in (None, "") else str(own)
 
 
-def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Row]:
+def read_rows(path: Path, template: str | None, encoding: str | None) -> list[InputRow]:
     names = [*map(_key, _PLACEHOLDER.findall(template or ""))]
     if template is not None and not names:
         raise CommandError("--prompt names no column; write one in braces, as in 'Extract: {text}'")
@@ -53,7 +53,7 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Ro
     if _JSON_ARRAY.match(text) and suffix != ".txt":
         raise CommandError(f"{path} is one JSON array; write each of its items on a line, as `jq -c '.[]'` does")
     if suffix == ".txt" and not names:
-        rows = (Row(number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if line.strip())
+        rows = (InputRow(number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if line.strip())
     elif suffix in (".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip().startswith("{")):
         rows = (_json_row(number, line) for number, line in enumerate(lines, 1) if line.strip())
     else:
@@ -63,10 +63,10 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[Ro
     return list(_with_distinct_ids(prompted))
 
 
-def _with_distinct_ids(rows: list[Row]) -> Iterator[Row]:
+def _with_distinct_ids(rows: list[InputRow]) -> Iterator[InputRow]:
     firsts: dict[str, int] = {}
     for row in rows:
-        first = firsts.setdefault(row.custom_id, row.line) if isinstance(row.prompt, Request) else row.line
+        first = firsts.setdefault(row.custom_id, row.line) if isinstance(row.prompt, BatchRequest) else row.line
         yield row if first == row.line else row._replace(error=f"line {first} has the same custom_id")
 
 
@@ -74,7 +74,7 @@ def _key(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _prompted(row: Row, template: str | None) -> Row:
+def _prompted(row: InputRow, template: str | None) -> InputRow:
     values = {_key(name): value for name, value in row.input.items()}
     if UNDECODED.search(shown := json.dumps(row.input, ensure_ascii=False)):
         return row._replace(error="it has bytes that are not text; --encoding names the file's encoding")
@@ -100,27 +100,27 @@ def _text(value: Any) -> str:
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _json_row(number: int, line: str) -> Row:
+def _json_row(number: int, line: str) -> InputRow:
     try:
         value = json.loads(line.lstrip("\ufeff"))
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError) as error:
-        return Row(number, {}, error=f"it is not JSON: {getattr(error, 'msg', error)}")
+        return InputRow(number, {}, error=f"it is not JSON: {getattr(error, 'msg', error)}")
     if not isinstance(value, dict | str):
-        return Row(number, {}, error="it is neither an object nor a string")
-    return Row(number, value if isinstance(value, dict) else {"prompt": value})
+        return InputRow(number, {}, error="it is neither an object nor a string")
+    return InputRow(number, value if isinstance(value, dict) else {"prompt": value})
 
 
-def _csv_rows(path: Path, lines: list[str], names: list[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, lines: list[str], names: list[str]) -> Iterator[InputRow]:
     csv.field_size_limit(1 << 30)
     start, delimiter, header = _header(path, lines, names)
     for number, cells in _records(lines, start, delimiter):
         if isinstance(cells, str):
-            yield Row(number, {}, error=cells)
+            yield InputRow(number, {}, error=cells)
         elif any(map(str.strip, cells)) and (len(header) == 1 or [cell.strip() for cell in cells] != header):
             is_long = any(map(str.strip, cells[len(header) :]))
             error = f"it has {len(cells)} cells, but the header has {len(header)}" if is_long else ""
-            yield Row(number, {name: cell for name, cell in zip(header, cells, strict=False) if name}, error=error)
+            yield InputRow(number, {name: cell for name, cell in zip(header, cells, strict=False) if name}, error=error)
 
 
 def _header(path: Path, lines: list[str], names: list[str]) -> tuple[int, str, list[str]]:

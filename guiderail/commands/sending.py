@@ -9,31 +9,31 @@ from typing import Any, NamedTuple
 from guiderail.client import server_root
 from guiderail.commands.common import CommandError
 from guiderail.commands.files import messages_of
-from guiderail.commands.openai_batch import CHAT, Request
+from guiderail.commands.openai_batch import CHAT, BatchRequest
 from guiderail.commands.results import Result, Status
-from guiderail.commands.rows import Row
-from guiderail.http import ApiError, AsyncHttp, Json
+from guiderail.commands.rows import InputRow
+from guiderail.http import ApiError, Http, Json
 
 _PAUSES = (0.5, 1, 2, 4, 8)  # Seconds, before each new try at a server that is full or away.
 _AHEAD = 8  # Times the concurrency: how many rows may be begun while the first unwritten one is slow.
 
 
-class Job(NamedTuple):
-    rows: Sequence[Row]
+class BatchJob(NamedTuple):
+    rows: Sequence[InputRow]
     fields: Json  # What the flags add to every request.
     system: str | None
     has_constraint: bool  # Whether that holds a constraint,
     is_json: bool  # and whether it is a JSON Schema.
 
-    def request(self, row: Row) -> Request:
-        if isinstance(row.prompt, Request):
+    def request(self, row: InputRow) -> BatchRequest:
+        if isinstance(row.prompt, BatchRequest):
             return row.prompt.with_fields(self.fields)
-        return Request(CHAT, {"messages": messages_of(row.prompt, self.system), **self.fields})
+        return BatchRequest(CHAT, {"messages": messages_of(row.prompt, self.system), **self.fields})
 
 
 class Sender:
-    def __init__(self, job: Job, url: str, api_key: str | None) -> None:
-        self._job, self._root, self._http = job, server_root(url), AsyncHttp(api_key, 3600)
+    def __init__(self, job: BatchJob, url: str, api_key: str | None) -> None:
+        self._job, self._root, self._http = job, server_root(url), Http(api_key, 3600)
         self._has_one_model = len({repr(job.request(row).body.get("model")) for row in job.rows if not row.error}) == 1
 
     async def results(self, keys: Sequence[str], start: int, concurrency: int) -> AsyncGenerator[Result]:
@@ -50,9 +50,9 @@ class Sender:
             for task in begun:
                 task.cancel()
             await asyncio.gather(*begun, return_exceptions=True)
-            await self._http.close()
+            await self._http.aclose()
 
-    async def _result(self, row: Row, key: str, gate: asyncio.Semaphore) -> Result:
+    async def _result(self, row: InputRow, key: str, gate: asyncio.Semaphore) -> Result:
         if row.error:
             return Result("error", error=row.error)
         request = self._job.request(row)
@@ -67,11 +67,11 @@ class Sender:
             return Result("error", error=str(error), reply=error)
         return _outcome(request, reply, self._job.is_json or request.asks_for_json)
 
-    def _is_fault_of(self, row: Row, error: ApiError) -> bool:
+    def _is_fault_of(self, row: InputRow, error: ApiError) -> bool:
         if error.status not in (400, 413, 500) and not (error.status == 404 and error.code):
             return False
         is_setting = (error.param or "").partition(".")[0] in self._job.fields
-        has_fields = isinstance(row.prompt, Request)
+        has_fields = isinstance(row.prompt, BatchRequest)
         match error.code:
             case "invalid_grammar" | "grammar_not_found" if not error.param:
                 return not self._job.has_constraint
@@ -81,11 +81,11 @@ class Sender:
                 return has_fields or not self._job.fields["max_tokens"]
         return error.code is not None or not is_setting
 
-    async def _post(self, request: Request, key: str) -> Json:
+    async def _post(self, request: BatchRequest, key: str) -> Json:
         url, headers, pauses = self._root + request.route, {"X-Request-Id": key}, iter(_PAUSES)
         while True:
             try:
-                reply: Json = await self._http.call("POST", url, json=request.body, headers=headers)
+                reply: Json = await self._http.acall("POST", url, json=request.body, headers=headers)
                 return reply
             except ApiError as error:
                 if error.status not in (None, 429, 500, 502, 503, 504) or (pause := next(pauses, None)) is None:
@@ -93,7 +93,7 @@ class Sender:
                 await asyncio.sleep(pause)
 
 
-def _outcome(request: Request, reply: Json, is_json: bool) -> Result:
+def _outcome(request: BatchRequest, reply: Json, is_json: bool) -> Result:
     """Several choices give a list of outputs, and their notes together."""
     choices = reply.get("choices") or [reply]  # A reply of the Responses API stands for its one choice.
     is_short = any(one.get("finish_reason") == "length" or one.get("status") == "incomplete" for one in choices)

@@ -12,7 +12,7 @@ from guiderail.commands.common import fail, needing, reporting
 from guiderail.commands.model_flags import ModelFlags
 
 if TYPE_CHECKING:
-    from shared.access import Access
+    from guiderail_shared.http.access import Access
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -31,7 +31,7 @@ class _Common(NamedTuple):
     allow_unauthenticated: flags.AllowUnauthenticated = False
 
     def access(self, origins: list[str] | None = None) -> "Access":
-        from shared.access import Access
+        from guiderail_shared.http.access import Access
 
         return Access(self.api_key or (), self.register_key or (), origins or (), self.allowed_hosts or ())
 
@@ -43,7 +43,7 @@ class _Common(NamedTuple):
             self._check_exposure(self.link.removeprefix("tcp://").rpartition(":")[0], self.link_key, "--link-key")
 
     def _check_exposure(self, host: str, keys: object, flag: str) -> None:
-        from shared.access import is_loopback
+        from guiderail_shared.http.access import is_loopback
 
         if not (is_loopback(host) or keys or self.allow_unauthenticated):
             fail(f"listening on {host or 'every address'} needs {flag}, or else --allow-unauthenticated")
@@ -74,7 +74,7 @@ def compiler(
     """Start the compiler service: the registry, and the link that decoders connect to."""
     with _service("compiler"):
         from compiler_service.service import compiler_service
-        from shared import serving
+        from guiderail_shared.http import serving
 
         common = _Common(**options)
         common.check_host()
@@ -107,6 +107,7 @@ def decode(
     extra_keys: flags.ExtraKeys = "auto",
     kernels: flags.Kernels = "auto",
     dtype: flags.Dtype = "auto",
+    cpu_matmul: flags.CpuMatmul = "auto",
     tp: flags.TensorParallelSize = 1,
     enable_prefix_caching: flags.PrefixCaching = True,
     enable_shared_attention: flags.SharedAttention = True,
@@ -119,31 +120,31 @@ def decode(
 ) -> None:
     """Start the decode service: the model and the OpenAI-compatible API."""
     with _service("serve"):
-        from shared import serving
+        from guiderail_shared.http import serving
 
         model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
         common, model_options = _Common(**options), model.options()
         common.check_host()
         claimed = serving.claim(common.host, port)
-        from decode_service.engine.messages import Hardware, Limits, Mechanisms
-        from decode_service.service import Settings, decode_service
-        from shared.plan import Options
+        from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
+        from decode_service.service import ServiceConfig, decode_service
+        from guiderail_shared.grammar.source import CompileOptions
 
-        settings = Settings(
+        settings = ServiceConfig(
             model=model.model,
             names=model.names(),
             model_options=model_options,
             template_kwargs=model.template_kwargs(),
-            limits=Limits(
-                context=model.context,
-                sequences=max_num_seqs,
-                rows=max_num_batched_tokens,
-                pool_bytes=kv_cache_memory_bytes,
-                memory_share=gpu_memory_utilization,
-                grammar_bytes=grammar_cache_bytes,
+            limits=CapacityConfig(
+                max_model_len=model.context,
+                max_num_seqs=max_num_seqs,
+                max_num_batched_tokens=max_num_batched_tokens,
+                kv_cache_memory_bytes=kv_cache_memory_bytes,
+                gpu_memory_utilization=gpu_memory_utilization,
+                grammar_cache_bytes=grammar_cache_bytes,
             ),
-            hardware=Hardware(kernels, dtype, ranks=tp),
-            mechanisms=Mechanisms(
+            hardware=HardwareConfig(kernels, dtype, tensor_parallel_size=tp, cpu_matmul=cpu_matmul),
+            features=FeatureConfig(
                 prefix_caching=enable_prefix_caching,
                 shared_attention=enable_shared_attention,
                 jump_forward=enable_jump_forward,
@@ -159,7 +160,7 @@ def decode(
             address=f"{common.host}:{claimed.getsockname()[1]}",
             link_key=common.link_key,
             access=common.access(allowed_origins),
-            style=Options(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
+            style=CompileOptions(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
         )
         serving.run("the inference API", decode_service(settings), claimed, common.drain_seconds)
 
@@ -168,7 +169,7 @@ def decode(
 def serve(**options: Any) -> None:
     """Start the compiler and a decoder, as two processes."""
     with _service("serve"):
-        from shared import serving
+        from guiderail_shared.http import serving
 
         if options["port"] == options["registry_port"] != 0:
             fail(f"--port and --registry-port are both {options['port']}")
@@ -195,8 +196,8 @@ def _service(extra: str) -> Iterator[None]:
     """Set up logging, and turn a failure to start into one line."""
     supervisor.end_with_supervisor()
     with needing(extra), reporting():
-        from shared.logs import start_logging
-        from shared.serving import StartupError
+        from guiderail_shared.runtime.errors import StartupError
+        from guiderail_shared.runtime.logs import start_logging
 
         start_logging()
         try:

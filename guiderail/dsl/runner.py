@@ -14,7 +14,7 @@ from guiderail.http import Json
 T = TypeVar("T")
 
 
-class Value(NamedTuple):
+class PendingValue(NamedTuple):
     value: Any
     meta_info: Json | None = None
 
@@ -42,24 +42,24 @@ class Runner:
                 threading.Thread(target=self._drain, daemon=True).start()
         return future
 
-    def perform(self, step: Step) -> Value:
+    def perform(self, step: Step) -> PendingValue:
         match step:
             case Role():
                 self.transcript.append(step)
-                return Value(None)
+                return PendingValue(None)
             case Select(name, choices):
                 scores = self.backend.score(text_of(self.transcript, self.backend), choices)
                 best = max(zip(choices, scores["normalized_prompt_logprobs"], strict=True), key=lambda pair: pair[1])[0]
                 self._say(name, best)
-                return Value(best, scores)
+                return PendingValue(best, scores)
             case Gen(name, options):
-                prompt, done = text_of(self.transcript, self.backend), Value("")
+                prompt, done = text_of(self.transcript, self.backend), PendingValue("")
                 for reply in self.backend.generate(prompt, self.defaults | options, stream=self.stream):
                     self._say(name, reply["text"][len(done.value) :])
-                    done = Value(reply["text"], reply["meta_info"])
+                    done = PendingValue(reply["text"], reply["meta_info"])
                 return done
         self._say(None, step)
-        return Value(step)
+        return PendingValue(step)
 
     def follow(self, is_over: Callable[[], bool]) -> Iterator[tuple[str | None, str]]:
         """All that is said, from the start."""

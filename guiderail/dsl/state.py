@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from guiderail.dsl.expressions import Expression, Gen, Role, Select, steps_of
-from guiderail.dsl.runner import Runner, Value
+from guiderail.dsl.runner import PendingValue, Runner
 from guiderail.dsl.transcript import messages_of, text_of
 from guiderail.http import Json
 
@@ -20,7 +20,7 @@ class State:
     def __init__(self, runner: Runner) -> None:
         self.ret_value: Any = None
         self._runner = runner
-        self._values: dict[str, Future[Value]] = {}
+        self._values: dict[str, Future[PendingValue]] = {}
         self._role: str | None = None
         self._author: threading.Thread | None = None  # While the program runs, and so may still add to it.
 
@@ -38,7 +38,7 @@ class State:
         return self._value(name).value
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._define(name, lambda: Value(value))
+        self._define(name, lambda: PendingValue(value))
 
     def __contains__(self, name: str) -> bool:
         self._wait_for(lambda: name in self._values)
@@ -103,14 +103,14 @@ class State:
         yield
         self.__iadd__(Expression((Role(None),)))
 
-    def _define(self, name: str | None, work: Callable[[], Value]) -> None:
+    def _define(self, name: str | None, work: Callable[[], PendingValue]) -> None:
         with self._runner.changed:
             future = self._runner.submit(work)
             if name is not None:
                 self._values[name] = future
                 self._runner.changed.notify_all()
 
-    def _value(self, name: str) -> Value:
+    def _value(self, name: str) -> PendingValue:
         if name not in self:
             self.sync()  # The program may have failed before it got there.
         return self._values[name].result()
@@ -159,8 +159,10 @@ class Forks(Sequence[State]):
         if mode == "concate_and_append":
             self._parent._define(None, partial(self._append, ends))
             return
-        self._parent._define(None, lambda: Value([end.result() for end in ends]))  # A fork's error becomes its own.
-        made: dict[str, list[Future[Value]]] = {}
+        self._parent._define(
+            None, lambda: PendingValue([end.result() for end in ends])
+        )  # A fork's error becomes its own.
+        made: dict[str, list[Future[PendingValue]]] = {}
         for state in self._states:
             for name, future in state._values.items():
                 if future is not self._inherited.get(name):
@@ -174,11 +176,11 @@ class Forks(Sequence[State]):
         runner.submit(lambda: runner.transcript.extend(self._shared.result()))
         return state
 
-    def _append(self, ends: list[Future[list[str | Role]]]) -> Value:
+    def _append(self, ends: list[Future[list[str | Role]]]) -> PendingValue:
         for end in ends:
             for piece in end.result()[len(self._shared.result()) :]:
                 self._parent._runner.perform(piece)
-        return Value(None)
+        return PendingValue(None)
 
 
 def write(state: State, program: Callable[[], Any], *, in_background: bool) -> None:
@@ -202,9 +204,9 @@ def write(state: State, program: Callable[[], Any], *, in_background: bool) -> N
         state.error()
 
 
-def _gathered(futures: list[Future[Value]]) -> Value:
-    return Value([future.result().value for future in futures])
+def _gathered(futures: list[Future[PendingValue]]) -> PendingValue:
+    return PendingValue([future.result().value for future in futures])
 
 
-def _raise(error: Exception) -> Value:
+def _raise(error: Exception) -> PendingValue:
     raise error

@@ -3,15 +3,15 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.support import programs
 from tests.support.models import SMALL_MODEL
+from tests.support.paths import ROOT
 from tests.support.services import serve
 
-BIN = Path(__file__).parents[2] / ".venv-clients" / "bin"
+BIN = ROOT / ".venv-clients" / "bin"
 PREAMBLE = """
 import os
 from typing import Literal

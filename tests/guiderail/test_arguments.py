@@ -101,7 +101,7 @@ def test_a_bad_size_is_refused(size):
 
 
 def test_a_flag_that_needs_no_action_gets_a_line_in_the_log(caplog, monkeypatch):
-    monkeypatch.setattr("shared.logs.start_logging", lambda: None)
+    monkeypatch.setattr("guiderail_shared.runtime.logs.start_logging", lambda: None)
     caplog.set_level("INFO", "guiderail")
     line = "serve m --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --port 1"
     assert "both 1" in CliRunner().invoke(app, [*line.split(), "--registry-port", "1"]).stderr

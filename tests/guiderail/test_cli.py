@@ -96,7 +96,7 @@ def test_the_services_outlive_a_killed_compiler_and_all_end_on_ctrl_c(tiny_model
 
 def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path) as served:
-        engine = descendant(served, "decode_service.execution.process")
+        engine = descendant(served, "decode_service.processes.rank")
         processes = psutil.Process(served.process.pid).children(True)
         engine.suspend()
         stream = served.client.completions.create(model=str(tiny_model), prompt="a", stream=True)

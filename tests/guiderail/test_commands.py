@@ -14,11 +14,11 @@ from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
 from guiderail.cli import app
+from tests.support.paths import EXAMPLES, RELEASES
 from tests.support.schemas import is_valid
 from tests.support.services import COMMAND, free_port
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-RELEASE = Path(__file__).parents[1] / "releases" / "844fc8a"
+RELEASE = RELEASES / "844fc8a"
 TICKET, TICKETS = EXAMPLES / "ticket.json", EXAMPLES / "tickets.csv"
 SCHEMA = json.loads(TICKET.read_text())
 

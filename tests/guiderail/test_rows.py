@@ -8,7 +8,7 @@ import pytest
 
 from guiderail.commands.common import CommandError
 from guiderail.commands.results import Csv, JsonLines, OpenAiLines, Result, key_of, progress_in
-from guiderail.commands.rows import Row, read_rows
+from guiderail.commands.rows import InputRow, read_rows
 
 TABLE = [["id", "Message text"], ["1", 'Café, "hot";\nnow'], ["2", "€5 | off"]]
 PROMPTS = ['Say {"a": 1}: Café, "hot";\nnow', 'Say {"a": 1}: €5 | off']
@@ -83,7 +83,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, data, te
 def test_no_text_in_a_csv_becomes_a_formula():
     texts = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =1", "\t1", "\uff1d1"]
     for text in texts:
-        layout = Csv([row := Row(1, {text: text, "n": "-5"})], ["a", "b"])
+        layout = Csv([row := InputRow(1, {text: text, "n": "-5"})], ["a", "b"])
         data = layout.header + layout.record(row, Result("ok", {"a": text, "b": -2}, error=text), "key")
         header, cells = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))
         assert [header[1], cells[1], cells[3], cells[7]] == [f"'{text}"] * 4
@@ -93,7 +93,7 @@ def test_no_text_in_a_csv_becomes_a_formula():
 @pytest.mark.parametrize("kind", [JsonLines, OpenAiLines, Csv])
 def test_wherever_an_output_is_torn_the_whole_records_are_kept(kind):
     forged = b"".join(one.ending("ok", "0" * 16) for one in (JsonLines(), OpenAiLines(), Csv([], [])))
-    rows = [Row(line, {"text": f"é\n{forged.decode()}"}) for line in range(3)]
+    rows = [InputRow(line, {"text": f"é\n{forged.decode()}"}) for line in range(3)]
     layout, keys = Csv(rows, []) if kind is Csv else kind(), [key_of(row, {}) for row in rows]
     records = [
         layout.record(row, Result("ok", row.input, reply=row.input), key) for row, key in zip(rows, keys, strict=True)

@@ -5,17 +5,18 @@ import subprocess
 import sysconfig
 import tomllib
 import venv
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 TESTS = """
-    compiler_service/test_documents.py compiler_service/test_lark.py compiler_service/test_saved_files.py
-    compiler_service/test_storage.py::test_a_database_of_each_released_revision_is_taken_up
-    decode_service/test_checkpoints.py decode_service/test_decoder.py::test_each_family
-    guiderail/test_arguments.py guiderail/test_commands.py shared/test_access.py
+    compiler_service/frontends/json_schema/test_documents.py compiler_service/frontends/test_lark.py
+    compiler_service/frontends/test_saved_files.py
+    compiler_service/registry/test_storage.py::test_a_database_of_each_released_revision_is_taken_up
+    decode_service/checkpoint/test_checkpoints.py decode_service/models/test_logits.py::test_each_family
+    guiderail/test_arguments.py guiderail/test_commands.py shared/http/test_access.py
 """
 
 
@@ -41,5 +42,5 @@ def test_the_lowest_versions_work_together(tmp_path):
     subprocess.run([python, "-m", "pip", "install", *options, *map(lowest, requirements())], check=True)
     tests = [f"tests/{name}" for name in TESTS.split()]
     plugins = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]  # A newer library may have had its own.
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "migrations", ROOT / "shared")))}
     subprocess.run([python, "-m", "pytest", "--quiet", *plugins, *tests], cwd=ROOT, env=environment, check=True)

@@ -17,7 +17,7 @@ CARDS = {
 
 def most_shared_bytes(card, model, dtype):
     """Compile every kernel, and return the shared memory of the one that needs most."""
-    command = [sys.executable, "-m", "tests.decode_service.gpu.compiling", card, model, dtype]
+    command = [sys.executable, "-m", "tests.decode_service.kernels.compiling", card, model, dtype]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]

@@ -14,13 +14,11 @@ import subprocess
 import sys
 import sysconfig
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.processes import Program
 from tests.support.databases import provided
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def compose(*variants, **variables):

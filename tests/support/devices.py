@@ -2,11 +2,11 @@
 
 import torch
 
+from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
-from decode_service.engine.mask_pool import MaskPool
-from decode_service.engine.messages import Capacity
-from decode_service.execution.device import DeviceExecutor
-from decode_service.execution.graphs import Graphs, cuda_capture
+from decode_service.engine.structured.mask_pool import MaskPool
+from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
+from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
 from tests.support.models import forward_of
 
@@ -22,10 +22,10 @@ def capture_again(run):
 
 
 def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
-    (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, rows=32)
+    (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
     forward = forward_of(checkpoint, len(vocabulary), capacity.slots, kernels)
     if graphs:
-        forward.graphs = Graphs(forward.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
+        forward.graphs = CudaGraphs(forward.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
     executor = DeviceExecutor(forward, kernels, MaskPool(len(vocabulary)))
     ids = {text: token for token, text in enumerate(vocabulary.tokens)}
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 
-from compiler_service.worker import work
-from compiler_service.workers import Job
+from compiler_service.compile.jobs import CompileJob, run_job
+from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
-from decode_service.engine.mask_pool import MaskPool
-from decode_service.engine.messages import Capacity, Plan, Request, Sampling
-from decode_service.engine.overlap import Overlap
-from decode_service.execution.host import HostExecutor
-from shared.plan import Options, Source
+from decode_service.engine.messages import EngineRequest, KeyedSnapshot, SamplingParams
+from decode_service.engine.scheduling.overlap import OverlapPolicy
+from decode_service.engine.structured.mask_pool import MaskPool
+from decode_service.runner.host_executor import HostExecutor
+from guiderail_shared.grammar.source import CompileOptions, Source
 from tests.support.matching import BYTES
 
 
@@ -49,7 +49,7 @@ class Flat:
         return np.zeros((len(batch.wanted), self.size), np.float32)
 
 
-class Always(Overlap):
+class Always(OverlapPolicy):
     pays = True
 
 
@@ -63,16 +63,18 @@ def engine_of(model, vocabulary=BYTES, capacity=None, **options):
     return Engine(executor, vocabulary, capacity or Capacity(4096, 8192), **{"clock": lambda: 0, **options})
 
 
-def plan(source, kind="regex", vocabulary=BYTES, **options):
+def compiled(source, kind="regex", vocabulary=BYTES, **options):
     """As a compile worker makes it for a decoder."""
     source = Source.of_schema(source, kind) if kind in ("json_schema", "choice") else Source(kind=kind, text=source)
-    snapshot = work(Job(source, Options(**options), vocabulary=vocabulary.to_bytes(), warm_masks=1)).snapshot
-    return Plan(f"{source.text} {options}", snapshot)
+    snapshot = run_job(
+        CompileJob(source, CompileOptions(**options), vocabulary=vocabulary.to_bytes(), warm_masks=1)
+    ).snapshot
+    return KeyedSnapshot(f"{source.text} {options}", snapshot)
 
 
 def constrained(number, grammar, max_tokens, vocabulary=BYTES, *, closes=True, has_prose=False, **sampling):
-    sampling = Sampling(max_tokens, stop_tokens=vocabulary.stop_tokens, **sampling)
-    return Request(number, [1], sampling, grammar, mode="strict", closes=closes, has_prose=has_prose)
+    sampling = SamplingParams(max_tokens, stop_tokens=vocabulary.stop_tokens, **sampling)
+    return EngineRequest(number, [1], sampling, grammar, mode="strict", closes=closes, has_prose=has_prose)
 
 
 def finish(engine, *requests):

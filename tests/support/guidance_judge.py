@@ -2,7 +2,7 @@
 
 import llguidance
 
-from shared import Vocabulary
+from guiderail_shared import Vocabulary
 
 END = 256
 NAMED = {"<|end|>": END, "<think>": 257, "</think>": 258}

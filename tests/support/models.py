@@ -4,10 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from decode_service.execution.forward import Forward
 from decode_service.kernels.cpu.backend import NumbaKernels
-from decode_service.model.loading import load_model
-from decode_service.model.ranks import Ranks
+from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.models.registry import load_model
+from decode_service.runner.model_runner import ModelRunner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END, TURN, TOKENS = 256, 257, 258
@@ -18,9 +18,9 @@ TEMPLATE = (
 
 
 def forward_of(checkpoint, vocabulary_size, slots, kernels=None):
-    model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), Ranks())
+    model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), TensorParallelGroup())
     model.pool.allocate(slots)
-    return Forward(model, Ranks())
+    return ModelRunner(model, TensorParallelGroup())
 
 
 def byte_tokenizer():

@@ -4,9 +4,10 @@ import json
 import os
 import re
 import subprocess
-from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / "examples" / "programs"
+from tests.support.paths import EXAMPLES
+
+FOLDER = EXAMPLES / "programs"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
 
 

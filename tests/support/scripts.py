@@ -7,10 +7,10 @@ from zlib import crc32
 
 import numpy as np
 
-from shared import Vocabulary
-from shared.cache import Cache
-from shared.plan import SERVED
-from tests.support.engines import constrained, plan
+from guiderail_shared import Vocabulary
+from guiderail_shared.grammar.source import SERVED
+from guiderail_shared.matcher.cache import GrammarCache
+from tests.support.engines import compiled, constrained
 
 _MARKS = [
     '{"',
@@ -55,7 +55,7 @@ PIECES = Vocabulary([*TEXTS, b""], [END := len(TEXTS)])
 
 
 def encode(text):
-    return Cache.of(PIECES).masks.trie.fewest_tokens(text if isinstance(text, bytes) else text.encode())
+    return GrammarCache.of(PIECES).masks.trie.fewest_tokens(text if isinstance(text, bytes) else text.encode())
 
 
 class Scripted:
@@ -87,7 +87,7 @@ class Scripted:
 
 def asking(number, source, kind="json_schema", *, script=None, salt="", style=None, max_tokens=900, **sampling):
     """A request under the server's defaults, for the script of this number unless another is named."""
-    grammar = plan(source, kind, PIECES, **SERVED.model_dump() | (style or {}))
+    grammar = compiled(source, kind, PIECES, **SERVED.model_dump() | (style or {}))
     request = constrained(number, grammar, max_tokens, PIECES, **{"temperature": 0, **sampling})
     prompt = [number if script is None else script]
     return replace(request, prompt=prompt, cache_salt=salt, reports_wishes=kind == "json_schema")

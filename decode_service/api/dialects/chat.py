@@ -2,30 +2,31 @@
 
 from collections.abc import Iterable, Sequence
 
-from decode_service.api.bodies import ChatBody
-from decode_service.api.choice import Delta
 from decode_service.api.dialects.choices import Choices
-from decode_service.api.errors import ApiError
-from decode_service.api.generation import Generation
-from decode_service.api.parsing import Json
-from decode_service.api.preparation import Ask, Backend
-from decode_service.api.tools.reader import Call
-from decode_service.engine.messages import Part, Token
+from decode_service.engine.messages import OutputToken, ReplyPart
+from decode_service.frontend.errors import RequestError
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.output.choice import ChoiceDelta
+from decode_service.frontend.preparation import GenerationRequest
+from decode_service.frontend.request.bodies import ChatBody
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.served_model import ServedModel
+from decode_service.frontend.tools.call_parser import ToolCall
 
 
 class Chat(Choices):
-    def __init__(self, backend: Backend, fields: Json) -> None:
+    def __init__(self, backend: ServedModel, fields: Json) -> None:
         self._body = body = ChatBody.of(fields)
         super().__init__(backend, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        self.asks = [self._scoring_prompt(ask_of(body, self._ignored))]
+        self.asks = [self._scoring_prompt(request_of(body, self._ignored))]
 
-    def whole(self, generation: Generation, choices: list[Delta]) -> Json:
+    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
         return super().whole(generation, choices) | self._about_prompt(generation, choices[0])
 
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def _fields(self, generation: Generation, delta: Delta) -> Json:
+    def _fields(self, generation: Generation, delta: ChoiceDelta) -> Json:
         body = self._body
         message: Json = {"content": delta.text or (None if delta.calls else "")}
         if delta.reasoning:  # vLLM's name, and that of SGLang and DeepSeek.
@@ -37,25 +38,27 @@ class Chat(Choices):
         return {**held, "logprobs": logprobs}
 
 
-def ask_of(body: ChatBody, ignored: Sequence[str] = ()) -> Ask:
+def request_of(body: ChatBody, ignored: Sequence[str] = ()) -> GenerationRequest:
     if body.top_logprobs and not body.logprobs:
-        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     top_logprobs = body.top_logprobs if body.logprobs else None
-    return Ask(body, body, body.max_completion_tokens or body.max_tokens, top_logprobs=top_logprobs, ignored=ignored)
+    return GenerationRequest(
+        body, body, body.max_completion_tokens or body.max_tokens, top_logprobs=top_logprobs, ignored=ignored
+    )
 
 
-def logprobs_of(backend: Backend, tokens: Iterable[Token], count: int) -> list[Json]:
+def logprobs_of(backend: ServedModel, tokens: Iterable[OutputToken], count: int) -> list[Json]:
     def entry(token: int, logprob: float | None) -> Json:
         return {"token": backend.shown(token), "logprob": logprob, "bytes": list(backend.vocabulary.tokens[token])}
 
     return [
         {**entry(token.id, token.logprob), "top_logprobs": [entry(*top) for top in token.alternatives[:count]]}
         for token in tokens
-        if token.part not in (Part.REASONING, Part.MARK)
+        if token.part not in (ReplyPart.REASONING, ReplyPart.MARK)
     ]
 
 
-def _call(call: Call, is_streamed: bool) -> Json:
+def _call(call: ToolCall, is_streamed: bool) -> Json:
     """The SDK joins a call's pieces, so only the first may have its id and name."""
     kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
     index, name = {"index": call.index} if is_streamed else {}, {"name": call.name} if call.id else {}

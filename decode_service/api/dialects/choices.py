@@ -6,22 +6,24 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from decode_service.api.bodies import ChoicesBody
-from decode_service.api.choice import Delta
-from decode_service.api.errors import ApiError
-from decode_service.api.generation import Generation
-from decode_service.api.parsing import Json
-from decode_service.api.preparation import Ask, Backend
-from decode_service.api.unread import ignored_fields, unread
-from decode_service.engine.messages import Token
+from decode_service.api.errors import HttpError
+from decode_service.engine.messages import OutputToken
+from decode_service.frontend.errors import RequestError
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.output.choice import ChoiceDelta
+from decode_service.frontend.preparation import GenerationRequest
+from decode_service.frontend.request.bodies import ChoicesBody
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.request.unread import ignored_fields, unread
+from decode_service.frontend.served_model import ServedModel
 
 
 class Choices(ABC):
-    asks: Sequence[Ask]
+    asks: Sequence[GenerationRequest]
 
-    def __init__(self, backend: Backend, body: ChoicesBody, id_prefix: str, kind: str) -> None:
+    def __init__(self, backend: ServedModel, body: ChoicesBody, id_prefix: str, kind: str) -> None:
         if body.stream and body.prompt_logprobs:
-            raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         self._backend, self._has_usage = backend, body.stream_options.include_usage
         self._returns_ids, self._prompt_top = body.return_token_ids, None if body.stream else body.prompt_logprobs
         self._ignored = ignored_fields(unread(body, backend.prompts.template.names))
@@ -32,14 +34,14 @@ class Choices(ABC):
             "model": backend.name,
         }
 
-    def whole(self, generation: Generation, choices: list[Delta]) -> Json:
+    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
         written = [self._choice(generation, choice) for choice in choices]
         return {**self._envelope, "choices": written, "usage": _usage(generation)}
 
     async def events(self, generation: Generation) -> AsyncGenerator[Json]:
         for index in range(len(generation.choices)):  # Clients need the indexes to appear in order.
             if fields := self._opening():
-                prompt = {} if index else self._about_prompt(generation, Delta(index))
+                prompt = {} if index else self._about_prompt(generation, ChoiceDelta(index))
                 yield {**self._envelope, "choices": [{"index": index, **fields, "finish_reason": None}], **prompt}
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
@@ -47,7 +49,7 @@ class Choices(ABC):
         if self._has_usage:
             yield {**self._envelope, "choices": [], "usage": _usage(generation)}
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: HttpError) -> Json:
         return error.body()
 
     def _opening(self) -> Json | None:
@@ -55,30 +57,30 @@ class Choices(ABC):
         return None
 
     @abstractmethod
-    def _fields(self, generation: Generation, delta: Delta) -> Json:
+    def _fields(self, generation: Generation, delta: ChoiceDelta) -> Json:
         """Those that hold a whole choice or, in a stream, a piece of one."""
 
-    def _scoring_prompt(self, ask: Ask) -> Ask:
+    def _scoring_prompt(self, ask: GenerationRequest) -> GenerationRequest:
         """The same, with what `prompt_logprobs` needs of the engine."""
         if self._prompt_top is None:
             return ask
         return ask._replace(top_logprobs=max(ask.top_logprobs or 0, self._prompt_top), scored_after=0)
 
-    def _about_prompt(self, generation: Generation, delta: Delta) -> Json:
+    def _about_prompt(self, generation: Generation, delta: ChoiceDelta) -> Json:
         """vLLM's fields for a choice's prompt, if they were asked for. Its first token has no log-probability."""
         ids = {"prompt_token_ids": generation.choices[delta.index].request.prompt} if self._returns_ids else {}
         if self._prompt_top is None:
             return ids
         return {**ids, "prompt_logprobs": [None, *map(self._ranked, delta.scored)]}
 
-    def _ranked(self, token: Token) -> Json:
+    def _ranked(self, token: OutputToken) -> Json:
         likeliest = ((*top, rank) for rank, top in enumerate(token.alternatives[: self._prompt_top], 1))
         return {
             str(one): {"logprob": logprob, "rank": rank, "decoded_token": self._backend.shown(one)}
             for one, logprob, rank in ((token.id, token.logprob, token.rank), *likeliest)
         }
 
-    def _choice(self, generation: Generation, delta: Delta) -> Json:
+    def _choice(self, generation: Generation, delta: ChoiceDelta) -> Json:
         details = delta.details | delta.notes
         own: Json = {"token_ids": delta.token_ids} if self._returns_ids else {}
         own |= {"guiderail": details} if details else {}

@@ -3,23 +3,24 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
 
-from decode_service.api.choice import Delta
-from decode_service.api.errors import ApiError
-from decode_service.api.generation import Generation
-from decode_service.api.parsing import Json
-from decode_service.api.preparation import Ask, Backend
+from decode_service.api.errors import HttpError
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.output.choice import ChoiceDelta
+from decode_service.frontend.preparation import GenerationRequest
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.served_model import ServedModel
 
 
 class Dialect(Protocol):
     """One request in it. Reading the request blocks."""
 
-    asks: Sequence[Ask]
+    asks: Sequence[GenerationRequest]
 
-    def __init__(self, backend: Backend, fields: Json) -> None: ...
+    def __init__(self, backend: ServedModel, fields: Json) -> None: ...
 
-    def whole(self, generation: Generation, choices: list[Delta]) -> Any: ...
+    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Any: ...
 
     def events(self, generation: Generation) -> AsyncGenerator[Json]: ...
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: HttpError) -> Json:
         """The event that ends a stream which cannot go on."""

@@ -6,15 +6,16 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from itertools import count
 
-from decode_service.api.choice import Delta
-from decode_service.api.dialects.chat import ask_of, logprobs_of
+from decode_service.api.dialects.chat import logprobs_of, request_of
 from decode_service.api.dialects.responses_body import ResponsesBody
-from decode_service.api.errors import ApiError
-from decode_service.api.generation import Generation
-from decode_service.api.parsing import Json
-from decode_service.api.preparation import Ask, Backend
-from decode_service.api.unread import ignored_fields, unread
-from decode_service.engine.messages import Finish
+from decode_service.api.errors import HttpError
+from decode_service.engine.messages import FinishReason
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.output.choice import ChoiceDelta
+from decode_service.frontend.preparation import GenerationRequest
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.request.unread import ignored_fields, unread
+from decode_service.frontend.served_model import ServedModel
 
 # For each type of item: the prefix of its ids, the stem of its events, and the key of the text that they build.
 _ITEMS = {
@@ -28,11 +29,11 @@ _ITEMS = {
 class Responses:
     """An event refers to the reply as it is at that moment, so it must be sent before the next is made."""
 
-    def __init__(self, backend: Backend, fields: Json) -> None:
+    def __init__(self, backend: ServedModel, fields: Json) -> None:
         body = ResponsesBody.of(fields)
         ignored = ignored_fields(unread(body, backend.prompts.template.names))
         self._chat = chat = body.as_chat(fields)
-        self.asks: Sequence[Ask] = [ask_of(chat, ignored)]
+        self.asks: Sequence[GenerationRequest] = [request_of(chat, ignored)]
         self._backend, self._members, self._numbers = backend, body.members, count()
         self._items: list[Json] = []
         self._logprobs: list[Json] = []  # Of text that is still held back.
@@ -51,7 +52,7 @@ class Responses:
             **body.with_defaults(backend.sampling_defaults).model_dump(include={"temperature", "top_p"}),
         }
 
-    def whole(self, generation: Generation, choices: list[Delta]) -> Json:
+    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
         *_, last = self._advance(generation, choices[0])
         response: Json = last["response"]
         return response
@@ -64,11 +65,11 @@ class Responses:
                 for event in self._advance(generation, delta):
                     yield event
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: HttpError) -> Json:
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self._event("failed", response=self._response)
 
-    def _advance(self, generation: Generation, delta: Delta) -> Iterator[Json]:
+    def _advance(self, generation: Generation, delta: ChoiceDelta) -> Iterator[Json]:
         if delta.reasoning:
             yield from self._open("reasoning", summary=[], content=[{"type": "reasoning_text", "text": ""}])
             yield self._append(delta.reasoning)
@@ -90,7 +91,7 @@ class Responses:
                 yield from self._open(kind, call_id=call.id, **names, **{_ITEMS[kind][2]: ""})
             yield self._append(call.arguments)
         if delta.finish:
-            status = "incomplete" if delta.finish == Finish.LENGTH else "completed"
+            status = "incomplete" if delta.finish == FinishReason.LENGTH else "completed"
             yield from self._close(status)
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
             self._response |= {"status": status, "incomplete_details": details, "usage": _usage(generation)}

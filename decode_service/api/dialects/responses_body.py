@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from decode_service.api.bodies import MAX_TOOLS, ChatBody, Conversation, ResponseFormat, check_is_text
-from decode_service.api.constraints import stated_in
-from decode_service.api.errors import ApiError, unsupported
-from decode_service.api.parsing import Fields, Items, Json
-from decode_service.api.tools.bodies import NOT_HOSTED, Name
+from decode_service.frontend.constraints.stated import stated_in
+from decode_service.frontend.errors import RequestError, unsupported
+from decode_service.frontend.request.bodies import MAX_TOOLS, ChatBody, Conversation, ResponseFormat, check_is_text
+from decode_service.frontend.request.parsing import Fields, Items, Json
+from decode_service.frontend.request.tools import NOT_HOSTED, Name
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 # The type of tool that has each of these fields.
@@ -135,7 +135,7 @@ class ResponsesBody(Conversation):
             if self.others.get(name):
                 raise unsupported(name, "nothing is stored, so send the whole conversation as input")
         if sum(len(tool.tools) or 1 for tool in self.tools) > MAX_TOOLS:
-            raise ApiError(f"a request may have at most {MAX_TOOLS} tools, with those in its namespaces", "tools")
+            raise RequestError(f"a request may have at most {MAX_TOOLS} tools, with those in its namespaces", "tools")
         choice, form = self.tool_choice, self.text.format
         translated: Json = {
             "messages": self._messages(),
@@ -148,7 +148,9 @@ class ResponsesBody(Conversation):
         }
         if form and stated_in(form, "text.format"):
             if self.response_format:
-                raise ApiError("a request takes one constraint, but this has text.format and response_format", "text")
+                raise RequestError(
+                    "a request takes one constraint, but this has text.format and response_format", "text"
+                )
             translated["response_format"] = form
         shared = {name: value for name, value in fields.items() if name in Conversation.model_fields}
         return ChatBody.of(shared | {name: value for name, value in translated.items() if value})
@@ -191,7 +193,7 @@ class ResponsesBody(Conversation):
                 called = {"name": _joined(item.namespace, item.name), "arguments": item.arguments, "input": item.input}
                 _turn(messages).setdefault("tool_calls", []).append({"id": item.call_id, "type": kind, kind: called})
         if not messages:
-            raise ApiError("input has no message", "input")
+            raise RequestError("input has no message", "input")
         return messages
 
 

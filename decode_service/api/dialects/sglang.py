@@ -9,14 +9,16 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, StrictInt
 
-from decode_service.api.bodies import Body, Top, as_batch
-from decode_service.api.choice import Delta
-from decode_service.api.errors import ApiError, unsupported
-from decode_service.api.generation import Generation
-from decode_service.api.parsing import Fields, Items, Json
-from decode_service.api.preparation import Ask, Backend
-from decode_service.api.unread import Unread, ignored_fields, unread
-from decode_service.engine.messages import Finish, Token
+from decode_service.api.errors import HttpError
+from decode_service.engine.messages import FinishReason, OutputToken
+from decode_service.frontend.errors import RequestError, unsupported
+from decode_service.frontend.generation import Generation
+from decode_service.frontend.output.choice import ChoiceDelta
+from decode_service.frontend.preparation import GenerationRequest
+from decode_service.frontend.request.bodies import Body, Top, as_batch
+from decode_service.frontend.request.parsing import Fields, Items, Json
+from decode_service.frontend.request.unread import Unread, ignored_fields, unread
+from decode_service.frontend.served_model import ServedModel
 
 T = TypeVar("T")
 
@@ -48,11 +50,11 @@ class GenerateBody(Fields):
 
 
 class Generate:
-    def __init__(self, backend: Backend, fields: Json) -> None:
+    def __init__(self, backend: ServedModel, fields: Json) -> None:
         self._backend, self._id, self._arrived = backend, uuid.uuid4().hex, time.monotonic()
         self._body = body = GenerateBody.of(fields)
         if (body.text is None) == (body.input_ids is None):
-            raise ApiError("a request takes either text or input_ids", "text")
+            raise RequestError("a request takes either text or input_ids", "text")
         given = body.input_ids if body.text is None else body.text
         prompts = as_batch(given)
         names = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"
@@ -60,17 +62,17 @@ class Generate:
         bodies = {key: self._settings(one) for key, one in {id(one): one for one in params}.items()}
         ignored = ignored_fields(self._unread(bodies.values()))
         rows = zip(prompts, (bodies[id(one)] for one in params), *columns, strict=True)
-        self.asks: Sequence[Ask] = [_ask(*row)._replace(ignored=ignored) for row in rows]
+        self.asks: Sequence[GenerationRequest] = [_ask(*row)._replace(ignored=ignored) for row in rows]
         self._owners = [ask for ask in self.asks for _ in range(ask.body.n)]
         self._is_list = prompts == given or len(self._owners) > 1
 
-    def whole(self, generation: Generation, choices: list[Delta]) -> Json | list[Json]:
+    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json | list[Json]:
         replies = [self._reply(generation, choice) for choice in choices]
         return replies if self._is_list else replies[0]
 
     async def events(self, generation: Generation) -> AsyncGenerator[Json]:
         """Each repeats all that came before it, so they get rarer as they grow."""
-        wholes, due = [Delta(index) for index in range(len(generation.choices))], 0.0
+        wholes, due = [ChoiceDelta(index) for index in range(len(generation.choices))], 0.0
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
                 (whole := wholes[delta.index]).extend(delta)
@@ -79,14 +81,14 @@ class Generate:
                     yield reply | ({"index": delta.index} if self._is_list else {})
                     due = start + (1 + _REST) * (time.monotonic() - start)
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: HttpError) -> Json:
         return error.body()
 
     def _settings(self, params: Json) -> SamplingParams:
         outer = self._body.others
         inner = {_RENAMED.get(name, name): value for name, value in params.items() if value is not None}
         if both := [name for name in outer if inner.get(name, outer[name]) != outer[name]]:
-            raise ApiError(f"{both[0]} is given both in sampling_params and beside it", both[0])
+            raise RequestError(f"{both[0]} is given both in sampling_params and beside it", both[0])
         fields = outer | inner
         for name in _UNSUPPORTED:
             if fields.get(name):
@@ -107,7 +109,7 @@ class Generate:
                 elif not index:
                     yield one
 
-    def _reply(self, generation: Generation, whole: Delta) -> Json:
+    def _reply(self, generation: Generation, whole: ChoiceDelta) -> Json:
         ask, choice = self._owners[whole.index], generation.choices[whole.index]
         prompt, text = choice.request.prompt, whole.text
         info: Json = {
@@ -118,14 +120,14 @@ class Generate:
             "cached_tokens": choice.cached_tokens,
         }
         if ask.top_logprobs is not None:
-            first = Token(prompt[-1 if ask.scored_after is None else ask.scored_after])
+            first = OutputToken(prompt[-1 if ask.scored_after is None else ask.scored_after])
             for side, tokens in (("input", [first, *whole.scored]), ("output", whole.tokens)):
                 info[f"{side}_token_logprobs"] = [self._entry(token.id, token.logprob) for token in tokens]
                 if ask.top_logprobs:
                     tops = ([self._entry(*top) for top in token.alternatives] or None for token in tokens)
                     info[f"{side}_top_logprobs"] = list(tops)
         if whole.finish:
-            is_cut = whole.finish == Finish.LENGTH
+            is_cut = whole.finish == FinishReason.LENGTH
             reason = {"length": choice.generated} if is_cut else {"matched": whole.stopped_by}
             info["finish_reason"] = {"type": whole.finish, **reason}
             info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": whole.details}
@@ -137,16 +139,16 @@ class Generate:
         return [logprob, token, self._backend.shown(token) if self._body.return_text_in_logprobs else None]
 
 
-def _ask(prompt: str | list[int], body: Body, is_scored: bool, start: int | None, top: int) -> Ask:
+def _ask(prompt: str | list[int], body: Body, is_scored: bool, start: int | None, top: int) -> GenerationRequest:
     if start is None:  # A request for no new tokens can only be after the prompt's scores.
         start = 0 if body.max_tokens == 0 else -1
     scored_after = start if is_scored and start >= 0 else None
-    return Ask(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
+    return GenerationRequest(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
 
 
 def _each(value: T | list[T], count: int, name: str) -> list[T]:
     if not isinstance(value, list):
         return [value] * count
     if len(value) != count:
-        raise ApiError(f"{name} has {len(value)} entries, for {count} prompts", name)
+        raise RequestError(f"{name} has {len(value)} entries, for {count} prompts", name)
     return value

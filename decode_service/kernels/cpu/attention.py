@@ -11,7 +11,7 @@ from decode_service.kernels.cpu import shared_prefix
 from decode_service.kernels.cpu.shared_prefix import QUERIES, STEP
 from decode_service.kernels.cpu.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
 from decode_service.kernels.cpu.tasks import claim, deal
-from shared.jit import Floats, Ints, kernel
+from guiderail_shared.jit import Floats, Ints, kernel
 
 STRIP = 4 * LANES  # As much of a head as is held in registers at once.
 

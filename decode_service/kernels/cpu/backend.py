@@ -6,28 +6,30 @@ import torch
 from torch import Tensor
 
 from decode_service.kernels.cpu import attention, linear, pointwise, rotary, shared_prefix
-from decode_service.kernels.interface import Contexts, Product, Scoring
-from shared.jit import Ints
+from decode_service.kernels.interface import MatMul, RowContexts, Scoring
+from guiderail_shared.jit import Ints
 
 
 class NumbaKernels:
-    """Without a `kind` of matrix product, the first weight that it is given decides the race for one."""
+    """The kernels of a CPU. `matmul` is `auto`, or a key of `linear.MATMULS`."""
 
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, kind: type[linear.Linear] | None = None) -> None:
-        self._kind = kind
+    def __init__(self, matmul: str = "auto") -> None:
+        self._matmul = matmul
+        self._in_use: set[str] = set()
 
     @property
     def name(self) -> str:
-        return f"Numba kernels with {self._kind.__name__} products" if self._kind else "Numba kernels"
+        return f"Numba kernels, --cpu-matmul {' and '.join(sorted(self._in_use))}"
 
     def width(self, head: int) -> int:
         return head + -head % attention.STRIP
 
-    def product(self, weight: Tensor) -> Product:
-        self._kind = self._kind or linear.fastest(weight)
-        return self._kind(weight)
+    def matmul(self, weight: Tensor) -> MatMul:
+        kind = linear.default_matmul(weight.dtype) if self._matmul == "auto" else self._matmul
+        self._in_use.add(kind)
+        return linear.MATMULS[kind](weight)
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update.numpy(), residual.numpy(), weight.numpy(), epsilon)
@@ -44,14 +46,16 @@ class NumbaKernels:
         rotary.rotate_and_store(*(tensor.numpy() for tensor in (qkv, cos, sin, slots, keys, values, queries)))
         return queries
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
+    def attention_metadata(
+        self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
+    ) -> list[Ints]:
         return [*contexts, shared_prefix.tiles(*contexts, heads // kv_heads, shares_prefixes)]
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+        self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
         out = torch.empty(queries.shape)
-        context, starts, positions, tiles = (tensor.numpy() for tensor in reads)
+        context, starts, positions, tiles = (tensor.numpy() for tensor in metadata)
         arrays = queries.numpy(), keys.numpy(), values.numpy(), context, starts, positions, tiles, scoring.sinks.numpy()
         attention.attend(*arrays, scoring.scale, scoring.cap, scoring.window, torch.get_num_threads(), out.numpy())
         return out

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from decode_service.kernels.cpu.simd import LANES, exp, load, splat, store
-from shared.jit import Floats, kernel
+from guiderail_shared.jit import Floats, kernel
 
 
 @kernel(parallel=True, fastmath={"reassoc", "contract"})

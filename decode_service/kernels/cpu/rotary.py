@@ -2,7 +2,7 @@
 
 from numba import prange
 
-from shared.jit import Floats, Ints, kernel
+from guiderail_shared.jit import Floats, Ints, kernel
 
 
 @kernel(parallel=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN
-from shared.jit import Bits, Floats, kernel
+from guiderail_shared.jit import Bits, Floats, kernel
 
 
 def sample(

@@ -7,7 +7,7 @@ a running peak, total and weighted sum, for `attention` to go on from.
 import numpy as np
 
 from decode_service.kernels.cpu.simd import LANES, broadcast, exp, fma, load, maximum, soft_cap, splat, store
-from shared.jit import Floats, Ints, int64, kernel
+from guiderail_shared.jit import Floats, Ints, int64, kernel
 
 QUERIES = 2 * LANES
 STEP = 4  # Tokens are scored, and a head's values are summed, so many at a time.

@@ -13,7 +13,7 @@ from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-from shared.jit import kernel
+from guiderail_shared.jit import kernel
 
 _AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
 LANES = 16 if _AVX512 else 8

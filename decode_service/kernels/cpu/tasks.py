@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from decode_service.kernels.cpu.simd import emit_address
-from shared.jit import kernel
+from guiderail_shared.jit import kernel
 
 _LINE = 16  # A run has a cache line or two to itself, for its next task and its end.
 

@@ -28,7 +28,7 @@ from decode_service.kernels.cpu.simd import (
     emit_splat,
 )
 from decode_service.kernels.cpu.tasks import claim, deal
-from shared.jit import Floats, kernel
+from guiderail_shared.jit import Floats, kernel
 
 PANEL = 2 * LANES
 _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels pass by.

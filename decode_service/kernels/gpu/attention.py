@@ -14,16 +14,16 @@ from torch import Tensor
 
 from decode_service.kernels.gpu import tasks
 from decode_service.kernels.gpu.shapes import Shape, shape_of
-from decode_service.kernels.interface import NO_SINK, Contexts, Scoring
-from shared.jit import Ints
+from decode_service.kernels.interface import NO_SINK, RowContexts, Scoring
+from guiderail_shared.jit import Ints
 
 _FIELDS, _LOWEST = tl.constexpr(tasks.FIELDS), tl.constexpr(NO_SINK)
 _PARTS = 8  # Merged at a time.
 
 
-def plan(contexts: Contexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
+def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
     """A table of tasks has their count in its first row."""
-    found, parts = tasks.plan(*contexts, shape.most_rows, shape.splits, shares_prefixes)
+    found, parts = tasks.attention_metadata(*contexts, shape.most_rows, shape.splits, shares_prefixes)
     is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
     tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
     for table, own in zip(tables, (found[is_narrow], found[~is_narrow]), strict=True):
@@ -31,9 +31,9 @@ def plan(contexts: Contexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
     return [*tables, parts, contexts.positions, contexts.slots]
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring) -> Tensor:
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
-    *tables, parts, positions, context = reads
+    *tables, parts, positions, context = metadata
     shape = shape_of(heads, kv_heads, size, keys.dtype, keys.device)
     count = tasks.most_parts(rows, shape.splits, shape.most_rows)
     sums, tallies = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))

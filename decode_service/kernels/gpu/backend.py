@@ -6,9 +6,9 @@ from torch import Tensor
 
 from decode_service.kernels.gpu import attention, pointwise, rotary, sampling
 from decode_service.kernels.gpu.shapes import shape_of
-from decode_service.kernels.interface import Contexts, Scoring
+from decode_service.kernels.interface import RowContexts, Scoring
 from decode_service.kernels.reference import TorchKernels
-from shared.jit import Ints
+from guiderail_shared.jit import Ints
 
 
 class TritonKernels(TorchKernels):
@@ -25,13 +25,17 @@ class TritonKernels(TorchKernels):
     ) -> Tensor:
         return rotary.rotate_and_store(qkv, cos, sin, slots, keys, values)
 
-    def plan(self, contexts: Contexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool) -> list[Ints]:
-        return attention.plan(contexts, shape_of(heads, kv_heads, head, self.dtype, self.device), shares_prefixes)
+    def attention_metadata(
+        self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
+    ) -> list[Ints]:
+        return attention.attention_metadata(
+            contexts, shape_of(heads, kv_heads, head, self.dtype, self.device), shares_prefixes
+        )
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, reads: Sequence[Tensor], scoring: Scoring
+        self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
-        return attention.attend(queries, keys, values, reads, scoring)
+        return attention.attend(queries, keys, values, metadata, scoring)
 
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(logits, masks, mask_rows, settings)

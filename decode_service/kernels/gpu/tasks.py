@@ -6,7 +6,7 @@ just tasks. Each gives its rows one more *part*, and a row's parts are merged at
 
 import numpy as np
 
-from shared.jit import Ints, int64, kernel
+from guiderail_shared.jit import Ints, int64, kernel
 
 FIELDS = 6  # Of a task: first row, rows, start in the context, lowest position, end position, number of the part.
 _FEWEST_SHARED = 32  # Tokens that are worth a part of their own.
@@ -23,7 +23,7 @@ def most_parts(rows: int, splits: int, most_rows: int) -> int:
 
 
 @kernel()
-def plan(
+def attention_metadata(
     context: Ints, starts: Ints, positions: Ints, most_rows: int, splits: int, shares_prefixes: bool
 ) -> tuple[Ints, Ints]:
     """The tasks, and where each row's parts begin, followed by their end. Splitting adds at most `splits` tasks."""

@@ -1,0 +1,1 @@
+"""The registry's HTTP API: Confluent's routes, and Guiderail's own."""

@@ -1,0 +1,78 @@
+"""Reads the parts of a request to the registry, and refuses those that are malformed."""
+
+import asyncio
+from typing import Any, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+
+from compiler_service.api.bodies import SchemaBody
+from compiler_service.frontends.sources import may_be_yaml, read_content, read_source
+from compiler_service.registry import names
+from compiler_service.registry.errors import Code, RegistryError
+from compiler_service.registry.queries import Showing
+from compiler_service.workers.pool import WorkerPool
+from guiderail_shared.grammar.source import Source
+from guiderail_shared.runtime.validation import describe, parse_json
+
+SUBJECT = "/subjects/{subject:[^/]+}"
+VERSION = SUBJECT + "/versions/{version}"
+_Body = TypeVar("_Body", bound=BaseModel)
+_SchemaBody = TypeVar("_SchemaBody", bound=SchemaBody)
+
+
+def subject(request: web.Request) -> str:
+    return names.subject_of(request.match_info["subject"])
+
+
+def address(request: web.Request) -> tuple[str, str]:
+    """The subject, and the selector of one of its versions."""
+    return subject(request), names.selector_of(request.match_info["version"])
+
+
+def flag(request: web.Request, name: str) -> bool:
+    value = request.query.get(name, "false").lower()
+    if value not in ("true", "false"):
+        raise RegistryError(Code.BAD_REQUEST, f"{name} must be true or false")
+    return value == "true"
+
+
+def showing(request: web.Request) -> Showing:
+    return "deleted" if flag(request, "deletedOnly") else "all" if flag(request, "deleted") else "live"
+
+
+def page(request: web.Request, entries: list[Any]) -> list[Any]:
+    try:
+        offset, limit = max(int(request.query.get("offset", 0)), 0), int(request.query.get("limit", -1))
+    except ValueError:
+        raise RegistryError(Code.BAD_REQUEST, "offset and limit must be integers") from None
+    return entries[offset : None if limit < 0 else offset + limit]
+
+
+async def body(request: web.Request, model: type[_Body], code: Code) -> _Body:
+    """`code` is for JSON that does not fit the model."""
+    try:
+        fields = await asyncio.to_thread(parse_json, await request.read())
+    except ValueError as error:
+        advice = "; send a file as application/octet-stream" if issubclass(model, SchemaBody) else ""
+        raise RegistryError(Code.BAD_REQUEST, f"the body is not valid JSON: {error}{advice}") from None
+    return _validated(model, fields, code)
+
+
+async def schema(request: web.Request, model: type[_SchemaBody], workers: WorkerPool) -> tuple[_SchemaBody, Source]:
+    """From a JSON body, or from a file as it was saved. YAML can be slow to read, so a worker reads it."""
+    if request.content_type == "application/octet-stream" and request.headers.get("Content-Type"):
+        given = _validated(model, {"schema": None, "schemaType": request.query.get("schemaType")}, Code.INVALID_SCHEMA)
+        return given, await workers.call(read_source, await request.read(), given.schema_type or "JSON")
+    given = await body(request, model, Code.INVALID_SCHEMA)
+    content, schema_type = given.content, given.schema_type or "JSON"
+    if schema_type == "JSON" and isinstance(content, str) and may_be_yaml(content):
+        return given, await workers.call(read_content, content, schema_type)
+    return given, await asyncio.to_thread(read_content, content, schema_type)
+
+
+def _validated(model: type[_Body], fields: Any, code: Code) -> _Body:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise RegistryError(code, describe(error)[1]) from None

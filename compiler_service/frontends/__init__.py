@@ -1,0 +1,1 @@
+"""The front ends. Each reads one notation, and lowers it to rules."""

@@ -1,0 +1,111 @@
+"""Writes the rules for a whole schema, value by value."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from compiler_service.errors import GrammarError, describe_place, located
+from compiler_service.frontends.json_schema import document
+from compiler_service.frontends.json_schema.arrays import write_array
+from compiler_service.frontends.json_schema.objects import write_object
+from compiler_service.frontends.json_schema.outline import outline
+from compiler_service.frontends.json_schema.relaxed import relax
+from compiler_service.frontends.json_schema.shapes import (
+    ANYTHING,
+    AllOf,
+    Array,
+    Constant,
+    Number,
+    Object,
+    Shape,
+    String,
+)
+from compiler_service.frontends.json_schema.values import Values, place_of
+from compiler_service.rules.builder import Builder
+from compiler_service.rules.mutable_rule import START, MutableRule
+from compiler_service.rules.trim import EmptyGrammarError
+from guiderail_shared.grammar.bounds import UNBOUNDED
+from guiderail_shared.grammar.rules import RuleCall
+from guiderail_shared.grammar.snapshot import RelaxedCheck, Snapshot
+from guiderail_shared.grammar.source import CompileOptions
+
+_MANY_ALTERNATIVES = 16
+_FREE_TEXT = "the string is free text of any length: use an enum, pattern or format, or a generous maxLength"
+_ANY_STYLE = CompileOptions(whitespace="flexible", key_order="any", extra_keys="allow")
+
+
+def lower_schema(builder: Builder, source: Any, options: CompileOptions, references: Mapping[str, Any]) -> Snapshot:
+    values, root = Values(builder, options), (document.load(source, references),)
+    if options.tail is None:
+        return lower_formulas(values, root)
+    loosened, names, given_up = relax(values, root, options.tail)
+    checks = (
+        RelaxedCheck(*one[:3], lower_formulas(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes())
+        for one in given_up
+    )
+    return replace(lower_formulas(values, loosened, names), relaxed=names, checks=tuple(checks))
+
+
+def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
+    """`tail` names the properties of the root that stay last."""
+    containers: dict[Shape, RuleCall] = {}
+    values.solved.clear()
+    values.call(root)
+    while values.unwritten:
+        formulas, rule, values.place = values.unwritten.popleft()
+        with located(values.place):
+            _write_value(values, formulas, rule, containers, tail if formulas is root else ())
+    try:
+        snapshot = values.builder.build()
+    except EmptyGrammarError as error:
+        raise _unsatisfiable(values, root, error.productive) from None
+    return replace(snapshot, outline=outline(values)) if values.options.is_served else snapshot
+
+
+def _write_value(
+    values: Values, formulas: AllOf, rule: MutableRule, containers: dict[Shape, RuleCall], tail: Collection[str]
+) -> None:
+    shapes, end = values.shapes(formulas), rule.node(final=True)
+    for lexemes in values.notation.constants([shape.value for shape in shapes if isinstance(shape, Constant)]):
+        rule.path(START, *lexemes, to=end)
+    if sum(isinstance(shape, Object) for shape in shapes) > _MANY_ALTERNATIVES:
+        values.advise("many kinds of object are followed at once: give each a required const that comes first")
+    values.is_open = shapes == ANYTHING
+    if values.is_open and formulas:
+        values.builder.findings.advise(values.place, "any value is allowed: give it a type")
+    for shape in shapes:
+        if isinstance(shape, Number | String):
+            values.check_digits(shape)
+            rule.path(START, *values.notation.scalar(shape), to=end)
+            if isinstance(shape, String) and not shape.languages and shape.length.most == UNBOUNDED:
+                values.advise(_FREE_TEXT)
+        elif isinstance(shape, Array | Object):
+            if shape not in containers:
+                inner = values.builder.rule()
+                containers[shape] = inner.call
+                if isinstance(shape, Array):
+                    write_array(values, shape, inner)
+                else:
+                    write_object(values, shape, inner, tail)
+                values.builder.count_edges(inner)
+            rule.edge(START, containers[shape], end)
+
+
+def _unsatisfiable(values: Values, formulas: AllOf, productive: frozenset[int]) -> GrammarError:
+    """Blames the innermost required value that nothing fits."""
+    seen, place = set(), ""
+    while formulas not in seen:
+        seen.add(formulas)
+        place = place_of(formulas, place)
+        match values.solver.solve(formulas).shapes:
+            case [Object() as shape]:
+                needed = [values.membership.member(shape, name, loose=False) for name in shape.required]
+            case [Array() as shape] if not (shape.contains or shape.unique):
+                needed = [*shape.prefix, shape.rest][: shape.count.least]
+            case _:
+                break
+        formulas = next((inner for inner in needed if values.call(inner).rule not in productive), formulas)
+    narrowed = [message for at, message in values.builder.findings.warnings if at == describe_place(place)]
+    if narrowed:
+        return GrammarError(f"no valid value can be generated: {narrowed[0]}", place)
+    return GrammarError("the schema is unsatisfiable: no finite value fits it", place)

@@ -1,0 +1,67 @@
+"""What the writers of objects and arrays share: the rule for each inner value, and the tools to write with."""
+
+from collections import deque
+
+from compiler_service.frontends.json_schema.document import Schema
+from compiler_service.frontends.json_schema.membership import Membership
+from compiler_service.frontends.json_schema.notation import Notation
+from compiler_service.frontends.json_schema.numbers import numbers
+from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.shapes import AllOf, Formula, Not, Number, String
+from compiler_service.frontends.json_schema.solver import Shapes, Solver
+from compiler_service.rules.builder import Builder
+from compiler_service.rules.mutable_rule import MutableRule
+from guiderail_shared.grammar.rules import RuleCall
+from guiderail_shared.grammar.source import CompileOptions
+
+
+class Values:
+    """There is one rule for each set of formulas that applies to some value, so recursion in a schema stays finite."""
+
+    def __init__(self, builder: Builder, options: CompileOptions) -> None:
+        self.builder = builder
+        self.options = options
+        self.notation = Notation(builder, options)
+        self.membership = Membership(Reader(builder.findings))
+        self.solver = Solver(self.membership)
+        self.unwritten: deque[tuple[AllOf, MutableRule, str]] = deque()
+        self.place = ""  # The pointer of the value being written.
+        self.is_open = False  # Whether it can be anything, which needs one piece of advice and not one for each type.
+        self.key_places = 0  # Spent so far, of `limits.KEY_PLACES`.
+        self.solved: dict[frozenset[Formula], Shapes] = {}  # Each value that has been written, in that order.
+        self._calls: dict[frozenset[Formula], RuleCall] = {}
+
+    def call(self, formulas: AllOf) -> RuleCall:
+        key = frozenset(formulas)
+        if key not in self._calls:
+            rule = self.builder.rule()
+            self._calls[key] = rule.call
+            self.unwritten.append((formulas, rule, place_of(formulas, self.place)))
+        return self._calls[key]
+
+    def shapes(self, formulas: AllOf) -> Shapes:
+        shapes, is_exact = self.solver.solve(formulas)
+        if not is_exact:
+            self.warn("the combinators here cannot be enforced exactly, so some valid values are never generated")
+        self.solved[frozenset(formulas)] = shapes
+        return shapes
+
+    def check_digits(self, shape: Number | String, *, one_spelling: bool = False) -> None:
+        if isinstance(shape, Number):
+            texts, longest, _ = numbers(shape, one_spelling=one_spelling)
+            if texts.shortest > longest:
+                self.warn("these numbers have more digits than a float tells apart, so they are never generated")
+
+    def warn(self, message: str) -> None:
+        self.builder.findings.warn(self.place, message)
+
+    def advise(self, message: str) -> None:
+        if not self.is_open:
+            self.builder.findings.advise(self.place, message)
+
+
+def place_of(formulas: AllOf, default: str) -> str:
+    for formula in formulas:
+        if isinstance(formula, Schema):
+            return formula.pointer
+    return next((place_of(formula.parts, default) for formula in formulas if isinstance(formula, Not)), default)

@@ -1,0 +1,116 @@
+"""Finds the repeats that would be costly to write out, and rewrites a regex around them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from compiler_service import limits
+from compiler_service.frontends.regex.tree import Branch, Chars, Look, Node, Nodes, Repeat, descendants, is_fixed, width
+from guiderail_shared.grammar.bounds import UNBOUNDED
+
+
+class Counter(NamedTuple):
+    """A regex whose length tells how often its one large repeat has matched, so that a lexeme can count it."""
+
+    before: Nodes
+    repeat: Repeat
+    after: Nodes
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return width((*self.before, self.repeat, *self.after))
+
+    @property
+    def unbounded(self) -> Nodes:
+        return *self.before, without_bounds(self.repeat), *self.after
+
+
+def is_large(node: Node) -> bool:
+    if not isinstance(node, Repeat) or _copies(node) < 2:
+        return False
+    return _size((node,)) > (limits.WRITTEN_OUT if _copies(node) > limits.FEW_REPEATS else limits.FEW_WRITTEN_OUT)
+
+
+def has_large(nodes: Nodes) -> bool:
+    return any(map(is_large, descendants(nodes)))
+
+
+def as_counter(nodes: Nodes) -> Counter | None:
+    for index, node in enumerate(nodes):
+        if isinstance(node, Repeat) and is_countable(node):
+            before, after = nodes[:index], nodes[index + 1 :]
+            return Counter(before, node, after) if is_fixed(before + after) and not has_large(before + after) else None
+    return None
+
+
+def is_countable(node: Node) -> bool:
+    """Whether it is a large repeat of something small that has one length."""
+    if not (isinstance(node, Repeat) and is_large(node)):
+        return False
+    return is_fixed(node.body) and width(node.body)[0] > 0 and not has_large(node.body)
+
+
+def without_bounds(repeat: Repeat) -> Repeat:
+    return replace(repeat, least=min(repeat.least, 1), most=UNBOUNDED)
+
+
+def stretches(nodes: Nodes) -> Iterator[Nodes]:
+    """Each node that holds a large repeat, and each run of those that hold none."""
+    for holds, run in groupby(nodes, lambda node: has_large((node,))):
+        stretch = tuple(run)
+        yield from zip(stretch) if holds else [stretch]
+
+
+def with_large_repeats(nodes: Nodes, change: Callable[[Repeat], Repeat]) -> Nodes:
+    """Change each large repeat, the inner ones first."""
+
+    def changed(node: Node) -> Node:
+        if isinstance(node, Branch):
+            return Branch(tuple(with_large_repeats(option, change) for option in node.options))
+        if isinstance(node, Repeat | Look):
+            node = replace(node, body=with_large_repeats(node.body, change))
+        return change(node) if isinstance(node, Repeat) and is_large(node) else node
+
+    return tuple(changed(node) if has_large((node,)) else node for node in nodes)
+
+
+def unfolded(nodes: Nodes, opens: Callable[[Node], bool]) -> list[Nodes] | None:
+    """The regex as alternatives in which no branch or repeat is left that `opens`. None if that takes too many."""
+    done: list[Nodes] = []
+    pending = [nodes]
+    while pending:
+        nodes = pending.pop()
+        limits.spend(len(nodes))
+        at, node = next(((at, node) for at, node in enumerate(nodes) if opens(node)), (0, None))
+        if isinstance(node, Branch):
+            pending += ((*nodes[:at], *option, *nodes[at + 1 :]) for option in node.options)
+        elif isinstance(node, Repeat) and node.most <= limits.UNFOLDED:
+            pending += (nodes[:at] + node.body * times + nodes[at + 1 :] for times in range(node.least, node.most + 1))
+        elif node is None:
+            done.append(nodes)
+        else:
+            return None
+        if len(done) + len(pending) > limits.UNFOLDED:
+            return None
+    return done
+
+
+def _copies(repeat: Repeat) -> int:
+    return repeat.most if repeat.most < UNBOUNDED else max(repeat.least, 1)
+
+
+def _size(nodes: Nodes) -> int:
+    """What it costs to write these out, where an ASCII class is 1. Other characters need states between their bytes."""
+    size = 0
+    for node in nodes:
+        match node:
+            case Chars(members):
+                size += 4 + len(members) // 8 if members and members[-1][1] > 0x7F else 1
+            case Branch(options):
+                size += sum(map(_size, options))
+            case Repeat(body):
+                size += _copies(node) * _size(body)
+            case Look(body):
+                size += _size(body)
+    return size

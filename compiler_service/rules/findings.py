@@ -1,0 +1,48 @@
+"""Collects what a front end notices about a grammar: warnings, and places that leave much open."""
+
+from typing import NamedTuple
+
+from compiler_service.errors import Location, describe_place
+from guiderail_shared.grammar.bounds import UNBOUNDED
+from guiderail_shared.grammar.rules import Lexeme, Symbol
+from guiderail_shared.grammar.source import escape_surrogates
+
+_LETTERS = 26
+
+
+class Finding(NamedTuple):
+    place: str  # Such as `#/properties/name` or `line 3, column 1`.
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.message} (at {self.place})"
+
+
+class Findings:
+    """What a front end notices on its way. Each is kept once, in order."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[Finding, None] = {}
+        self.wide: dict[Finding, None] = {}
+
+    def warn(self, place: Location, message: str) -> None:
+        self.warnings[Finding(describe_place(place), escape_surrogates(message))] = None
+
+    def advise(self, place: Location, message: str) -> None:
+        self.wide[Finding(describe_place(place), escape_surrogates(message))] = None
+
+
+def is_wide(symbol: Symbol) -> bool:
+    """Whether it is a lexeme of any length, one of whose states loops on an alphabet's worth of bytes."""
+    if not isinstance(symbol, Lexeme) or (symbol.length and symbol.length.most < UNBOUNDED):
+        return False
+    automaton = symbol.automaton
+    return any(
+        sum(high - low + 1 for low, high, target in automaton.arcs(state) if target == state) >= _LETTERS
+        for state in range(len(automaton))
+    )
+
+
+def advise_if_wide(findings: Findings, place: Location, name: str, symbol: Symbol) -> None:
+    if is_wide(symbol):
+        findings.advise(place, f"{name} reads free text of any length: bound the repetition, as in {{1,40}}")

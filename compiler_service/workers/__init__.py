@@ -1,0 +1,1 @@
+"""Runs compiles in worker processes, under limits on time and memory."""

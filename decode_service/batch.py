@@ -1,0 +1,61 @@
+"""The input of one forward pass: rows from many requests, packed end to end."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from guiderail_shared.jit import Ints
+
+
+class HostLogits(Protocol):
+    """The logits of a batch's wanted rows, on the host."""
+
+    def __getitem__(self, row: int, /) -> ArrayLike: ...
+
+
+class SequenceRows(NamedTuple):
+    """One request's rows. `slots` are those of its whole context, which ends with `tokens`."""
+
+    tokens: Sequence[int]
+    slots: Ints
+    wanted: Sequence[int]  # Which of the rows need logits.
+
+
+class ForwardBatch(NamedTuple):
+    tokens: Ints  # `~n` stands for the token that the pass before draws for its wanted row `n`.
+    positions: Ints
+    slots: Ints  # Where each row's key and value go.
+    starts: Ints  # Where each row's span begins in `context`.
+    context: Ints  # The slots of every span, end to end.
+    wanted: Ints  # The rows that need logits.
+    narrow: Mapping[int, Ints] = {}  # By index into `wanted`: the only tokens whose logits matter.
+
+    @classmethod
+    def pack(cls, spans: Sequence[SequenceRows]) -> Self:
+        tokens: list[int] = []
+        positions: list[int] = []
+        starts: list[int] = []
+        wanted: list[int] = []
+        start = 0
+        for span in spans:
+            wanted += (len(tokens) + row for row in span.wanted)
+            tokens += span.tokens
+            positions += range(len(span.slots) - len(span.tokens), len(span.slots))
+            starts += [start] * len(span.tokens)
+            start += len(span.slots)
+        context = np.concatenate([span.slots for span in spans])
+        slots = context[np.add(starts, positions)]
+        return cls(_ints(tokens), _ints(positions), slots, _ints(starts), context, _ints(wanted))
+
+    def padded(self, rows: int) -> "ForwardBatch":
+        """With more rows, which have no slot and no context."""
+        zeros = np.zeros(rows - len(self.tokens), np.int32)
+        tokens, positions = (np.concatenate([own, zeros]) for own in (self.tokens, self.positions))
+        slots, starts = (np.concatenate([own, ~zeros]) for own in (self.slots, self.starts))
+        return self._replace(tokens=tokens, positions=positions, slots=slots, starts=starts)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

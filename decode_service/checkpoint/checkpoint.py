@@ -1,0 +1,100 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import snapshot_download
+
+from decode_service.checkpoint import generation_config, rope
+from decode_service.checkpoint.model_config import read_config
+from decode_service.checkpoint.tokenizer import check_spelling, load_tokenizer, use_chat_template
+from decode_service.checkpoint.weights import Weights, weight_patterns
+from decode_service.config import ModelOptions
+from guiderail_shared.runtime.errors import StartupError
+from guiderail_shared.tokens.vocabulary import Vocabulary
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_NO_OPTIONS = ModelOptions()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Any
+    options: ModelOptions = _NO_OPTIONS
+    tokenizer_folder: Path | None = None  # If it is not the model's.
+
+    @classmethod
+    def find(cls, name: str, options: ModelOptions = _NO_OPTIONS, check: Callable[[Self], None] | None = None) -> Self:
+        """Fetch a model's files. The weights are downloaded only once the configuration has passed, `check` too."""
+        folder, tokenizer_folder = _fetch("model", name, options.revision, _DESCRIPTION, options), None
+        try:
+            config = read_config(folder, options.hf_overrides)
+            rope.settle_longrope(config, rope.context_length(config, options.max_model_len))
+            patterns = weight_patterns(folder)
+        except Exception as error:  # Transformers raises many kinds.
+            raise StartupError(f"cannot load model '{name}': {first_line(error)}") from None
+        if options.tokenizer or options.tokenizer_revision:
+            source = options.tokenizer or name
+            revision = options.tokenizer_revision or (options.revision if source == name else None)
+            tokenizer_folder = _fetch("tokenizer", source, revision, _DESCRIPTION, options)
+        checkpoint = cls(folder, config, options, tokenizer_folder)
+        if check:
+            check(checkpoint)
+        _fetch("model", name, options.revision, patterns, options)
+        return checkpoint
+
+    @property
+    def context_length(self) -> int:
+        return rope.context_length(self.config, self.options.max_model_len)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the tuned decoder computes this model."""
+        config = self.config
+        is_family = config.model_type in _FAMILIES
+        return is_family and config.hidden_act == "silu" and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+
+    def weights(self) -> Weights:
+        return Weights(self.folder)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return generation_config.sampling_defaults(self.folder, self.options)
+
+    def tokenizer(self) -> tuple[Any, Vocabulary]:
+        """The tokenizer, and a vocabulary that stops at every end token which any of the files names."""
+        folder = self.tokenizer_folder or self.folder
+        ends = generation_config.end_tokens(self.folder, self.options) or self.config.eos_token_id
+        try:
+            tokenizer = load_tokenizer(folder)
+            whole = Vocabulary.from_tokenizer(tokenizer, ends if isinstance(ends, list) else [ends])
+            check_spelling(tokenizer, whole)
+            size = self.config.vocab_size  # A token that the model has no embedding for must never be forced.
+            named = {name: token for name, token in whole.named.items() if token < size}
+            vocabulary = Vocabulary(whole.tokens[:size], (end for end in whole.stop_tokens if end < size), named)
+        except Exception as error:
+            raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        if self.options.chat_template is not None:
+            use_chat_template(tokenizer, self.options.chat_template)
+        return tokenizer, vocabulary
+
+
+def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: ModelOptions) -> Path:
+    """The folder that holds a repository's files, of which those that match are downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, cache_dir=options.download_dir, token=options.hf_token
+        )
+    except Exception as error:  # The hub raises many kinds.
+        where = f"it is no folder, so it was looked for on the hub{f' at revision {revision}' if revision else ''}"
+        raise StartupError(f"cannot load {what} '{name}' ({where}): {first_line(error)}") from None
+    return Path(folder)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Keeps account of the KV pool's slots, and reuses those of shared prefixes."""

@@ -1,0 +1,172 @@
+"""Owns the KV pool's slots, one per token, and keeps those of finished work in a radix tree for reuse.
+
+Every slot is in exactly one state: free; evictable, in a node that no lease holds; or in use, in a held node or private
+to a lease. A lease holds its whole path, so a node is released no later than its parent, and the node that was released
+longest ago is always a leaf.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import ne
+
+import numpy as np
+
+from guiderail_shared.jit import Ints
+
+_NO_SLOTS: Ints = np.zeros(0, np.int32)
+
+
+@dataclass(eq=False)
+class RadixNode:
+    salt: str
+    tokens: Sequence[int]
+    slots: Ints
+    parent: "RadixNode | None"
+    children: dict[tuple[str, int], "RadixNode"] = field(default_factory=dict)
+    holders: int = 0
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.salt, self.tokens[0]
+
+
+@dataclass(eq=False)
+class Lease:
+    """A request's slots, in the order of its tokens. The first `shared` are the tree's, down to `node`."""
+
+    salt: str = ""  # Only leases with equal salts share anything.
+    slots: Ints = field(default_factory=lambda: _NO_SLOTS)
+    shared: int = 0
+    node: RadixNode | None = None
+
+
+class RadixCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.free = capacity
+        self.evictable = 0
+        self._stack = np.arange(capacity, dtype=np.int32)[::-1].copy()  # The first `free` of these are free.
+        self._root = RadixNode("", (), _NO_SLOTS, None)
+        self._released: OrderedDict[RadixNode, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.free + self.evictable
+
+    def held_by(self, leases: Sequence[Lease]) -> int:
+        """How many slots would be in use if these were the only leases."""
+        nodes = {node for lease in leases for node in _path(lease.node)}
+        return sum(len(node.slots) for node in nodes) + sum(len(lease.slots) - lease.shared for lease in leases)
+
+    def grow(self, lease: Lease, count: int) -> None:
+        """Give a lease private slots, evicting if need be."""
+        assert count <= self.available
+        while self.free < count:
+            self._evict(count - self.free)
+        self.free -= count
+        lease.slots = np.concatenate([lease.slots, self._stack[self.free : self.free + count][::-1]])
+
+    def truncate(self, lease: Lease, length: int) -> None:
+        """Take back the private slots past `length`."""
+        assert length >= lease.shared
+        self._give_back(lease.slots[length:])
+        lease.slots = lease.slots[:length]
+
+    def match(self, salt: str, tokens: Sequence[int]) -> int:
+        """How many of these tokens the tree has."""
+        node, count = self._root, 0
+        while count < len(tokens) and (child := node.children.get((salt, tokens[count]))):
+            same = common_length(child.tokens, tokens[count : count + len(child.tokens)])
+            node, count = child, count + same
+            if same < len(child.tokens):
+                break
+        return count
+
+    def share(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """Use the tree's slots for as many of the lease's tokens as it has, and hand it those that it lacks.
+
+        The lease grows if the tree reaches further. Slots handed over must be filled before any other row reads them.
+        """
+        node = lease.node or self._root
+        while lease.shared < len(tokens):
+            start, end = lease.shared, min(len(lease.slots), len(tokens))
+            child = node.children.get((lease.salt, tokens[start]))
+            if child is not None:
+                child = self._common_part(child, tokens[start : start + len(child.tokens)])
+                end = start + len(child.tokens)
+                self._give_back(lease.slots[start:end])
+                lease.slots = np.concatenate([lease.slots[:start], child.slots, lease.slots[end:]])
+                self._hold(child)
+            elif start < end:
+                child = RadixNode(lease.salt, tokens[start:end], lease.slots[start:end].copy(), node, holders=1)
+                node.children[child.key] = child
+            else:
+                break
+            lease.node, lease.shared, node = child, end, child
+
+    def release(self, lease: Lease) -> None:
+        self.truncate(lease, lease.shared)
+        for node in _path(lease.node):
+            node.holders -= 1
+            if not node.holders:
+                self._released[node] = None
+                self.evictable += len(node.slots)
+        lease.slots, lease.shared, lease.node = _NO_SLOTS, 0, None
+
+    def audit(self, leases: Sequence[Lease]) -> None:
+        """Recount everything, given all live leases, and raise if the books do not balance."""
+        nodes = list(self._root.children.values())
+        for node in nodes:
+            nodes += node.children.values()
+        held = [node for lease in leases for node in _path(lease.node)]
+        assert all(node.holders == held.count(node) for node in nodes)
+        assert set(self._released) == set(nodes) - set(held)
+        assert self.evictable == sum(len(node.slots) for node in self._released)
+        owned = [node.slots for node in nodes] + [lease.slots[lease.shared :] for lease in leases]
+        assert sorted(np.concatenate([self._stack[: self.free], *owned])) == list(range(self.capacity))
+
+    def _common_part(self, node: RadixNode, tokens: Sequence[int]) -> RadixNode:
+        """The node, or a new parent split off it, with just the tokens that both start with."""
+        if (count := common_length(node.tokens, tokens)) == len(node.tokens):
+            return node
+        assert node.parent is not None
+        upper = RadixNode(node.salt, node.tokens[:count], node.slots[:count], node.parent, holders=node.holders)
+        node.parent.children[upper.key] = upper
+        node.tokens, node.slots, node.parent = node.tokens[count:], node.slots[count:], upper
+        upper.children[node.key] = node
+        return upper
+
+    def _hold(self, node: RadixNode) -> None:
+        if not node.holders:
+            self._released.pop(node, None)
+            self.evictable -= len(node.slots)
+        node.holders += 1
+
+    def _evict(self, count: int) -> None:
+        """Free up to `count` slots from the end of the leaf that has been unused for longest."""
+        leaf = next(iter(self._released))
+        keep = max(len(leaf.slots) - count, 0)
+        if not keep:
+            assert leaf.parent is not None
+            del self._released[leaf], leaf.parent.children[leaf.key]
+        self._give_back(leaf.slots[keep:])
+        self.evictable -= len(leaf.slots) - keep
+        leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
+
+    def _give_back(self, slots: Ints) -> None:
+        self._stack[self.free : self.free + len(slots)] = slots[::-1]
+        self.free += len(slots)
+
+
+def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    if ours == theirs:
+        return len(ours)
+    return next(itertools.compress(itertools.count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))
+
+
+def _path(node: RadixNode | None) -> Iterator[RadixNode]:
+    while node is not None and node.parent is not None:
+        yield node
+        node = node.parent

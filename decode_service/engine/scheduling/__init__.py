@@ -1,0 +1,1 @@
+"""Decides which sequences run in a step, and which of their tokens."""

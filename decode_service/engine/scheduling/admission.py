@@ -1,0 +1,167 @@
+"""Decides which sequences hold a place in the batch, and with it slots in the pool.
+
+Places are shared max-min, first among keys and then among the API requests of a key: whoever holds the fewest is
+admitted next, and may take a place, or slots, from one who holds at least two more. A lone request thus fills the
+batch, and a newcomer gets in at the next step. Giving way is cheap, since what was computed stays in the radix cache
+while there is room.
+"""
+
+import itertools
+from collections import Counter
+
+from decode_service.engine.cache.radix import RadixCache
+from decode_service.engine.messages import Owner
+from decode_service.engine.scheduling.scheduled_sequence import ScheduledSequence
+from decode_service.engine.scheduling.waiting import WaitingQueue
+from decode_service.engine.sequence import Sequence
+
+PATIENCE = 32  # How many later arrivals may be admitted before a request.
+
+
+class Admission:
+    """Moves sequences between `waiting` and `running`, which is in the order of admission."""
+
+    def __init__(self, cache: RadixCache) -> None:
+        self.cache = cache
+        self.running: list[Sequence] = []
+        self.waiting = WaitingQueue()
+        self.preemptions = 0
+        self._by_caller, self._by_owner = Counter[str](), Counter[Owner]()
+        self._arrivals = itertools.count()
+        self._unsettled: dict[Sequence, ScheduledSequence] = {}  # The work that is next to give a sequence a token.
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch or the queue. Its tokens stay in the cache."""
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        self._count(sequence.owner, -1)
+        self._unsettled.pop(sequence, None)
+        self.cache.share(sequence.lease, sequence.tokens[: sequence.computed])
+        self.cache.release(sequence.lease)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.overtaken = PATIENCE
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
+
+    def pause(self, owner: Owner, is_paused: bool) -> None:
+        """Keep an API request's sequences out of the batch, or let them in again."""
+        if not is_paused:
+            self.waiting.paused.discard(owner)
+            return
+        self.waiting.paused.add(owner)
+        for sequence in [one for one in reversed(self.running) if one.owner == owner]:
+            self.preempt(sequence)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Extend a sequence's lease over as much of its prompt as the cache has."""
+        if sequence.computed < len(sequence.request.prompt):
+            self.cache.share(sequence.lease, sequence.tokens[:-1])
+
+    def fill(self, places: int) -> None:
+        """Preempt until each running sequence can have a slot, and then admit all that fit."""
+        while self.cache.available < sum(one not in self._unsettled for one in self.running):
+            self.preempt(self._giving_way()[0])
+        passed: set[str] = set()
+        while callers := [caller for caller in self.waiting.callers() if caller not in passed]:
+            caller = min(callers, key=self._by_caller.__getitem__)
+            candidates = self.waiting.heads(caller, self._by_owner, PATIENCE)
+            if not candidates or (len(self.running) >= places and not self._giving_way(candidates[0].owner)):
+                passed.add(caller)
+                continue
+            for sequence in self._preferred(candidates):
+                if self._make_room(sequence, places):
+                    self._admit(sequence, candidates)
+                    break
+                if self._is_kept_out(sequence, places):
+                    return
+            else:
+                passed.add(caller)
+
+    def _preferred(self, candidates: list[Sequence]) -> list[Sequence]:
+        """The candidate to admit, and then the smallest, in case that one does not fit.
+
+        The first is the one with the longest cached prefix, or whose grammar is in the batch, unless one is overdue.
+        """
+        if len(candidates) == 1:
+            return candidates
+        cached = {one: self.cache.match(one.lease.salt, one.tokens) for one in candidates}
+        grammars = {one.reply.grammar for one in self.running}
+        closest = max(candidates, key=lambda one: (cached[one], one.reply.grammar in grammars))
+        first = candidates[0] if candidates[0].overtaken >= PATIENCE else closest
+        return list(dict.fromkeys([first, min(candidates, key=lambda one: len(one.tokens) - cached[one])]))
+
+    def _make_room(self, sequence: Sequence, places: int) -> bool:
+        """Preempt as few as it takes for a sequence to fit, or none if it cannot."""
+        self.catch_up(sequence)
+        if self._fits(sequence, self.running, places):
+            return True
+        victims = dict.fromkeys(self._giving_way(sequence.owner))
+        if not (victims and self._fits(sequence, [one for one in self.running if one not in victims], places)):
+            self.cache.release(sequence.lease)
+            return False
+        for victim in victims:
+            self.preempt(victim)
+            if self._fits(sequence, self.running, places):
+                break
+        return True
+
+    def _is_kept_out(self, sequence: Sequence, places: int) -> bool:
+        """Whether an overdue request lacks room only because of later arrivals. No more of those are then let in."""
+        if sequence.overtaken < PATIENCE or self._by_owner[sequence.owner]:
+            return False
+        return self._fits(sequence, [one for one in self.running if one.arrival < sequence.arrival], places)
+
+    def _fits(self, sequence: Sequence, others: list[Sequence], places: int) -> bool:
+        """Whether there is a place and slots beside `others`, each of which is left what it has yet to compute.
+
+        A far longer prompt is left one slot: it will not need the rest until this sequence has had its turn.
+        """
+        if len(others) >= places:
+            return False
+        if others is self.running:
+            available = self.cache.available
+        else:
+            available = self.cache.capacity - self.cache.held_by([sequence.lease, *(one.lease for one in others)])
+        longest = 2 * sequence.pending
+        promised = sum(pending if 0 < (pending := one.pending) <= longest else 1 for one in others)
+        return sequence.pending + promised <= available
+
+    def _giving_way(self, claimant: Owner | None = None) -> list[Sequence]:
+        """The sequences that are beyond their share beside `claimant`, or all of them. The furthest beyond is first."""
+        in_request, in_key, owners, callers = {}, {}, Counter[Owner](), Counter[str]()
+        for one in self.running:
+            in_request[one] = owners[one.owner]
+            owners[one.owner] += 1
+        for one in sorted(self.running, key=in_request.__getitem__):
+            in_key[one] = callers[one.owner.caller]
+            callers[one.owner.caller] += 1
+
+        def is_beyond(one: Sequence) -> bool:
+            if claimant is None:
+                return True
+            if one.owner.caller == claimant.caller:
+                return in_request[one] > owners[claimant]
+            return in_key[one] > callers[claimant.caller]
+
+        return sorted(filter(is_beyond, self.running), key=in_key.__getitem__)[::-1]
+
+    def _admit(self, sequence: Sequence, candidates: list[Sequence]) -> None:
+        for earlier in candidates[: candidates.index(sequence)]:
+            earlier.overtaken += 1
+        self.waiting.take(sequence)
+        self.running.append(sequence)
+        self._count(sequence.owner, 1)
+
+    def _count(self, owner: Owner, change: int) -> None:
+        self._by_caller[owner.caller] += change
+        self._by_owner[owner] += change
+        if not self._by_owner[owner]:
+            del self._by_owner[owner]

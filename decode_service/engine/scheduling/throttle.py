@@ -1,0 +1,55 @@
+"""Keeps slow grammars from holding up other requests. Their sequences take turns, within a fifth of the time."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+_SLOW_SECONDS = 0.02  # For one sequence's part in one step, the forward pass aside.
+_REST = 4  # Times as long as the slow work took.
+
+
+class _Collections(threading.local):
+    seconds = 0.0
+
+    def note(self, phase: str, _details: object) -> None:
+        self.seconds += time.thread_time() if phase == "stop" else -time.thread_time()
+
+
+@cache
+def own_time() -> Callable[[], float]:
+    """A clock of the thread's processor time that stands still for Python's collector, which is no request's fault."""
+    collections = _Collections()
+    gc.callbacks.append(collections.note)
+    return lambda: time.thread_time() - collections.seconds
+
+
+class GrammarThrottle:
+    """Knows requests by their ids."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._slow: dict[int, None] = {}  # Next in turn first.
+        self._next_turn = 0.0
+
+    def begin_step(self, active: Collection[int]) -> Collection[int]:
+        """The requests that sit this step out. None does unless that lets another go faster."""
+        self._slow = dict.fromkeys(request for request in self._slow if request in active)
+        if len(self._slow) == len(active):
+            self._slow, self._next_turn = {}, 0.0
+        elif self._slow and self._clock() >= self._next_turn:
+            del self._slow[next(iter(self._slow))]
+        return frozenset(self._slow)
+
+    @contextmanager
+    def timing(self, request: int) -> Iterator[None]:
+        start = self._clock()
+        yield
+        if (spent := self._clock() - start) > _SLOW_SECONDS:
+            self.defer(request, spent)
+
+    def defer(self, request: int, spent: float = 0) -> None:
+        self._slow[request] = None
+        self._next_turn = max(self._next_turn, self._clock()) + _REST * spent

@@ -1,0 +1,1 @@
+"""Speculative decoding with no draft model: guesses come from earlier replies and from the context."""

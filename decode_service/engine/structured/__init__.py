@@ -1,0 +1,1 @@
+"""Holds a reply to its grammar: masks, redirects, jump-forward and closing."""

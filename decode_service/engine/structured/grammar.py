@@ -1,0 +1,166 @@
+"""A snapshot as the engine uses it. States never change, so looking ahead needs no fork and no rollback."""
+
+import codecs
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
+
+from tokenizers import Tokenizer
+
+from decode_service.engine.structured.mask_pool import MaskPool
+from decode_service.engine.structured.redirects import Redirect, Redirects
+from guiderail_shared.grammar.snapshot import Snapshot
+from guiderail_shared.jit import Bits
+from guiderail_shared.masks.builder import Mask
+from guiderail_shared.matcher.cache import GrammarCache
+from guiderail_shared.matcher.intent import STOP, Intent, run_of
+from guiderail_shared.matcher.states import GrammarState, Jump
+from guiderail_shared.parser.reading import forced_text
+from guiderail_shared.tokens.vocabulary import Vocabulary
+
+Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no special tokens.
+
+_JUMP_BYTES = 512
+_CLOSING_WORK = 1_000  # Lexemes and used texts that one call may weigh, which takes about 20 ms.
+_NO_JUMP = Jump((), ())
+
+
+def plain_encoder(tokenizer: Tokenizer) -> Encode:
+    """Changes the tokenizer, to spell out the name of a special token like any other text."""
+    tokenizer.encode_special_tokens = True
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+class EngineGrammar:
+    """Without `encode`, nothing is forced. `counts` gathers figures for the metrics."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        vocabulary: Vocabulary,
+        encode: Encode | None,
+        pool: MaskPool,
+        redirects: Redirects,
+        counts: Counter[str],
+    ) -> None:
+        self.snapshot = snapshot
+        self._texts, self._encode, self._pool, self._counts = vocabulary.tokens, encode, pool, counts
+        self._stop_tokens, self._redirects = vocabulary.stop_tokens, redirects
+        self._cache = GrammarCache.of(vocabulary)
+        self._states = self._cache.states(snapshot, vocabulary)
+
+    def is_stop(self, token: int) -> bool:
+        return token in self._stop_tokens
+
+    def ends_in_digit(self, token: int) -> bool:
+        return self._texts[token][-1:].isdigit()
+
+    def start(self) -> GrammarState:
+        return self._states.start()
+
+    def after(self, state: GrammarState, tokens: Iterable[int]) -> GrammarState | None:
+        """None if a token is banned."""
+        for token in tokens:
+            if (following := state.onward.get(token)) is None:
+                following = self._states.after(state, token)
+                self._cache.count_miss()
+                if following is None:
+                    return None
+            state = following
+        return state
+
+    def mask(self, state: GrammarState) -> Mask:
+        """For a row that is about to be sampled."""
+        self._counts["state_hit"] += state.mask is not None
+        return self._mask(state)
+
+    def redirect(self, state: GrammarState, previous: int | None) -> Redirect | None:
+        """Which banned tokens to sample as well, after the reply's `previous` token."""
+        run = 0 if previous is None else run_of(self._texts[previous])
+        return self._redirects.of(self._mask(state), self._states.intent(state, run))
+
+    def allows(self, state: GrammarState, token: int) -> bool:
+        return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)
+
+    def meant(self, state: GrammarState, intent: Intent, token: int, ending: int, bias: Mapping[int, float]) -> int:
+        """The allowed token that a sample stands for. `ending` is the likeliest of the state's endings."""
+        if self.allows(state, token):
+            return token
+        candidates = self._redirects.candidates(token, intent)
+        best = next((one for one in candidates if self.allows(state, one) and bias.get(one, 0) >= 0), None)
+        if best is None or self._texts[ending].startswith(self._texts[best]) or self._reopens(state, intent, best):
+            return ending
+        return best
+
+    def _reopens(self, state: GrammarState, intent: Intent, token: int) -> bool:
+        """Whether a token leaves a value unfinished that was whole, as the point of `.\\n` does after `40`."""
+        is_whole, goes_on = intent.enders >> STOP & 1, not intent.enders >> self._texts[token][0] & 1
+        there = self.after(state, [token]) if is_whole and goes_on else None
+        return there is not None and not (there.row.threads or there.row.specials or there.row.complete)
+
+    def count_sample(self, state: GrammarState) -> None:
+        self._counts["masked_tokens"] += len(self._texts)
+        self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[self._pool.index(self._mask(state))]
+
+    def closing(self, state: GrammarState, budget: int) -> tuple[int, ...] | None:
+        """Tokens that complete the text within the budget, if such are known. May raise `PostponedError`."""
+        tokens = state.closing
+        if tokens is None:
+            self._cache.count_miss()
+            tokens = self._states.closing(state, budget, _CLOSING_WORK)
+        return tokens if tokens is not None and len(tokens) <= budget else None
+
+    def jump(self, state: GrammarState, previous: int | None) -> Jump:
+        """The text that is forced after the `previous` token.
+
+        It stops short of ending a string or a number, since only the logits there show whether a bound has cut it.
+        """
+        if self._encode is None:
+            return _NO_JUMP
+        if (jump := state.jump) is None:
+            text = forced_text(self._states.parser, state.threads, state.row, _JUMP_BYTES, ends_strings=False)
+            jump = self._split(state, self._natural(text, self._encode)) if text else _NO_JUMP
+            self._states.remember(state, jump)
+        is_number_over = jump.tokens and self._texts[jump.tokens[0]][0] in b",]}"
+        return (
+            Jump((), jump.tokens) if is_number_over and previous is not None and self.ends_in_digit(previous) else jump
+        )
+
+    def _words(self, state: GrammarState) -> Bits:
+        words: Bits = self._pool.words[self._pool.index(self._mask(state))]
+        return words
+
+    def _mask(self, state: GrammarState) -> Mask:
+        if (mask := state.mask) is None:
+            mask = self._states.mask(state)
+            self._counts["state_miss"] += 1
+            self._cache.count_miss()
+        return mask
+
+    def _natural(self, text: bytes, encode: Encode) -> list[int]:
+        """The tokenizer's spelling of the whole characters that a text starts with. Empty if it would alter them."""
+        try:
+            characters = codecs.getincrementaldecoder("utf-8")().decode(text)
+        except UnicodeDecodeError:  # The last token ended inside a character.
+            return []
+        for context in ("", "\n"):  # SentencePiece puts a space before what comes first.
+            tokens, left = encode(context + characters), characters.encode()
+            for start in reversed(range(len(tokens))):
+                piece = self._texts[tokens[start]]
+                if not piece or not left.endswith(piece):
+                    break
+                if not (left := left[: -len(piece)]):
+                    return tokens[start:]
+        return []
+
+    def _split(self, state: GrammarState, tokens: list[int]) -> Jump:
+        """Stop at the first token in whose place the grammar allows one that reaches past the forced text."""
+        pieces = [self._texts[token] for token in tokens]
+        text = b"".join(pieces)
+        for count, start in enumerate(accumulate(map(len, pieces[:-1]), initial=0)):
+            if len(longer := self._cache.masks.trie.tokens_past(text[start:])):
+                there = self.after(state, tokens[:count])
+                assert there is not None
+                if (self._words(there)[longer >> 5] >> (longer & 31) & 1).any():
+                    return Jump(tuple(tokens[:count]), tuple(tokens[count:]))
+        return Jump(tuple(tokens), ())

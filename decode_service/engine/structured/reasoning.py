@@ -1,0 +1,36 @@
+"""The free text that a reasoning model writes before its answer. It ends within its budget, and in time for that."""
+
+from collections.abc import Collection
+
+from decode_service.engine.messages import OutputToken, ReasoningParams, ReplyPart, TokenOrigin
+
+
+class ReasoningState:
+    """`spare` is how many tokens the answer can do without. If the prompt has opened it, they cover its ending."""
+
+    def __init__(self, reasoning: ReasoningParams, spare: int, stop_tokens: Collection[int]) -> None:
+        self.is_over = False
+        self._start, self._stop_tokens = reasoning.start, stop_tokens
+        self._ending = [OutputToken(token, TokenOrigin.FORCED, ReplyPart.MARK) for token in reasoning.ending]
+        self._left = min(reasoning.budget, spare - len(self._ending) - (self._start is not None))
+
+    def open(self) -> list[OutputToken]:
+        return [] if self._start is not None else self._ending_if_due()
+
+    def take(self, sample: OutputToken) -> list[OutputToken]:
+        """The tokens that a sample leads to. There are none if the model does not think, or has no room to."""
+        if self._start is not None:
+            self.is_over, self._start = sample.id != self._start or self._left < 0, None
+            return [] if self.is_over else [sample._replace(part=ReplyPart.MARK), *self._ending_if_due()]
+        if sample.id == self._ending[0].id:
+            self.is_over = True
+            return [sample._replace(part=ReplyPart.MARK), *self._ending[1:]]
+        if sample.id in self._stop_tokens:
+            self.is_over = True
+            return self._ending
+        self._left -= 1
+        return [sample._replace(part=ReplyPart.REASONING), *self._ending_if_due()]
+
+    def _ending_if_due(self) -> list[OutputToken]:
+        self.is_over = self._left <= 0
+        return self._ending if self.is_over else []

@@ -1,0 +1,32 @@
+"""The errors with which a request is refused, or fails."""
+
+from typing import Self
+
+from decode_service.grammars.link import RefusedError
+
+
+class RequestError(Exception):
+    """A request cannot be served. `param` names the field at fault, and `code` the kind of fault."""
+
+    def __init__(self, message: str, param: str | None = None, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+    @classmethod
+    def of_refusal(cls, error: RefusedError, context: str = "", param: str | None = None) -> Self:
+        """Pass on the compiler's refusal of a grammar, after some `context` that says which grammar it was."""
+        return cls(f"{context}{error}", param, code=error.reason)
+
+
+class GenerationError(Exception):
+    """The engine failed on a request that it had accepted."""
+
+
+class EngineDeadError(GenerationError):
+    """The engine's process has ended, so no request can be served."""
+
+
+def unsupported(param: str, advice: str = "") -> RequestError:
+    """Make the error for a field that would change the reply, and so must not be ignored."""
+    return RequestError(f"{param} is not supported{advice and ': '}{advice}", param, code="unsupported_parameter")

@@ -1,0 +1,204 @@
+"""Names the values of a JSON reply that its schema ended or bent, and the keyword that did it.
+
+The engine reports each token that the model wanted and the grammar banned. Where that *wish* parts from the reply, and
+what it goes on with, says what the model was about to do. The schema's outline then says which keyword stood in its
+way. A wish that concerns only layout, keys or quotation marks has overruled no value.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Container, Iterable, Sequence
+from math import inf, nan
+from typing import NamedTuple
+
+from decode_service.engine.cache.radix import common_length
+from decode_service.frontend.output.json_fields import JsonScanner, ValueSpan
+from decode_service.frontend.request.parsing import Json
+
+_TYPES = {b'"': "string", b"[": "array", b"{": "object", b"t": "boolean", b"f": "boolean", b"n": "null"}
+_LISTED = ("const", "enum")
+_NUMBER = re.compile(rb"-?[0-9]+(\.[0-9]+)?")
+_ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.")
+_VALUE = re.compile(rb'(?P<string>")|(?P<number>[0-9]|-)|(?P<boolean>true|false)|(?P<null>null)|(?P<object>\{)')
+
+
+class Wish(NamedTuple):
+    """A banned token's text, and the offset in the reply at which it would have stood."""
+
+    offset: int
+    text: bytes
+
+
+def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: int = 0) -> list[dict[str, str]]:
+    """For the JSON value that begins at `start`, in the order of the text. Blocks."""
+    if not outline:
+        return []
+    document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
+    for offset, wanted in wishes:
+        same = common_length(wanted, text[offset : offset + len(wanted)])
+        if offset + same >= start:
+            pointer, keyword = document.blame(offset + same - start, wanted[same:], found)
+            found |= {pointer: keyword} if keyword and pointer not in found else {}
+    return [{"field": pointer, "keyword": keyword} for pointer, keyword in found.items()]
+
+
+class _Document:
+    def __init__(self, text: bytes, entries: list[list[Json]]) -> None:
+        self._text, self._entries = text, entries
+        scanner = JsonScanner()
+        self._spans = sorted(scanner.feed(text, is_last=True), key=lambda span: span.start)
+        self._unnamed = scanner.unnamed
+        self._by_pointer = {span.pointer: span for span in self._spans}
+        self._members: dict[str, list[ValueSpan]] = {}
+        for span in self._spans:
+            if span.pointer:
+                self._members.setdefault(span.pointer.rpartition("/")[0], []).append(span)
+        self._indexes: dict[str, list[int]] = {"": [0]}
+
+    def blame(self, offset: int, wanted: bytes, known: Container[str]) -> tuple[str, str]:
+        """The pointer and the keyword, if there is one, for a wish that parts from the text here.
+
+        A string whose pointer is `known` is not looked at again.
+        """
+        if (index := bisect_right(self._unnamed, (offset, inf))) and offset <= self._unnamed[index - 1][1]:
+            return "", ""
+        text, span = self._text, self._last_before(offset)
+        if span and span.start < offset < span.end and self._type(span) == "string":
+            return self._listed_around(span) or (
+                span.pointer,
+                "" if span.pointer in known else self._in_string(span, offset, wanted),
+            )
+        if span and span.start < offset <= span.end + 1 and self._type(span) == "number":
+            so_far = text[span.start : offset]
+            if so_far.endswith(b",") and wanted[:1].isdigit():  # A separator of thousands was read as JSON's comma.
+                return span.pointer, "" if text[offset : offset + 1].isdigit() else "type"
+            goes_on = wanted[:1].isdigit() or (wanted in (b".", b"e", b"E") and so_far.lstrip(b"-").isdigit())
+            if offset < span.end or (goes_on and offset == span.end):
+                return self._listed_around(span) or (span.pointer, self._in_number(span, so_far + wanted))
+        # Anywhere else, only the next thing that is not whitespace counts.
+        offset += len(text[offset : offset + 64]) - len(text[offset : offset + 64].lstrip())
+        wanted, written, span = wanted.lstrip(), text[offset : offset + 1], self._last_before(offset)
+        if not (span and wanted):
+            return "", ""
+        if (wanted[:1] == b"," and written in b"]}") or (wanted[:1] in b"]}" and wanted[:1] != written):
+            return self._in_container(span, offset, wants_more=wanted[:1] == b",")
+        if span.start != offset:
+            return "", ""
+        return self._listed_around(span) or (span.pointer, self._at_start(span, wanted))
+
+    def _at_start(self, span: ValueSpan, wanted: bytes) -> str:
+        own, other = self._type(span), _VALUE.match(wanted)
+        match own, other and other.lastgroup:
+            case "number", "number":
+                return self._in_number(span, wanted)
+            case "string", "string":
+                return self._in_string(span, span.start + 1, wanted[1:])
+            case "string", "number" | "boolean" if not self._text.startswith(wanted, span.start + 1):
+                return self._first(span, *_LISTED)
+            case "boolean", "boolean":
+                return self._first(span, *_LISTED)
+            case (_, "null") | ("number", "boolean") | ("boolean", "number"):
+                return "type"
+            case "string" | "number" | "boolean" | "null", "object" if span.pointer:
+                return "type"
+        return ""  # Quotes that were added or dropped, or a list around one value, leave it what it was.
+
+    def _in_string(self, span: ValueSpan, offset: int, wanted: bytes) -> str:
+        written, more = self._text[offset : min(offset + len(wanted) + 1, span.end - 1)], wanted.partition(b'"')[0]
+        is_escape = wanted in (b"\\", b"\\/") or wanted.startswith(b"\\u")
+        if not (more or written) or (is_escape and (written[:1] == b"/" or not written[:1].isascii())):
+            return ""
+        keyword = "maxLength" if more else "minLength"
+        for bound in (limits[keyword] for limits in self._alternatives(span) if keyword in limits):
+            length = len(_ESCAPE.sub("_", (self._text[span.start + 1 : offset] + more).decode(errors="replace")))
+            if length > bound if more else length < bound:
+                return keyword
+        if listed := self._first(span, *_LISTED):  # The same word in another case is the same answer.
+            return "" if more and written.lower().startswith(more.lower()) else listed
+        return self._first(span, "format", "pattern", "not") or self._if_repeated(span)
+
+    def _in_number(self, span: ValueSpan, wanted: bytes) -> str:
+        """`wanted` is the model's number as far as it is known. If it may go on, it is taken to be as long as ours."""
+        if wanted.lstrip(b"-").isdigit():
+            wanted = wanted.ljust(len(self._text[span.start : span.end].partition(b".")[0]), b"0")
+        found = _NUMBER.match(wanted)
+        value = float(found[0]) if found else -inf  # A sign alone.
+        for limits in self._alternatives(span):
+            broken = {
+                "maximum": value > limits.get("maximum", inf),
+                "exclusiveMaximum": value >= limits.get("exclusiveMaximum", nan),
+                "minimum": value < limits.get("minimum", -inf),
+                "exclusiveMinimum": value <= limits.get("exclusiveMinimum", nan),
+                "type": wanted.endswith((b".", b"e", b"E")) and "integer" in limits,
+            }
+            if keyword := next(filter(broken.get, broken), None):
+                return keyword
+        others = self._first(span, *_LISTED, "multipleOf", "not") or self._if_repeated(span)
+        return others or self._first(span, "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum") or "type"
+
+    def _listed_around(self, span: ValueSpan) -> tuple[str, str] | None:
+        """The value around this one that an `enum` or a `const` gives whole, if there is one."""
+        outer: ValueSpan | None = span
+        while outer and not self._alternatives(outer):
+            outer = self._outer(outer)
+        keyword = self._first(outer, *_LISTED) if outer and outer is not span else ""
+        return (outer.pointer, keyword) if outer and keyword else None
+
+    def _in_container(self, span: ValueSpan | None, offset: int, *, wants_more: bool) -> tuple[str, str]:
+        while span and not span.start < offset < span.end:
+            span = self._outer(span)
+        if not span:
+            return "", ""
+        count = bisect_right(self._members.get(span.pointer, ()), offset, key=lambda member: member.end)
+        noun = "Items" if self._type(span) == "array" else "Properties"
+        for limits in self._alternatives(span):
+            if wants_more and count >= limits.get(f"max{noun}", count + 1):
+                return span.pointer, f"max{noun}"
+            if not wants_more and count < limits.get(f"min{noun}", 0):
+                return span.pointer, f"min{noun}"
+        keywords = ("uniqueItems", "items") if wants_more else ("contains",)
+        return span.pointer, self._first(span, *_LISTED, *keywords)
+
+    def _if_repeated(self, span: ValueSpan) -> str:
+        outer = self._outer(span)
+        return self._first(outer, "uniqueItems") if outer else ""
+
+    def _first(self, span: ValueSpan, *keywords: str) -> str:
+        """The first of these keywords that the schema has for a value."""
+        return next((one for one in keywords if any(one in limits for limits in self._alternatives(span))), "")
+
+    def _alternatives(self, span: ValueSpan) -> Sequence[Json]:
+        entries = (self._entries[index] for index in self._indexes_of(span.pointer))
+        return [limits for entry in entries for limits in entry if limits["type"] == self._type(span)]
+
+    def _indexes_of(self, pointer: str) -> list[int]:
+        """The entries that may describe a value. With a union in the schema, there are several."""
+        outer = ""
+        for step in pointer.split("/")[1:]:
+            if (inner := f"{outer}/{step}") not in self._indexes:
+                name = step.replace("~1", "/").replace("~0", "~")
+                around = (limits for index in self._indexes[outer] for limits in self._entries[index])
+                self._indexes[inner] = list(dict.fromkeys(index for one in around for index in _inside(one, name)))
+            outer = inner
+        return self._indexes[pointer]
+
+    def _outer(self, span: ValueSpan) -> ValueSpan | None:
+        return self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
+
+    def _last_before(self, offset: int) -> ValueSpan | None:
+        """The last value that starts at or before an offset."""
+        index = bisect_right(self._spans, offset, key=lambda span: span.start)
+        return self._spans[index - 1] if index else None
+
+    def _type(self, span: ValueSpan) -> str:
+        return _TYPES.get(self._text[span.start : span.start + 1], "number")
+
+
+def _inside(limits: Json, name: str) -> list[int]:
+    indexes: list[int] = []
+    if "properties" in limits:
+        indexes = limits["properties"].get(name, limits["additionalProperties"])
+    elif "items" in limits and name.isdecimal() and len(name) < 10:
+        indexes = limits["prefixItems"][int(name)] if int(name) < len(limits["prefixItems"]) else limits["items"]
+    return indexes

@@ -1,0 +1,1 @@
+"""Renders messages through the chat template, and tokenizes the result."""

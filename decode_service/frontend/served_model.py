@@ -1,0 +1,29 @@
+"""The model that a decoder serves, with all that it takes to answer a request."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from decode_service.frontend.constraints.output_constraints import OutputConstraints, compile_constraints
+from decode_service.frontend.prompts.tokenizer import PromptTokenizer
+from decode_service.frontend.request.bodies import Body
+from decode_service.grammars.store import SnapshotStore
+from decode_service.metrics.prometheus import Metrics
+from decode_service.processes.engine_client import EngineClient
+from guiderail_shared.tokens.vocabulary import Vocabulary
+
+
+class ServedModel(NamedTuple):
+    name: str
+    vocabulary: Vocabulary
+    prompts: PromptTokenizer
+    snapshots: SnapshotStore
+    engine: EngineClient
+    metrics: Metrics
+    sampling_defaults: Mapping[str, float] = {}  # By the names of a body's fields, for a request that is silent.
+    aliases: Sequence[str] = ()  # Other names that a request may call the model by.
+
+    async def guide(self, body: Body) -> OutputConstraints:
+        return await compile_constraints(body, self.snapshots, self.prompts.template.call_format, self.vocabulary)
+
+    def shown(self, token: int) -> str:
+        return self.vocabulary.tokens[token].decode(errors="replace") or self.vocabulary.names.get(token, "")

@@ -1,0 +1,54 @@
+"""The output layer, from hidden states to logits."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decode_service.batch import HostLogits
+from decode_service.kernels.interface import Kernels
+from guiderail_shared.jit import Floats, Ints
+
+_STAGGER = 32  # Unused outputs. Without them, the rows of a vocabulary such as 49,152 fall into the same cache sets.
+
+
+class LMHead:
+    """It scores the first `size` tokens. One that `is_tied` can score single tokens, since its weight is at hand."""
+
+    def __init__(self, weight: Tensor, size: int, kernels: Kernels, *, is_tied: bool) -> None:
+        self._size, self._embedding = min(size, len(weight)), weight if is_tied else None
+        if kernels.device.type == "cuda":
+            weight = weight[: size + -size % 8]  # For cuBLAS's fast kernels.
+        elif weight.dtype == torch.bfloat16:  # Every product makes its own copy of such a weight.
+            weight = torch.nn.functional.pad(weight[:size], (0, 0, 0, _STAGGER))
+        self._product = kernels.matmul(weight)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Logits in float32. The rows may have gaps between them."""
+        return self._product(hidden)[:, : self._size].float()
+
+    def rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
+        """Logits on the host, of which a `narrow` row needs only those of the given tokens."""
+        if not narrow or self._embedding is None:
+            return self(hidden)
+        wide = [row for row in range(len(hidden)) if row not in narrow]
+        # Such rows mostly ask for the same punctuation, so one product over all of their tokens serves them.
+        tokens = np.bincount(np.concatenate([*narrow.values()])).nonzero()[0].astype(np.int32)
+        few = (hidden[[*narrow]] @ self._embedding[tokens].float().T).numpy()
+        many = self(hidden[wide]).numpy() if wide else ()
+        return _SparseRows(dict(zip(wide, many, strict=True)), dict(zip(narrow, few, strict=True)), tokens, self._size)
+
+
+class _SparseRows:
+    """Widens a narrow row only when it is read. A dense array of them costs more in page faults than they save."""
+
+    def __init__(self, wide: dict[int, Floats], narrow: dict[int, Floats], tokens: Ints, size: int) -> None:
+        self._wide, self._narrow, self._tokens, self._size = wide, narrow, tokens, size
+
+    def __getitem__(self, row: int) -> Floats:
+        if row in self._wide:
+            return self._wide[row]
+        logits = np.zeros(self._size, np.float32)
+        logits[self._tokens] = self._narrow[row]
+        return logits

@@ -1,1 +1,0 @@
-"""Finds a checkpoint, and runs it over a packed batch."""

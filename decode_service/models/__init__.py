@@ -1,0 +1,1 @@
+"""The model architectures, each of which computes logits for a packed batch."""

@@ -1,0 +1,49 @@
+"""Moves small arrays between the host and a device without ever waiting for it.
+
+Torch keeps a pinned block from being used again until the copies that involve it have finished.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from decode_service.batch import ForwardBatch
+from decode_service.layers.kv_pool import KVPool
+from decode_service.models.interface import ModelInputs
+
+_ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+
+
+def upload(arrays: Sequence[NDArray[Any]], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
+    """Arrays of 32-bit numbers, in one copy. In `into`, an array's place depends on the sizes of those before it."""
+    if into is None and device.type == "cpu":
+        return [torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array) for array in arrays]
+    *starts, end = accumulate((array.size + -array.size % _ALIGNMENT for array in arrays), initial=0)
+    pinned = torch.empty(end, dtype=torch.int32, pin_memory=device.type == "cuda")
+    words = pinned.numpy()
+    for array, start in zip(arrays, starts, strict=True):
+        words[start : start + array.size] = array.reshape(-1).view(np.int32)
+    there = pinned.to(device, non_blocking=True) if into is None else into[:end].copy_(pinned, non_blocking=True)
+    views = (there[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=True))
+    return [
+        view.view(torch.float32) if array.dtype == np.float32 else view
+        for array, view in zip(arrays, views, strict=True)
+    ]
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The copy may be read once the device has got this far."""
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return pinned.copy_(tensor, non_blocking=True)
+
+
+def stage(batch: ForwardBatch, pool: KVPool, into: Tensor | None = None) -> tuple[ModelInputs, Tensor]:
+    """The inputs and the wanted rows."""
+    arrays = batch.tokens, batch.positions, batch.slots, *pool.attention_metadata(batch), batch.wanted
+    tokens, positions, slots, *metadata, wanted = upload(arrays, pool.kernels.device, into)
+    return ModelInputs(tokens, positions, slots, metadata), wanted

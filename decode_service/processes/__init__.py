@@ -1,0 +1,1 @@
+"""The engine's processes, one for each rank, and the API process's handle on them."""

@@ -1,0 +1,1 @@
+"""Runs the engine's steps: the forward pass, CUDA graphs and sampling."""

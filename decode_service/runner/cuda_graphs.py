@@ -1,0 +1,86 @@
+"""CUDA graphs of a model's body, one for each bucket of rows.
+
+A graph knows only how many rows it has. Whose they are, and whether they were prompted, sampled, forced or guessed, is
+data in one buffer that every graph reads, so any step that fits is padded to a bucket and replayed.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from decode_service.batch import ForwardBatch
+from decode_service.config import Capacity
+from decode_service.models.interface import CausalLM, ModelInputs
+from decode_service.models.staging import stage
+from decode_service.runner.probes import assert_close, probe
+
+Replay = Callable[[], Tensor]  # Its result holds until any graph is replayed again.
+Capture = Callable[[Callable[[], Tensor]], Replay]
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+_MOST_CONTEXT = 1 << 24  # A step that reads more slots is so long that launching its kernels costs nothing beside it.
+
+
+def cuda_capture() -> Capture:
+    """Its graphs share their memory."""
+    memory = torch.cuda.graph_pool_handle()
+
+    def capture(run: Callable[[], Tensor]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        # The process has other threads, NCCL's watchdog among them.
+        with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
+            out = run()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay
+
+    return capture
+
+
+class CudaGraph:
+    def __init__(self, model: CausalLM, buffer: Tensor, example: ForwardBatch, capture: Capture) -> None:
+        self.rows = len(example.tokens)
+        self._model, self._buffer = model, buffer
+        inputs, _ = self.stage(example)
+        model.body(inputs, None)  # Compiling a kernel cannot be captured.
+        self.replay = capture(lambda: model.body(inputs, None))
+
+    def stage(self, batch: ForwardBatch) -> tuple[ModelInputs, Tensor]:
+        return stage(batch.padded(self.rows), self._model.pool, self._buffer)
+
+
+class CudaGraphs:
+    """Capturing and checking overwrite the pool's first slots."""
+
+    def __init__(self, model: CausalLM, capacity: Capacity, capture: Capture) -> None:
+        self._model, self._context = model, capacity.max_model_len
+        most = min(capacity.max_num_batched_tokens, capacity.slots)
+        self._buckets = sorted({min(rows, most) for rows in BUCKETS})
+        self._most_context = max(min(capacity.max_num_seqs * capacity.max_model_len, _MOST_CONTEXT), most)
+        largest = probe(self._buckets[-1], capacity.max_model_len)
+        others = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 4 * (len(largest.tokens) + 4)
+        buffer = torch.zeros(self._most_context + others, dtype=torch.int32, device=model.pool.kernels.device)
+        # With the largest first, the others fit in its memory.
+        self._graphs = [
+            CudaGraph(model, buffer, probe(rows, capacity.max_model_len), capture) for rows in self._buckets[::-1]
+        ]
+        self._graphs.reverse()
+
+    def fitting(self, batch: ForwardBatch) -> CudaGraph | None:
+        index = bisect_left(self._buckets, len(batch.tokens))
+        return self._graphs[index] if index < len(self._graphs) and len(batch.context) <= self._most_context else None
+
+    def check(self) -> None:
+        """Each graph must agree with launching its kernels one by one, on other rows than it was captured with."""
+        results = []
+        for graph in self._graphs:
+            batch = probe(max(graph.rows - 1, 1), min(self._context, 7), seed=1)
+            expected = self._model.body(graph.stage(batch)[0], None)
+            results.append((f"the graph of {graph.rows} rows", graph.replay().clone(), expected))
+        for result in results:  # Only now, since a rank that left early would leave the others waiting.
+            assert_close(*result)

@@ -1,0 +1,53 @@
+"""Refuses flags that this machine or this model cannot honour. It needs no weights, so it runs before their download.
+
+What a flag names is used, or the service does not start. Only `auto` settles for less.
+"""
+
+import os
+
+import torch
+
+from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.config import HardwareConfig
+from decode_service.layers.parallel import TensorParallelGroup
+from guiderail_shared.runtime.errors import StartupError
+
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
+
+
+def overflows_float16(model_type: str) -> bool:
+    return model_type.startswith(_OVERFLOW_FLOAT16)
+
+
+def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: frozenset[str]) -> None:
+    """Raise a `StartupError` for the first flag that cannot be met. `required` holds the features that flags name."""
+    family = checkpoint.config.model_type
+    for flag, is_given in (
+        ("--tp", hardware.tensor_parallel_size > 1),
+        ("--enable-cuda-graphs", "cuda_graphs" in required),
+    ):
+        if is_given and not checkpoint.is_tuned:
+            raise StartupError(f"{flag} needs a Llama, Mistral, Qwen2 or Qwen3, and this is a {family}")
+    TensorParallelGroup(size=hardware.tensor_parallel_size).share(ModelDimensions.of(checkpoint.config))
+    if hardware.dtype == "float16" and overflows_float16(family):
+        raise StartupError(f"a {family} overflows in --dtype float16; use bfloat16 or float32")
+    if hardware.kernels == "numba" and hardware.dtype not in ("auto", "float32"):
+        raise StartupError(f"--kernels numba computes in float32, not in --dtype {hardware.dtype}")
+    if hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        _need_card("--kernels triton", hardware)
+    if "cuda_graphs" in required:
+        _need_card("--enable-cuda-graphs", hardware)
+    if "overlap" in required and hardware.kernels in ("auto", "numba"):  # The other kernels overlap on any device.
+        _need_card("--enable-overlap", hardware)
+
+
+def _need_card(flag: str, hardware: HardwareConfig) -> None:
+    if hardware.kernels == "numba":
+        raise StartupError(f"{flag} needs a GPU, and --kernels numba keeps to the CPU")
+    if torch.cuda.is_available():
+        return
+    if not torch.version.cuda:
+        raise StartupError(f"{flag} needs a GPU, and torch {torch.__version__} is built without CUDA")
+    driver = f"an NVIDIA driver for CUDA {torch.version.cuda}"
+    raise StartupError(f"{flag} needs a GPU, and torch finds none that it can use; it needs {driver}")

@@ -1,0 +1,119 @@
+"""Names a cheap way to complete any text of a grammar, in as few tokens as can spell it.
+
+It takes the lexeme that the estimates favour and asks the real parser what follows, until the text may end. A poor
+estimate can therefore make a closing long, or missing, but never invalid. Choices are kept by parser row, so the
+closings of successive states share all but their first lexeme.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+from math import inf
+
+from guiderail_shared.closing.estimates import Estimates
+from guiderail_shared.jit import Ints
+from guiderail_shared.parser.earley import EarleyRow, Parser, Thread
+from guiderail_shared.parser.finishing import finish, literal_endings, padding_ranks
+from guiderail_shared.tokens.token_sets import plainest
+from guiderail_shared.tokens.trie import Trie
+from guiderail_shared.tokens.vocabulary import SPECIAL_MARK, Vocabulary
+from guiderail_shared.unique_items.sets import ParseState, UniqueItems
+
+_LEXEMES_PER_TOKEN = 4  # A closing with more lexemes than this for each token of its budget is given up.
+_LITERALS = 256  # Of a larger enum, only the shortest are compared.
+_BYTES_PER_ROW = 300
+
+_Step = tuple[bytes, ParseState]
+
+
+@lru_cache(maxsize=4)
+def _padding(vocabulary: Vocabulary) -> Ints:
+    return padding_ranks(vocabulary.tokens)
+
+
+class PostponedError(Exception):
+    """The work that was allowed has been done. Asking again goes on from there."""
+
+
+class Closer:
+    """`size` estimates its bytes."""
+
+    def __init__(self, parser: Parser, costs: Sequence[int], vocabulary: Vocabulary, trie: Trie) -> None:
+        self.size = 0
+        self._parser, self._sets = parser, UniqueItems.of(parser)
+        self._estimates = Estimates(parser.rules, costs)
+        self._vocabulary, self._trie = vocabulary, trie
+        self._padding = _padding(vocabulary)
+        self._steps: dict[ParseState, _Step | None] = {}
+        self._rests: dict[ParseState, memoryview] = {}  # All of the text from there, once a closing has come through.
+
+    def tokens(self, at: ParseState, budget: int, work: float = inf) -> tuple[int, ...] | None:
+        """None if no closing was found. One that is found may be longer than the budget."""
+        if at.row.complete:
+            return ()
+        path, step = list[_Step](), self._step(at, budget)
+        while step and len(path) < _LEXEMES_PER_TOKEN * budget:
+            path.append(step)
+            at = step[1]
+            if at.row.complete or at in self._rests:
+                return self._spell(self._joined(path))
+            if at not in self._steps:
+                if work < 0:
+                    raise PostponedError
+                work -= at.rivals + sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in at.threads)
+                self._steps[at] = self._step(at)
+                self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.watches)
+            step = self._steps[at]
+        return None
+
+    def _joined(self, path: list[_Step]) -> bytes:
+        """The text of a path and of what is known to follow it. It is kept, or a deep reply would walk it each time."""
+        whole, offset = b"".join([*(text for text, _ in path), self._rests.get(path[-1][1], b"")]), 0
+        for text, at in path[:-1]:
+            offset += len(text)
+            self._rests[at] = memoryview(whole)[offset:]
+        if offset:
+            self.size += len(whole) + _BYTES_PER_ROW * len(path)
+        return whole
+
+    def _step(self, at: ParseState, budget: float = inf) -> _Step | None:
+        """The cheapest way on, unless that leaves a set nothing but to repeat an item."""
+        if not (cheapest := self._cheapest(at.threads, at.row, budget)):
+            return None
+        text, row = cheapest
+        if not self._sets or text.startswith(SPECIAL_MARK) or not (at.watches or b"[" in text):
+            return text, ParseState(row.threads, row)
+        if (onward := self._sets.after(at, text)).is_alive:
+            return text, onward
+        way_out = self._sets.way_out(at)
+        return (way_out, self._sets.read(at, way_out)) if way_out else None
+
+    def _cheapest(self, threads: tuple[Thread, ...], row: EarleyRow, budget: float) -> tuple[bytes, EarleyRow] | None:
+        """The most promising lexeme or special token. None if even that is hopeless within the budget."""
+        least, best = budget * self._trie.depth, None
+        for item, state, length, read in threads:
+            if (rest := self._estimates.to_end(item.place)) < least:
+                text = finish(item.lexeme, (state, length), read, item.bans, self._padding)
+                if text and rest + len(text) <= least - (best is not None):
+                    least, best = rest + len(text), (item, state, read, text)
+        if row.specials:
+            name, place = min(row.specials, key=lambda special: self._estimates.to_end(special[1]))
+            if self._estimates.to_end(place) < least:
+                return SPECIAL_MARK + name.encode() + SPECIAL_MARK, self._parser.row([place])
+        if best is None:
+            return None
+        item, state, read, text = best
+        if item.lexeme.automaton.is_tree and not item.lexeme.length and not item.bans:
+            # `positive` is longer than `N/A`, and yet fewer tokens.
+            options = islice(literal_endings(item.lexeme.automaton, state), _LITERALS)
+            text = min(options, key=lambda option: len(self._trie.fewest_tokens(option)) or inf)
+        return text, self._parser.after([(item, read + text if item.bans else b"")])
+
+    def _spell(self, text: bytes) -> tuple[int, ...] | None:
+        tokens: list[int] = []
+        for index, part in enumerate(text.split(SPECIAL_MARK)):
+            spelled = [plainest(self._vocabulary, part.decode())] if index % 2 else self._trie.fewest_tokens(part)
+            if part and not spelled:
+                return None
+            tokens += spelled
+        return tuple(tokens)

@@ -1,0 +1,124 @@
+"""About how many bytes it takes to finish a rule. The figures only rank the ways on; the parser says which are open."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from math import inf
+
+from guiderail_shared.grammar.rules import Lexeme, Rule, RuleCall, Symbol
+from guiderail_shared.parser.earley import RuleOrigin, RulePosition, Tally
+from guiderail_shared.parser.finishing import finish
+
+MOST = 1 << 40  # Stands for any greater cost.
+_EXACT_TICKS = 16  # Past these, each tick that is still needed is taken to cost what the last did.
+
+
+class Estimates:
+    def __init__(self, rules: Sequence[Rule], costs: Sequence[int]) -> None:
+        self._rules = rules
+        self._cost = _pricer(costs)
+        self._tables: dict[int, _Table] = {}
+        self._returns: dict[RuleOrigin, dict[int, float]] = {}
+
+    def to_end(self, place: RulePosition) -> float:
+        """From a place to the end of the whole text."""
+        index, node, origin, tally = place
+        assert origin is not None
+        return self._within(index, node, tally) + self._after(origin).get(index, 0)
+
+    def _within(self, index: int, node: int, tally: Tally) -> float:
+        if index not in self._tables:
+            self._tables[index] = _Table(self._rules[index], self._cost)
+        return self._tables[index].cost(node, tally)
+
+    def _after(self, frame: RuleOrigin) -> dict[int, float]:
+        """For each rule that began in a frame, from its end to the end of the text. Outer frames are done first."""
+        pending = [frame]
+        while frame not in self._returns:
+            origins = (place[2] for places in pending[-1].callers.values() for place in places)
+            if unknown := [origin for origin in origins if origin and origin not in self._returns]:
+                pending += unknown
+            elif (known := pending.pop()) not in self._returns:
+                self._returns[known] = self._returns_of(known)
+        return self._returns[frame]
+
+    def _returns_of(self, frame: RuleOrigin) -> dict[int, float]:
+        seeds, links = [], defaultdict(list)
+        for callee, places in frame.callers.items():
+            for place in places:
+                if place[2] is None:
+                    links[place[0]].append((self._within(place[0], place[1], place[3]), callee))
+                else:
+                    seeds.append((self.to_end(place), callee))
+        return _cheapest(seeds, links)
+
+
+def rule_costs(rules: Sequence[Rule]) -> tuple[int, ...]:
+    """The cost of each whole rule. A rule is priced again whenever one that it calls gets cheaper."""
+    callers = defaultdict(set)
+    for index, rule in enumerate(rules):
+        for edge in (edge for edges in rule.edges for edge in edges if isinstance(edge.symbol, RuleCall)):
+            callers[edge.symbol].add(index)
+    costs, pending = [MOST] * len(rules), set(range(len(rules)))
+    price = _pricer(costs)
+    while pending:
+        for index in sorted(pending, reverse=True):  # Callees tend to come after their callers.
+            pending.discard(index)
+            if (cost := _Table(rules[index], price).cost(0, Tally())) < costs[index]:
+                costs[index] = int(cost)
+                pending |= callers[RuleCall(index)]
+    return tuple(costs)
+
+
+def _pricer(costs: Sequence[int]) -> Callable[[Symbol], int]:
+    length = cache(lambda lexeme: len(finish(lexeme)) or MOST)
+
+    def price(symbol: Symbol) -> int:
+        if isinstance(symbol, RuleCall):
+            return costs[symbol.rule]
+        return length(symbol) if isinstance(symbol, Lexeme) else int(symbol is not None)
+
+    return price
+
+
+class _Table:
+    """The cost from each node of a rule to its end, for each count of ticks still needed."""
+
+    def __init__(self, rule: Rule, price: Callable[[Symbol], int]) -> None:
+        self._least = rule.count.least if rule.count else 0
+        edges = [(node, edge, price(edge.symbol)) for node, row in enumerate(rule.edges) for edge in row]
+        every, silent = defaultdict(list), defaultdict(list)
+        for node, edge, cost in edges:
+            every[edge.target].append((cost, node))
+            if not edge.ticks:
+                silent[edge.target].append((cost, node))
+        self._layers = [_cheapest([(0, node) for node in rule.finals], every)]
+        for _ in range(min(self._least, _EXACT_TICKS)):
+            seeds = [(cost + self._layers[-1].get(edge.target, inf), node) for node, edge, cost in edges if edge.ticks]
+            self._layers.append(_cheapest(seeds, silent))
+        self._marks = dict.fromkeys(rule.required, inf)
+        for _, edge, cost in edges:
+            if edge.mark in self._marks:
+                self._marks[edge.mark] = min(self._marks[edge.mark], cost + self._layers[0].get(edge.target, inf))
+        self._all_marks = sum(self._marks.values())
+
+    def cost(self, node: int, tally: Tally) -> float:
+        need = max(self._least - tally.ticks, 0)
+        cost = self._layers[min(need, _EXACT_TICKS)].get(node, MOST)
+        if need > _EXACT_TICKS:
+            cost += (need - _EXACT_TICKS) * max(cost - self._layers[-2].get(node, 0), 1)
+        return cost + self._all_marks - sum(self._marks.get(mark, 0) for mark in tally.marks)
+
+
+def _cheapest(seeds: list[tuple[float, int]], links: Mapping[int, Sequence[tuple[float, int]]]) -> dict[int, float]:
+    """Dijkstra's search. Seeds and links are each a cost and where it leads."""
+    costs: dict[int, float] = {}
+    heapq.heapify(seeds)
+    while seeds:
+        cost, node = heapq.heappop(seeds)
+        if node not in costs:
+            costs[node] = cost
+            for more, onward in links.get(node, ()):
+                heapq.heappush(seeds, (cost + more, onward))
+    return costs

@@ -1,0 +1,1 @@
+"""A grammar as data: its source, its rules and automata, and the snapshot in which those are stored."""

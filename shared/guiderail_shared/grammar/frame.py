@@ -1,0 +1,36 @@
+"""A small graph that joins grammars which were compiled apart, such as the arguments of each tool in a request."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from guiderail_shared.grammar.source import FrozenModel
+
+
+class Reads(StrEnum):
+    """What a step reads, given its value."""
+
+    TEXT = auto()
+    TOKEN = auto()  # The added token of that name.
+    PART = auto()  # The grammar with that snapshot key.
+    QUOTED = auto()  # The same, escaped as the inside of a JSON string.
+    UNTIL = auto()  # Any text up to and including the value's first occurrence.
+    WITHOUT = auto()  # Any text in which the value does not occur. An empty value rules nothing out.
+    UNLIKE = auto()  # Any text that does not start with the value.
+    # The value of these two is a JSON list of texts.
+    WITHOUT_ANY = auto()  # Any text in which none of them occurs.
+    UNTIL_FIRST = auto()  # Any text up to and including the first occurrence of any, if that is the first one listed.
+
+
+class Step(NamedTuple):
+    source: int
+    reads: Reads
+    value: str
+    target: int
+
+
+class Frame(FrozenModel):
+    """Node 0 starts. `apart` pairs a part with a text that it must not be able to start with."""
+
+    steps: tuple[Step, ...]
+    finals: tuple[int, ...]
+    apart: tuple[tuple[str, str], ...] = ()

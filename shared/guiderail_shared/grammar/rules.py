@@ -1,0 +1,87 @@
+"""The intermediate form: rules over byte-level lexemes. Every front end lowers to it, and one matcher runs it.
+
+A rule is a small graph whose edges read a symbol. Rules may be ambiguous and recurse in any way. The compiler hands
+over only trimmed rules: each edge lies on a path to the end of its rule, and each symbol matches some text. That is why
+the matcher can treat whatever it can read as completable.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from guiderail_shared.grammar.automaton import Automaton
+from guiderail_shared.grammar.bounds import UNBOUNDED, Bounds
+from guiderail_shared.grammar.multiples import Multiples
+
+
+@dataclass(frozen=True, eq=False)
+class Lexeme:
+    """Text that an automaton accepts.
+
+    With `taken`, the lexeme is *distinct*: its text is none of those, and none that a distinct lexeme has read earlier
+    in the same run of the rule. With `multiples`, its text is one of those too.
+    """
+
+    automaton: Automaton
+    length: Bounds | None = None
+    taken: frozenset[bytes] | None = None
+    multiples: Multiples | None = None
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether every prefix that can go on at all has endlessly many completions, so that none is ever used up."""
+        return self.automaton.is_endless and (self.length is None or self.length.most == UNBOUNDED)
+
+
+@dataclass(frozen=True)
+class Special:
+    """A token that is read whole: an added one such as `<tool_call>`, or any of a set, as `token_sets` names them."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class RuleCall:
+    rule: int
+
+
+Symbol = Lexeme | Special | RuleCall | None
+
+
+class Edge(NamedTuple):
+    """A step within a rule. With no symbol it reads nothing."""
+
+    symbol: Symbol
+    target: int
+    ticks: bool = False  # It counts one towards the rule's bounds.
+    mark: int = 0  # If positive: one run of the rule takes at most one edge with this mark.
+    closes: bool = False  # It waits until all of the rule's required marks have been taken.
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """`edges[node]` leave a node. Node 0 starts, and rule 0 is the grammar's."""
+
+    edges: tuple[tuple[Edge, ...], ...]
+    finals: frozenset[int]
+    count: Bounds | None = None
+    required: frozenset[int] = frozenset()
+    is_set: bool = False  # Whether it reads a JSON array in which no object or array may repeat.
+    is_plain: bool = field(init=False)  # Whether it has no count and no marks, which could close an edge.
+
+    def __post_init__(self) -> None:
+        has_marks = self.required or any(edge.mark for row in self.edges for edge in row)
+        object.__setattr__(self, "is_plain", self.count is None and not has_marks)
+
+    @cached_property
+    def exhaustible(self) -> frozenset[int]:
+        """The nodes that have a way out which can be used up. One is entered only if some way out is left."""
+        return frozenset(
+            node
+            for node, edges in enumerate(self.edges)
+            if node not in self.finals and any(_can_be_used_up(edge) for edge in edges)
+        )
+
+
+def _can_be_used_up(edge: Edge) -> bool:
+    return bool(edge.mark) or (isinstance(edge.symbol, Lexeme) and edge.symbol.taken is not None)

@@ -1,0 +1,109 @@
+"""Runs text through the lexemes being read, and asks the parser what follows wherever one can end."""
+
+from guiderail_shared.grammar.automaton import ACCEPTS, DEAD, TICKS
+from guiderail_shared.grammar.multiples import Multiples
+from guiderail_shared.parser.distinct import SPENT
+from guiderail_shared.parser.earley import EarleyRow, Ending, Parser, Thread
+
+MID_LEXEME = EarleyRow()
+_FEW_THREADS = 8  # So many cost less to follow than to compare.
+
+
+def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple[tuple[Thread, ...], EarleyRow]:
+    """The threads after a text that is not empty, and the parser's row if a lexeme ends where the text does."""
+    going: list[Thread] = []
+    endings: dict[int, dict[Ending, None]] = {}  # By the count of bytes that are left.
+    while True:
+        first = 1 << text[0]
+        for thread in threads:
+            if thread[1] or thread[0].first_bytes & first:
+                _run(thread, text, going, endings)
+        if len(going) > _FEW_THREADS:
+            going = _roomiest(parser, going)
+        if not endings:
+            return tuple(dict.fromkeys(going) if len(going) > 1 else going), MID_LEXEME
+        left = max(endings)
+        row = parser.after(endings.pop(left))
+        if not left:
+            return tuple(dict.fromkeys((*going, *row.threads))) if going else row.threads, row
+        threads, text = row.threads, text[-left:]
+
+
+def forced_text(
+    parser: Parser, threads: tuple[Thread, ...], row: EarleyRow, most: int, *, ends_strings: bool = True
+) -> bytes:
+    """Up to `most` bytes with which every completion starts. Unless it `ends_strings`, its quotes are in literals."""
+    text = b""
+    while len(text) < most and not row.complete and not row.specials and (byte := _only_byte(threads)):
+        if byte == b'"' and not ends_strings and not all(item.lexeme.automaton.is_tree for item, *_ in threads):
+            break
+        threads, row = read_text(parser, threads, byte)
+        text += byte
+    return text
+
+
+def _roomiest(parser: Parser, threads: list[Thread]) -> list[Thread]:
+    """Drop each thread that another covers: one that is alike but has counted less, and yet enough.
+
+    Where a text can be shared among repeats in many ways, as in `(\\w+ ?){1,500}`, this keeps a few of those ways.
+    """
+    kept: dict[object, list[tuple[int, Thread]]] = {}
+    for thread in sorted(threads, key=lambda thread: (thread[0].place[3].ticks, thread[2])):
+        item, state, length, read = thread
+        index, node, origin, (ticks, marks, texts) = item.place
+        count, bounds = parser.rules[index].count, item.lexeme.length
+        counted = min(ticks, count.least if count else 0), min(length, bounds.least if bounds else 0)
+        alike = kept.setdefault((item.lexeme, state, read, index, node, origin, marks, texts, counted), [])
+        if not alike or length < alike[-1][0]:
+            alike.append((length, thread))
+    survivors = {thread for alike in kept.values() for _, thread in alike}
+    return [thread for thread in threads if thread in survivors]
+
+
+def _only_byte(threads: tuple[Thread, ...]) -> bytes:
+    only = b""
+    for item, state, length, _ in threads:
+        automaton, bounds = item.lexeme.automaton, item.lexeme.length
+        for low, high, target in automaton.arcs(state):
+            if bounds is None or bounds.admits(length + bool(automaton.flags[target] & TICKS), target):
+                if low < high or (only and only[0] != low):
+                    return b""
+                only = bytes((low,))
+    return only
+
+
+def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]) -> None:
+    """Note each point of the text at which the thread can end, and keep the thread if it can go on after all of it."""
+    item, state, length, read = thread
+    if item.lexeme.multiples:
+        _run_multiple(thread, item.lexeme.multiples, text, going, endings)
+        return
+    automaton, bounds, banned = item.lexeme.automaton, item.lexeme.length, item.bans
+    step, flags, left = automaton.step, automaton.flags, len(text)
+    for byte in text:
+        state, left, ban = step(state, byte), left - 1, None
+        if state == DEAD:
+            return
+        if bounds is not None and flags[state] & TICKS:
+            length = bounds.bump(length)
+        if banned is not None:
+            read += bytes((byte,))
+            if (ban := banned.kinds.get(read)) == SPENT:
+                return
+        if flags[state] & ACCEPTS and not ban and (bounds is None or bounds.least <= length <= bounds.most):
+            endings.setdefault(left, {})[item, read] = None
+    if automaton.continues(state) and (bounds is None or bounds.admits(length, state)):
+        going.append((item, state, length, read))
+
+
+def _run_multiple(
+    thread: Thread, multiples: Multiples, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]
+) -> None:
+    item, state, length, read = thread
+    for count, byte in enumerate(text, 1):
+        if (state := item.lexeme.automaton.step(state, byte)) == DEAD:
+            return
+        if multiples.accepts(read + text[:count]):
+            endings.setdefault(len(text) - count, {})[item, b""] = None
+    if any(multiples.endings(read + text)):
+        going.append((item, state, length, read + text))

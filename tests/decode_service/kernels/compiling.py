@@ -1,0 +1,45 @@
+"""A program that compiles whatever the Triton kernels would launch, for a card that need not be there.
+
+It takes the names of a card, a model and a dtype, and must run without the interpreter.
+For each kernel, it prints a line of JSON.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.kernels.gpu import shapes
+from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.runner.probes import _results
+from tests.support.cards import CARDS
+
+MODELS = {
+    "llama": ModelDimensions(1, 4096, 14336, 32, 8, 128, 1e-5, ()),
+    "gemma": ModelDimensions(1, 3584, 14336, 16, 8, 256, 1e-6, ()),
+}
+
+card, sizes, dtype = CARDS[sys.argv[1]], MODELS[sys.argv[2]], getattr(torch, sys.argv[3])
+target, seen = GPUTarget("cuda", card.capability, 32), set()
+backend = make_backend(target)
+
+
+def compile_instead(function, *arguments, grid, warmup, **options):
+    """With the specialization that a real launch would use."""
+    binder = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialization, extra = binder(*arguments, **options)
+    options, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, extra)
+    kernel = triton.compile(ASTSource(function, signature, constants, attributes), target, options.__dict__)
+    if kernel.hash not in seen:
+        seen.add(kernel.hash)
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}))
+
+
+JITFunction.run = compile_instead
+shapes.card_of = lambda _: card
+_results(TritonKernels(torch.device("cpu"), dtype), sizes, 128_256)

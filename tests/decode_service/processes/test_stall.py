@@ -1,0 +1,19 @@
+import asyncio
+from types import SimpleNamespace
+
+from decode_service.engine.messages import EngineReady, RequestFailure
+from decode_service.processes.engine_client import EngineClient
+from decode_service.startup.setup import RankSetup
+
+
+async def test_an_engine_that_finishes_no_step_fails_its_requests_but_an_idle_one_lives(monkeypatch):
+    monkeypatch.setattr("decode_service.processes.engine_client._STALL_SECONDS", 0.01)
+    messages = asyncio.Queue()
+    messages.put_nowait(EngineReady(SimpleNamespace(slots=1), "an engine that never steps"))
+    client = EngineClient([SimpleNamespace(send=lambda _: None, receive=messages.get)], "", lambda _: None)
+    await client.load(RankSetup(*[None] * 6))
+    await asyncio.sleep(0.05)
+    assert client.is_alive
+    with client.running([SimpleNamespace(id=1, owner=None)], lambda _: None) as events:
+        assert isinstance(await events.get(), RequestFailure)
+    assert "no step" in client.failure.result()

@@ -1,0 +1,104 @@
+"""The whole engine through the Triton kernels, token for token with the torch path."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
+from decode_service.engine.messages import EngineRequest, SamplingParams, TokenOrigin
+from decode_service.kernels.gpu import pointwise
+from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.kernels.reference import TorchKernels
+from decode_service.runner import cuda_graphs
+from decode_service.startup import loading
+from decode_service.startup.setup import RankSetup
+from guiderail_shared.runtime.errors import StartupError
+from tests.support.devices import DEVICE, capture_again, device_engine
+from tests.support.engines import Always, compiled, engine_of, finish, tokens_of
+from tests.support.models import forward_of, save_tiny_model
+
+TRITON, TORCH = TritonKernels(DEVICE, torch.float32), TorchKernels(DEVICE, torch.float32)
+
+
+def traffic(vocabulary):
+    grammar, prefix = (
+        compiled("[ab]{2}: (yes|no) [0-9]{40}|[ab]{2}: (yes|no) [0-9]{3}", vocabulary=vocabulary),
+        [*range(40)],
+    )
+    samplings = [
+        (SamplingParams(6, temperature=0), None),
+        (SamplingParams(13, temperature=0, top_logprobs=2), grammar),
+        (SamplingParams(12, temperature=0.9, top_k=5, top_p=0.9, seed=1), grammar),
+        (SamplingParams(7, min_p=0.1, repetition_penalty=1.3, presence_penalty=0.5, logit_bias={7: 9}), None),
+    ]
+    return [EngineRequest(n, [*prefix, *[n] * n], *own, closes=bool(own[1])) for n, own in enumerate(samplings)]
+
+
+def assert_same(events, expected):
+    for number, own in expected.items():
+        ours, theirs = tokens_of(events[number]), tokens_of(own)
+        assert [token.id for token in ours] == [token.id for token in theirs]
+        for token, other in zip(ours, theirs, strict=True):
+            assert token.logprob == pytest.approx(other.logprob, abs=1e-3)
+            assert dict(token.alternatives) == pytest.approx(dict(other.alternatives), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+        ("gemma2", {"sliding_window": 30, "attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_triton_and_torch_give_the_tokens_of_the_cpu(family, options, tmp_path):
+    checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, family, **options)))
+    _, vocabulary = checkpoint.tokenizer()
+    on_torch = finish(device_engine(checkpoint, TORCH)[0], *traffic(vocabulary))
+    assert_same(finish(device_engine(checkpoint, TRITON)[0], *traffic(vocabulary)), on_torch)
+    on_host = engine_of(forward_of(checkpoint, len(vocabulary), 8192), vocabulary)
+    plain = [request for request in traffic(vocabulary) if not request.snapshot]
+    assert_same(on_torch, finish(on_host, *plain))
+
+
+def test_triton_graphs_drafts_and_overlap_change_no_token_and_upload_each_mask_once(tiny_model, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (2, 8, 16))
+    checkpoint, replays, stage = Checkpoint.find(str(tiny_model)), Counter(), cuda_graphs.CudaGraph.stage
+    _, vocabulary = checkpoint.tokenizer()
+    engine, executor = device_engine(checkpoint, TRITON, graphs=True, overlap=Always(), free_rows=500)
+    monkeypatch.setattr(
+        cuda_graphs.CudaGraph, "stage", lambda graph, batch: replays.update([graph.rows]) or stage(graph, batch)
+    )
+    events = finish(engine, *traffic(vocabulary))
+    assert_same(events, finish(device_engine(checkpoint, TORCH)[0], *traffic(vocabulary)))
+    assert {token.origin for own in events.values() for token in tokens_of(own)} == set(TokenOrigin)
+    assert len(replays) > 1
+    assert 0 < executor.uploaded_masks <= executor.masks.serials.sum()
+
+
+def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (4,))
+    engine, executor = device_engine(Checkpoint.find(str(tiny_model)), TRITON)
+    model, capacity = executor._forward.model, engine.scheduler._capacity
+    cuda_graphs.CudaGraphs(model, capacity, capture_again).check()
+    with pytest.raises(ArithmeticError, match="graph of 4 rows"):
+        cuda_graphs.CudaGraphs(model, capacity, lambda run: run().clone).check()
+
+
+def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_model, monkeypatch):
+    checkpoint = Checkpoint.find(str(tiny_model))
+    tokenizer, vocabulary = checkpoint.tokenizer()
+    options = (
+        CapacityConfig(max_num_batched_tokens=16, kv_cache_memory_bytes=1 << 20),
+        HardwareConfig("triton"),
+        FeatureConfig(drafts=False),
+    )
+    setup = RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options)
+    engine = loading.start_engine(setup, loaded := loading.load(setup))
+    description = loading.describe(loaded, 1)
+    assert "Triton kernels" in description and ("CUDA graphs" in description) == (DEVICE.type == "cuda")
+    assert len(tokens_of(finish(engine, EngineRequest(0, [1, 2], SamplingParams(3)))[0])) == 3
+    monkeypatch.setattr(pointwise, "gated_silu", lambda gate_up: gate_up.chunk(2, 1)[1])
+    with pytest.raises(StartupError, match=r"Triton kernels, asked for by name, .* the activation is off"):
+        loading.load(setup)

@@ -1,0 +1,64 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.config import HardwareConfig
+from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.startup.flag_checks import check_flags
+from decode_service.startup.hardware import choose_dtype, choose_kernels, try_fast_path
+from guiderail_shared.runtime.errors import StartupError
+
+CPU, CARD = torch.device("cpu"), torch.device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "hardware", "required", "cause"),
+    [
+        ("llama", HardwareConfig("triton"), [], "--kernels triton needs a GPU, and .* CUDA"),
+        ("llama", HardwareConfig(), ["cuda_graphs"], "--enable-cuda-graphs needs a GPU"),
+        ("llama", HardwareConfig("numba"), ["overlap"], "--enable-overlap needs a GPU, and --kernels numba"),
+        ("llama", HardwareConfig("numba", "bfloat16"), [], "numba computes in float32"),
+        ("llama", HardwareConfig(tensor_parallel_size=33), [], "--tp 33 cannot share out 32 heads"),
+        ("gemma2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs a Llama"),
+        ("gemma2", HardwareConfig(dtype="float16"), [], "gemma2 overflows"),
+    ],
+)
+def test_what_a_flag_names_and_cannot_have_is_refused_with_no_weights(family, hardware, required, cause, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    checkpoint = Checkpoint(Path("nowhere"), AutoConfig.for_model(family))
+    check_flags(checkpoint, HardwareConfig(), frozenset())
+    with pytest.raises(StartupError, match=cause):
+        check_flags(checkpoint, hardware, frozenset(required))
+
+
+def test_a_failed_check_falls_back_only_where_nothing_was_asked_for(caplog):
+    assert try_fast_path(lambda: 1 / 0, TensorParallelGroup(), "the graphs", "none") is None
+    assert "the graphs failed the start-up check (division by zero); using none" in caplog.text
+    with pytest.raises(StartupError, match="the graphs, asked for by name, failed"):
+        try_fast_path(lambda: 1 / 0, TensorParallelGroup(), "the graphs", None)
+
+
+def test_a_cpu_computes_in_the_dtype_that_was_asked_for():
+    config = SimpleNamespace(model_type="llama")
+    assert (
+        choose_kernels(HardwareConfig(dtype="bfloat16"), CPU, TensorParallelGroup(), config, 1).dtype == torch.bfloat16
+    )
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "family", "dtype"),
+    [
+        (True, "gemma3_text", torch.bfloat16),
+        (False, "gemma3_text", torch.float32),
+        (False, "gemma2", torch.float32),
+        (False, "llama", torch.float16),
+    ],
+)
+def test_a_family_gets_a_dtype_that_it_tolerates(has_bfloat16, family, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    assert choose_dtype("auto", CARD, family) == dtype
