@@ -1,3 +1,5 @@
+"""Runs the command as `python -m guiderail`."""
+
 from guiderail.cli import app
 
 app(prog_name="guiderail")

@@ -12,11 +12,13 @@ URL, REGISTRY_URL = "http://127.0.0.1:8000", "http://127.0.0.1:8081"
 
 
 def server_root(url: str) -> str:
-    """People often give the URL that OpenAI's SDK takes."""
+    """Strip a URL of its `/v1`, since people often give the one that OpenAI's SDK takes."""
     return url.rstrip("/").removesuffix("/v1")
 
 
 class Client:
+    """A blocking client for the inference API and the registry. A refusal or a failure raises `ApiError`."""
+
     def __init__(
         self, url: str = URL, *, registry_url: str = REGISTRY_URL, api_key: str | None = None, timeout: float = 600
     ) -> None:
@@ -33,7 +35,11 @@ class Client:
         self._http.close()
 
     def register(self, subject: str, source: Source) -> Version:
-        """A pydantic model, a JSON Schema, or a file: `.lark`, `.guidance`, `.gbnf`, `.regex`, or else JSON or YAML."""
+        """Register a grammar under a subject, and return its version.
+
+        The source is a pydantic model, a JSON Schema, or a file: `.lark`, `.guidance`, `.gbnf`, `.regex`, or else JSON
+        or YAML.
+        """
         url = f"{exchanges.subject_url(self._registry, subject)}/versions"
         return exchanges.version_of(self._http.call("POST", url, **exchanges.registration(source)))
 
@@ -48,20 +54,25 @@ class Client:
     def generate(
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> Reply[Any]:
-        """The reply fits `registry` if that is given, and otherwise `schema`. With no schema, its value is its text."""
-        body = exchanges.chat(prompt, schema, registry, fields)
+        """Generate a reply that fits `registry` if that is given, and otherwise `schema`.
+
+        With no schema, the reply's value is its text.
+        """
+        body = exchanges.chat_request(prompt, schema, registry, fields)
         return exchanges.reply_of(self._http.call("POST", self._chat, json=body), schema)
 
     def stream_fields(
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> Iterator[Field]:
-        """Each value inside the reply, as soon as it is complete."""
-        body = exchanges.watching(exchanges.chat(prompt, schema, registry, fields))
+        """Generate a reply, and yield each value inside it as soon as it is complete."""
+        body = exchanges.with_field_stream(exchanges.chat_request(prompt, schema, registry, fields))
         for chunk in self._http.events(self._chat, body):
             yield from exchanges.fields_of(chunk)
 
 
 class AsyncClient:
+    """The same as `Client`, for asyncio."""
+
     def __init__(
         self, url: str = URL, *, registry_url: str = REGISTRY_URL, api_key: str | None = None, timeout: float = 600
     ) -> None:
@@ -94,13 +105,13 @@ class AsyncClient:
     async def generate(
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> Reply[Any]:
-        body = exchanges.chat(prompt, schema, registry, fields)
+        body = exchanges.chat_request(prompt, schema, registry, fields)
         return exchanges.reply_of(await self._http.acall("POST", self._chat, json=body), schema)
 
     async def stream_fields(
         self, prompt: Prompt, schema: Schema | None = None, *, registry: str | None = None, **fields: Any
     ) -> AsyncIterator[Field]:
-        body = exchanges.watching(exchanges.chat(prompt, schema, registry, fields))
+        body = exchanges.with_field_stream(exchanges.chat_request(prompt, schema, registry, fields))
         async for chunk in self._http.aevents(self._chat, body):
             for field in exchanges.fields_of(chunk):
                 yield field

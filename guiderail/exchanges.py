@@ -1,4 +1,4 @@
-"""What the clients send, and what they make of the replies, apart from how either travels."""
+"""Builds the clients' requests and parses their replies. It does no network I/O, so both clients share it."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ _SCHEMA_TYPES = {".lark": "LARK", ".guidance": "GUIDANCE", ".gbnf": "GBNF", ".eb
 
 
 class PydanticModel(Protocol):
-    """A pydantic model."""
+    """What the clients need of a pydantic model, without importing pydantic."""
 
     @classmethod
     def model_json_schema(cls) -> Json: ...
@@ -31,17 +31,21 @@ Source = Schema | str | PathLike[str]
 
 
 class Version(NamedTuple):
+    """A registered version of a subject."""
+
     subject: str
     version: int
     id: int
 
     @property
     def reference(self) -> str:
-        """As `registry=` takes it."""
+        """Its name as `registry=` takes it, such as `ticket/3`."""
         return f"{self.subject}/{self.version}"
 
 
 class Field(NamedTuple):
+    """A complete value inside a streamed reply, and its JSON Pointer."""
+
     pointer: str
     value: Any
     is_closed: bool  # Whether the budget cut it short or supplied it.
@@ -49,7 +53,7 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply(Generic[T]):
-    """`details` is the choice's `guiderail` object."""
+    """A generated reply: its text, and its parsed `value`. `details` is the choice's `guiderail` object."""
 
     text: str
     finish_reason: str
@@ -64,7 +68,10 @@ class Reply(Generic[T]):
 
     @cached_property
     def value(self) -> T:
-        """A pydantic model raises here if a relaxed field breaks its constraints."""
+        """The text, parsed as the schema asks.
+
+        A pydantic model raises here if a relaxed field breaks its constraints.
+        """
         schema, text = self._schema, self.text[: self.details.get("structure_end")]
         parse: Any = str if schema is None else schema.model_validate_json if isinstance(schema, type) else json.loads
         return cast(T, parse(text))
@@ -75,6 +82,7 @@ def as_json_schema(schema: Schema | str) -> Any:
 
 
 def schema_type(path: Path) -> str:
+    """Return the registry's `schemaType` for a file, by its suffix."""
     return _SCHEMA_TYPES.get(path.suffix.lower(), "JSON")
 
 
@@ -83,7 +91,7 @@ def subject_url(registry_url: str, subject: str) -> str:
 
 
 def registration(source: Source, kind: str | None = None) -> Json:
-    """A file goes as it is, for the registry to read."""
+    """Build the arguments of the HTTP call that registers a source. A file goes as it is, for the registry to read."""
     if not isinstance(source, str | PathLike):
         return {"json": {"schema": as_json_schema(source)}}
     headers, path = {"Content-Type": "application/octet-stream"}, Path(source)
@@ -94,13 +102,14 @@ def version_of(body: Json) -> Version:
     return Version(body["subject"], body["version"], body["id"])
 
 
-def chat(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
+def chat_request(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     constraint = {"registry": registry} if registry else {} if schema is None else {"json": as_json_schema(schema)}
     return {"messages": messages, **fields, "structured_outputs": fields.get("structured_outputs", {}) | constraint}
 
 
-def watching(body: Json) -> Json:
+def with_field_stream(body: Json) -> Json:
+    """Make a request stream its reply, with an event for each complete field."""
     return body | {"stream": True, "stream_options": {"include_fields": True}}
 
 

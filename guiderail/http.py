@@ -27,7 +27,7 @@ class ApiError(Exception):
 
 
 class Http:
-    """Sends requests for blocking callers and, as httpx names them, with an `a` in front for async ones.
+    """Sends HTTP requests. As in httpx, the async form of each method has an `a` in front.
 
     The methods only move bytes. What a reply means is decided below, once for both.
     """
@@ -78,6 +78,7 @@ class Http:
 
 @contextmanager
 def _reaching(url: str) -> Iterator[None]:
+    """Turn a failure of the connection into an `ApiError`."""
     import httpx2
 
     try:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from typer.core import TyperCommand, TyperOption
 
-from guiderail.commands.common import CommandError, needing, reporting
+from guiderail.commands.common import CommandError, needing_extra, reporting_errors
 from guiderail.commands.config_file import read_config_file
 from guiderail.commands.fields import with_value
 from guiderail.commands.model_flags import parse_json
@@ -36,16 +36,16 @@ class Flag(NamedTuple):
 
 
 class ServiceCommand(TyperCommand):
-    """A command that reads its arguments in that way."""
+    """A Typer command that takes its arguments as `vllm serve` does."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {one.opts[0].removeprefix("--"): one for one in self.params if isinstance(one, TyperOption)}
-        with reporting():
+        with reporting_errors():
             args, self._notes = (["--help"], []) if "--help" in args else _CommandLine(options).rewrite(args)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with needing("serve"):
+        with needing_extra("serve"):
             from guiderail_shared.runtime.logs import start_logging
         start_logging()
         for note in self._notes:
@@ -54,6 +54,8 @@ class ServiceCommand(TyperCommand):
 
 
 class _CommandLine:
+    """Rewrites a command line for one command's options."""
+
     def __init__(self, options: Mapping[str, TyperOption]) -> None:
         self._repeatable = {name for name, one in options.items() if one.multiple}
         self._switches = {name for name, one in options.items() if one.is_flag}
@@ -61,9 +63,9 @@ class _CommandLine:
         self._known = {*options, *FOREIGN, *RENAMED, *_OBJECTS, *(f"no-{name}" for name in self._switches)}
 
     def rewrite(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
-        """Arguments for Typer, and a note on each flag that needs no action."""
+        """Return the arguments for Typer, and a note on each flag that needs no action."""
         given = list(self._split(words))
-        flags = self._gathered(given)
+        flags = self._collect(given)
         if paths := flags.pop("config", None):
             flags = self._from_file(Path(paths[0])) | flags
         greedy = next((flag.name for flag in given if len(flag.values) > 1), None)
@@ -71,7 +73,7 @@ class _CommandLine:
             raise CommandError(f"--{greedy} takes all the words that follow it, so name the model first")
         foreign = [name for name in flags if {name, _stem(name)} & FOREIGN.keys()]
         notes = [_note(Flag(name, flags.pop(name))) for name in foreign]
-        return list(self._spelled(flags)), notes
+        return list(self._to_arguments(flags)), notes
 
     def _split(self, words: Sequence[str]) -> Iterator[Flag]:
         rest, model = deque(words), None
@@ -95,7 +97,7 @@ class _CommandLine:
     def _from_file(self, path: Path) -> dict[str, list[str]]:
         given = read_config_file(path)
         try:
-            flags = self._gathered(Flag(self._name(key), values) for key, values in given.items())
+            flags = self._collect(Flag(self._name(key), values) for key, values in given.items())
         except CommandError as error:
             raise CommandError(f"{path}: {error}") from None
         if "config" in flags:
@@ -112,23 +114,23 @@ class _CommandLine:
             raise CommandError(f"{flag} has no keys, so {spelled} means nothing")
         return stem + dot + key
 
-    def _gathered(self, given: Iterable[Flag]) -> dict[str, list[str]]:
-        """Of a flag that is given twice the last one counts, unless it is repeatable."""
+    def _collect(self, given: Iterable[Flag]) -> dict[str, list[str]]:
+        """Collect flags by name. Of one that is given twice the last counts, unless it is repeatable."""
         flags: dict[str, list[str]] = {}
         for flag in given:
-            for name, values in self._plain(flag):
+            for name, values in self._normalize(flag):
                 flags[name] = [*flags.get(name, ()), *values] if name in self._repeatable else values
         return flags
 
-    def _plain(self, flag: Flag) -> Iterator[Flag]:
-        """What a flag stands for: Guiderail's name for it, a switch as `true` or `false`, and JSON taken apart."""
+    def _normalize(self, flag: Flag) -> Iterator[Flag]:
+        """Yield what a flag stands for: Guiderail's own name, a switch as `true` or `false`, and JSON taken apart."""
         name, values = RENAMED.get(flag.name, flag.name), flag.values
         if len(values) > 1 and not (name in _LISTS or name in self._repeatable or name in FOREIGN):
             raise CommandError(f"--{name} takes one value")
         if name in _OBJECTS:
             for key, value in parse_json(name, values[0], dict).items():
                 is_bare = isinstance(value, str) and name not in _OWN_OBJECTS
-                yield from self._plain(Flag(f"{name}.{key}", [value if is_bare else json.dumps(value)]))
+                yield from self._normalize(Flag(f"{name}.{key}", [value if is_bare else json.dumps(value)]))
             return
         if name == "allowed-origins" and values[0].startswith("["):
             values = [*map(str, parse_json(name, values[0], list))]
@@ -140,7 +142,7 @@ class _CommandLine:
             name, *values = translated
         yield Flag(name, values)
 
-    def _spelled(self, flags: Mapping[str, list[str]]) -> Iterator[str]:
+    def _to_arguments(self, flags: Mapping[str, list[str]]) -> Iterator[str]:
         objects: Json = {}
         for name, values in flags.items():
             if _stem(name) in _OWN_OBJECTS:
@@ -157,7 +159,7 @@ class _CommandLine:
 
 
 def _note(flag: Flag) -> str:
-    """Why one of vLLM's flags needs no action. It raises if the flag asks for what cannot be done."""
+    """Say why one of vLLM's flags needs no action. It raises if the flag asks for what cannot be done."""
     foreign, value = FOREIGN.get(flag.name) or FOREIGN[_stem(flag.name)], " ".join(flag.values)
     shown = f"--{'no-' * (value == 'false')}{flag.name}" if foreign.is_switch else f"--{flag.name} {value}"
     if not re.fullmatch(foreign.harmless, value):

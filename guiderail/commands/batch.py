@@ -1,4 +1,4 @@
-"""`guiderail batch`."""
+"""`guiderail batch`: sends each row of a file to a server, and writes results from which a run can resume."""
 
 import asyncio
 import json
@@ -14,11 +14,21 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from guiderail.client import REGISTRY_URL, URL
 from guiderail.commands import common
-from guiderail.commands.common import CommandError, console, print_json, reporting, say
+from guiderail.commands.common import CommandError, console, print_json, reporting_errors, say
 from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of
 from guiderail.commands.openai_batch import BatchRequest, is_request
-from guiderail.commands.results import Csv, JsonLines, Layout, OpenAiLines, Result, Status, claimed, key_of, progress_in
+from guiderail.commands.results import (
+    Csv,
+    JsonLines,
+    OpenAiLines,
+    OutputFormat,
+    Result,
+    Status,
+    key_of,
+    open_locked,
+    progress_in,
+)
 from guiderail.commands.rows import Encoding, InputRow, Template, read_rows
 from guiderail.commands.sending import BatchJob, Sender
 from guiderail.exchanges import subject_url, version_of
@@ -27,7 +37,7 @@ from guiderail.http import Http
 _Format = Literal["jsonl", "csv", "openai"]
 
 
-@reporting()
+@reporting_errors()
 def batch(
     file: Annotated[Path, typer.Argument(help="JSON Lines, CSV, a .txt of prompts, or an OpenAI Batch file.")],
     output: Annotated[
@@ -73,15 +83,15 @@ def batch(
     fields = with_fields(fields, field)
     keys = [key_of(row, fields | {"system": system}) for row in rows]
     output_format = output_format or _usual_format(output, is_batch_file)
-    with claimed(output) if output else nullcontext(sys.stdout.buffer) as stream:
+    with open_locked(output) if output else nullcontext(sys.stdout.buffer) as stream:
         written = stream.read() if output and not overwrite else b""
-        layout = _layout(output_format, rows, text, written)
-        end, counts = progress_in(written, layout, keys)
+        formatter = _formatter(output_format, rows, text, written)
+        end, counts = progress_in(written, formatter, keys)
         if output:
             stream.truncate(end)
-        stream.write(b"" if end else layout.header)
+        stream.write(b"" if end else formatter.header)
         sender = Sender(BatchJob(rows, fields, system, bool(constraint), text is not None), url, api_key)
-        asyncio.run(_write(sender.results(keys, counts.total(), concurrency), rows, keys, layout, stream, counts))
+        asyncio.run(_write(sender.results(keys, counts.total(), concurrency), rows, keys, formatter, stream, counts))
     if as_json and output:
         print_json({"rows": len(rows), **{status: counts[status] for status in get_args(Status)}})
     else:
@@ -91,7 +101,7 @@ def batch(
 
 
 def _is_batch_file(file: Path, rows: Sequence[InputRow]) -> bool:
-    """Whether its lines are whole requests. Those take other defaults than prompts do, so the two cannot be mixed."""
+    """Tell whether the lines are whole requests. Those take other defaults than prompts, so a mix is refused."""
     lines = {isinstance(row.prompt, BatchRequest): row.line for row in reversed(rows) if not row.error}
     if len(lines) > 1:
         raise CommandError(f"{file}: line {lines[True]} is a request of a Batch file, but line {lines[False]} is not")
@@ -102,14 +112,17 @@ def _usual_format(output: Path | None, is_batch_file: bool) -> _Format:
     return "csv" if output and output.suffix.lower() == ".csv" else "openai" if is_batch_file else "jsonl"
 
 
-def _layout(output_format: _Format, rows: Sequence[InputRow], schema: str | None, written: bytes) -> Layout:
+def _formatter(output_format: _Format, rows: Sequence[InputRow], schema: str | None, written: bytes) -> OutputFormat:
     if output_format == "csv":
         return Csv(rows, _properties(schema), written)
     return OpenAiLines() if output_format == "openai" else JsonLines()
 
 
 def _pinned(reference: str, registry_url: str, api_key: str | None) -> tuple[str, str | None]:
-    """The numbered version, so that one output never mixes two; and its text, if it is a JSON Schema."""
+    """Resolve a reference to a numbered version, so that one output never mixes two.
+
+    Return that, and its text if it is a JSON Schema.
+    """
     subject, _, version = reference.rpartition("/")
     if not subject:
         raise CommandError(f"--registry takes SUBJECT/VERSION, such as {reference}/latest")
@@ -129,7 +142,7 @@ async def _write(
     results: AsyncGenerator[Result],
     rows: Sequence[InputRow],
     keys: Sequence[str],
-    layout: Layout,
+    formatter: OutputFormat,
     stream: BinaryIO,
     counts: Counter[str],
 ) -> None:
@@ -140,9 +153,9 @@ async def _write(
         async with aclosing(results):
             async for result in results:
                 row = rows[index := counts.total()]
-                stream.write(layout.record(row, result, keys[index]))
+                stream.write(formatter.record(row, result, keys[index]))
                 stream.flush()
                 counts[result.status] += 1
                 progress.advance(bar)
                 if result.error:
-                    errors.print(common.inert(f"line {row.line}: {result.error}"))
+                    errors.print(common.escape_controls(f"line {row.line}: {result.error}"))

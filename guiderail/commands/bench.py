@@ -1,4 +1,4 @@
-"""`guiderail bench`."""
+"""`guiderail bench`: measures plain and constrained replies to the same prompts."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import typer
 
 from guiderail.client import URL, server_root
 from guiderail.commands import common
-from guiderail.commands.common import CommandError, print_json, print_table, reporting, say
+from guiderail.commands.common import CommandError, print_json, print_table, reporting_errors, say
 from guiderail.commands.fields import with_fields
 from guiderail.commands.files import constraint_of, messages_of
 from guiderail.commands.openai_batch import BatchRequest
@@ -30,7 +30,7 @@ class _Sample(NamedTuple):
     seconds: float
 
 
-@reporting()
+@reporting_errors()
 def bench(
     file: Annotated[Path, typer.Argument(help="Prompts, as `batch` reads them.")],
     schema: Annotated[Path, typer.Option(help="A JSON Schema.")],
@@ -50,7 +50,7 @@ def bench(
     as_json: common.AsJson = False,
 ) -> None:
     """Compare plain and constrained replies to your own prompts, on any server."""
-    parsed, is_valid = _judge(schema)
+    parsed, is_valid = _load_validator(schema)
     prompts = []
     for row in read_rows(file, template, encoding):
         prompt = row.prompt.body.get("messages") if isinstance(row.prompt, BatchRequest) else row.prompt
@@ -76,7 +76,8 @@ def bench(
     return print_table(["", "tokens/s", "requests/s", "P95 seconds", "invalid", "failed"], cells)
 
 
-def _judge(path: Path) -> tuple[Json, Callable[[str], bool]]:
+def _load_validator(path: Path) -> tuple[Json, Callable[[str], bool]]:
+    """Read a JSON Schema. Return it, and a function that tells whether a text fits it."""
     from jsonschema import Draft202012Validator, SchemaError, validators  # It takes long to import.
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -106,11 +107,14 @@ def _judge(path: Path) -> tuple[Json, Callable[[str], bool]]:
 async def _compare(
     root: str, api_key: str | None, prompts: Sequence[list[Json]], plain: Json, form: Json, concurrency: int
 ) -> dict[str, tuple[list[_Sample], float]]:
-    """Each kind goes first on half of the prompts, so that a prefix cache helps both alike."""
-    http, gate = Http(api_key, 3600), asyncio.Semaphore(concurrency)
+    """Send the prompts both plain and constrained, and return each kind's samples and seconds.
+
+    Each kind goes first on half of the prompts, so that a prefix cache helps both alike.
+    """
+    http, semaphore = Http(api_key, 3600), asyncio.Semaphore(concurrency)
 
     async def ask(messages: list[Json], fields: Json, *, may_fail: bool = True) -> _Sample:
-        async with gate:
+        async with semaphore:
             start = time.perf_counter()
             try:
                 reply = await http.acall("POST", f"{root}/chat/completions", json={"messages": messages, **fields})

@@ -1,4 +1,4 @@
-"""`guiderail check`."""
+"""`guiderail check`: compiles a grammar with no server, and prints its report."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 
 from guiderail.commands import common
-from guiderail.commands.common import CommandError, needing, print_json, reporting, say
+from guiderail.commands.common import CommandError, needing_extra, print_json, reporting_errors, say
 from guiderail.commands.files import read_text
 from guiderail.exchanges import schema_type
 from guiderail.http import Json
@@ -15,7 +15,7 @@ from guiderail.http import Json
 _OTHER_DIALECT = {"LARK": "GUIDANCE", "GUIDANCE": "LARK"}
 
 
-@reporting()
+@reporting_errors()
 def check(
     file: Annotated[
         Path, typer.Argument(help="A JSON Schema in JSON or YAML, or a .lark, .guidance, .gbnf or .regex file.")
@@ -43,7 +43,7 @@ def check(
         text = (
             read_text(text_file).strip(" \t\n") if kind_of_file == "JSON" else read_text(text_file).removesuffix("\n")
         )
-    with needing("compiler"):
+    with needing_extra("compiler"):
         from compiler_service import GrammarError
         from compiler_service.analysis import inspection
         from compiler_service.frontends import sources
@@ -88,7 +88,7 @@ def _print_texts(samples: list[str], match: Json | None) -> None:
 
 
 def _refuse(file: Path, error: Any, as_json: bool) -> NoReturn:
-    """In the form that editors link to."""
+    """Print a grammar's error, in the form that editors link to or as JSON, and exit with 1."""
     if as_json:
         print_json(
             {"error": {"message": error.reason, **{key: getattr(error, key) for key in ("pointer", "line", "column")}}}

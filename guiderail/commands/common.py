@@ -42,20 +42,20 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0
 
 
 class CommandError(Exception):
-    """Its message is all that the user needs."""
+    """A command cannot go on. The message is all that the user needs."""
 
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def inert(text: str) -> str:
-    """Text from a schema or a model must not steer the terminal."""
+def escape_controls(text: str) -> str:
+    """Escape control characters, since text from a schema or a model must not steer the terminal."""
     return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
 def say(text: str, style: str | None = None, *, stderr: bool = False) -> None:
-    console(stderr=stderr).print(inert(text), style=style)
+    console(stderr=stderr).print(escape_controls(text), style=style)
 
 
 def print_json(value: Any) -> None:
@@ -65,18 +65,19 @@ def print_json(value: Any) -> None:
 def print_table(headings: list[str], rows: list[list[Any]]) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(inert(str(cell)) for cell in row))
+        table.add_row(*(escape_controls(str(cell)) for cell in row))
     console().print(table)
 
 
 def fail(message: str) -> NoReturn:
-    typer.echo(f"guiderail: {inert(message)}", err=True)
+    """Print one line on standard error, and exit with 1."""
+    typer.echo(f"guiderail: {escape_controls(message)}", err=True)
     raise typer.Exit(1)
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
-    """Turn what a user can put right into one line. It also decorates."""
+def reporting_errors() -> Iterator[None]:
+    """Turn an error that a user can put right into one line, and exit. It also works as a decorator."""
     try:
         yield
     except (ApiError, CommandError) as error:
@@ -90,7 +91,8 @@ def reporting() -> Iterator[None]:
 
 
 @contextmanager
-def needing(extra: str) -> Iterator[None]:
+def needing_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into a line that names the extra to install, and exit."""
     try:
         yield
     except ModuleNotFoundError as error:

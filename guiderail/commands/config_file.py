@@ -4,12 +4,12 @@ import json
 import warnings
 from pathlib import Path
 
-from guiderail.commands.common import CommandError, needing
+from guiderail.commands.common import CommandError, needing_extra
 
 
 def read_config_file(path: Path) -> dict[str, list[str]]:
-    """Each key's values, as a command line would spell them. A key with no value is left out."""
-    with needing("serve"):
+    """Read each key's values, as a command line would spell them. A key with no value is left out."""
+    with needing_extra("serve"):
         from ruamel.yaml import YAML
         from ruamel.yaml.error import YAMLError
 

@@ -31,12 +31,12 @@ def with_value(body: Json, name: str, text: str, flag: str = "--") -> Json:
 
 
 def overruled_text(overruled: Iterable[Json]) -> str:
-    """Such as `/title (maxLength), /count (maximum)`."""
+    """List overruled fields for a person, as in `/title (maxLength), /count (maximum)`."""
     return ", ".join(f"{one['field'] or 'the whole value'} ({one['keyword']})" for one in overruled)
 
 
 def _value(shown: str, text: str) -> Any:
-    """JSON, or else plain text. What starts as an object, a list or a quoted string has to be JSON."""
+    """Parse JSON, or else keep plain text. What starts as an object, a list or a quoted string has to be JSON."""
     try:
         return json.loads(text, parse_constant=str)
     except (ValueError, RecursionError) as error:
@@ -46,7 +46,7 @@ def _value(shown: str, text: str) -> Any:
 
 
 def merged(old: Any, new: Any) -> Any:
-    """The new value, with those keys of the old objects that it does not set."""
+    """Return the new value, with those keys of the old objects that it does not set, at any depth."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {name: merged(old.get(name), value) for name, value in new.items()}
     return new

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from guiderail.commands.common import CommandError, needing, say
+from guiderail.commands.common import CommandError, needing_extra, say
 from guiderail.exchanges import schema_type
 from guiderail.http import Json
 
@@ -20,7 +20,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decoded(data: bytes, name: str, encoding: str | None = None) -> str:
-    """A file's text, with `\\n` for line ends. One with no UTF-8 beyond ASCII, yet other bytes, is from Windows."""
+    """Decode a file's bytes, with `\\n` for line ends.
+
+    With no encoding given, a file that has bytes beyond ASCII, none of them UTF-8, is read as Windows-1252.
+    """
     try:
         text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
     except (LookupError, UnicodeError) as error:
@@ -32,7 +35,10 @@ def decoded(data: bytes, name: str, encoding: str | None = None) -> str:
 
 
 def constraint_of(schema: Path | None, registry: str | None) -> Json:
-    """As `structured_outputs` takes it. A schema goes as text, for the server to read exactly."""
+    """Build `structured_outputs` from `--schema` or `--registry`.
+
+    A schema goes as text, for the server to read exactly.
+    """
     if schema and registry:
         raise CommandError("give --schema or --registry, not both")
     if not schema:
@@ -40,7 +46,7 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
     kind = schema_type(schema).lower()
     if schema.suffix.lower() not in (".yaml", ".yml"):
         return {kind: _grammar_text(schema, kind)}
-    with needing("compiler"):
+    with needing_extra("compiler"):
         from compiler_service import GrammarError
         from compiler_service.frontends.sources import read_source
     try:

@@ -23,7 +23,7 @@ def _size(name: str, meaning: str, default: str | bool = True, *, least: float =
 
 
 def _amount(name: str, meaning: str, default: str | bool = True, *, least: int = 1, has_auto: bool = False) -> Any:
-    """A size that may have a suffix, as in vLLM: 32k is 32,000, and 32K is 32,768."""
+    """Declare a flag for a size that may have a suffix, as in vLLM: 32k is 32,000, and 32K is 32,768."""
 
     def parse(given: str | int) -> int:
         text = str(given).strip()

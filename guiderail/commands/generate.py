@@ -1,4 +1,4 @@
-"""`guiderail generate`."""
+"""`guiderail generate`: streams the reply to one prompt."""
 
 import sys
 from typing import Annotated
@@ -7,13 +7,13 @@ import typer
 
 from guiderail.client import URL, server_root
 from guiderail.commands import common
-from guiderail.commands.common import CommandError, inert, print_json, reporting, say
+from guiderail.commands.common import CommandError, escape_controls, print_json, reporting_errors, say
 from guiderail.commands.fields import overruled_text, with_fields
 from guiderail.commands.files import constraint_of, decoded, messages_of
 from guiderail.http import Http, Json
 
 
-@reporting()
+@reporting_errors()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - for standard input.")],
     schema: common.SchemaFile = None,
@@ -43,7 +43,7 @@ def generate(
             reply["text"] += (text := choice["delta"].get("content") or "")
             reply |= {name: choice.get(name) for name in ("finish_reason", "guiderail")}
             if not as_json:
-                print(inert(text) if sys.stdout.isatty() else text, end="", flush=True)
+                print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
         reply["usage"] = chunk.get("usage")
     if as_json:
         return print_json(reply)

@@ -34,10 +34,11 @@ class ModelFlags(NamedTuple):
 
     @property
     def context(self) -> int | None:
+        """The value of `--max-model-len`, or None for all that fit."""
         return None if self.max_model_len == flags.AUTO else self.max_model_len
 
     def names(self) -> list[str]:
-        """What the API calls the model. Several names come as a JSON list, since one may hold a space."""
+        """Return the model's names in the API. Several come as a JSON list, since one may hold a space."""
         if not (self.served_model_name or "").startswith('["'):
             return [self.served_model_name or self.model]
         return [*map(str, parse_json("served-model-name", self.served_model_name or "", list))]
@@ -63,6 +64,7 @@ class ModelFlags(NamedTuple):
 
 
 def parse_json(flag: str, text: str, kind: type) -> Any:
+    """Parse a flag's JSON, which must be of this `kind`: `dict` or `list`."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -73,7 +75,7 @@ def parse_json(flag: str, text: str, kind: type) -> Any:
 
 
 def _template_text(given: str) -> str:
-    """The flag holds a template, or names a file that does."""
+    """Return the template that `--chat-template` holds, or read it from the file that the flag names."""
     if "{{" in given or "{%" in given:
         return given
     if Path(given).suffix.lower() == ".json":

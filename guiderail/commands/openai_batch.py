@@ -16,7 +16,7 @@ class BatchRequest(NamedTuple):
     body: Json
 
     def with_fields(self, fields: Json) -> "BatchRequest":
-        """The flags' fields replace the line's own."""
+        """Merge in the flags' fields, which replace the line's own."""
         body = self.body
         if "max_tokens" in fields:
             body = {name: value for name, value in body.items() if name not in _BUDGETS}
@@ -36,12 +36,12 @@ class BatchRequest(NamedTuple):
 
 
 def is_request(line: Json) -> bool:
-    """Any two of its keys mark one, so that a line which lacks the third is told so."""
+    """Tell whether a line is meant as a request. Two of its three keys suffice, so that it is told of the third."""
     return sum(("custom_id" in line, "url" in line, isinstance(line.get("body"), dict))) > 1
 
 
 def read_request(line: Json) -> BatchRequest:
-    """It raises a `ValueError` that says what is wrong with the line."""
+    """Read a line's request. Raises a `ValueError` that says what is wrong with the line."""
     name, url, body = line.get("custom_id"), line.get("url"), line.get("body")
     if type(name) not in (str, int) or name == "":
         raise ValueError("it has no custom_id")

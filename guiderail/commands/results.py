@@ -29,6 +29,8 @@ _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
 class Result(NamedTuple):
+    """The outcome of one row."""
+
     status: Status
     output: Any = None
     closed_fields: Sequence[str] = ()
@@ -38,17 +40,21 @@ class Result(NamedTuple):
     reply: Json | ApiError | None = None  # The server's, if it was asked.
 
 
-class Layout(Protocol):
+class OutputFormat(Protocol):
+    """How results are written to a file, and recognized there when a run resumes."""
+
     header: bytes
     opening: bytes  # How an output begins.
 
     def record(self, row: InputRow, result: Result, key: str) -> bytes: ...
 
     def ending(self, status: str, key: str) -> bytes:
-        """How a record ends. No text inside one can look like it."""
+        """Return the bytes with which a record ends. No text inside one can look like them."""
 
 
 class JsonLines:
+    """Writes a JSON object for each row, with its input and its output."""
+
     header, opening = b"", b'{"line": '
 
     def record(self, row: InputRow, result: Result, key: str) -> bytes:
@@ -62,7 +68,10 @@ class JsonLines:
 
 
 class OpenAiLines:
-    """The output of OpenAI's Batch API. It has no field for a status or a key, so a record's `id` holds them."""
+    """Writes the output of OpenAI's Batch API.
+
+    That has no field for a status or a key, so a record's `id` holds them.
+    """
 
     header, opening = b"", b'{"custom_id": '
 
@@ -87,9 +96,10 @@ class OpenAiLines:
 
 
 class Csv:
-    """With the mark that Excel needs to read UTF-8. Each of `properties` gets a column, beside the whole output.
+    """Writes CSV, with the byte order mark that Excel needs to read UTF-8.
 
-    If what has been `written` has no column for overruled fields, the rest has none either. Their status still shows.
+    Each of `properties` gets a column, beside the whole output. If what has been `written` has no column for overruled
+    fields, the rest has none either. Their status still shows.
     """
 
     def __init__(self, rows: Sequence[InputRow], properties: Sequence[str], written: bytes = b"") -> None:
@@ -113,11 +123,12 @@ class Csv:
 
 
 def key_of(row: InputRow, settings: Json) -> str:
+    """Hash a row and the settings of its request into the key that ends its record."""
     return hashlib.sha256(json.dumps([row, settings]).encode()).hexdigest()[:_KEY_DIGITS]
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[BinaryIO]:
+def open_locked(path: Path) -> Iterator[BinaryIO]:
     """Open an output for this run alone. The lock is on the file, whatever its name, and ends with the process."""
     from filelock import lock_descriptor  # It takes long to import.
 
@@ -128,12 +139,17 @@ def claimed(path: Path) -> Iterator[BinaryIO]:
         yield stream
 
 
-def progress_in(data: bytes, layout: Layout, keys: Sequence[str]) -> tuple[int, Counter[str]]:
-    """How many bytes are whole records, and those records' statuses. What follows them was torn by an interruption."""
-    pattern = re.escape(layout.ending("STATUS", "KEY")).replace(b"STATUS", f"({'|'.join(get_args(Status))})".encode())
+def progress_in(data: bytes, formatter: OutputFormat, keys: Sequence[str]) -> tuple[int, Counter[str]]:
+    """Find how many bytes of an output are whole records, and count those records' statuses.
+
+    What follows them was torn by an interruption. Raises `CommandError` if another job wrote the output.
+    """
+    pattern = re.escape(formatter.ending("STATUS", "KEY")).replace(
+        b"STATUS", f"({'|'.join(get_args(Status))})".encode()
+    )
     endings = list(re.finditer(pattern.replace(b"KEY", b"([0-9a-f]{%d})" % _KEY_DIGITS), data))
-    lead, end = layout.opening, endings[-1].end() if endings else 0
-    is_ours = lead.startswith(data[: len(lead)]) and (layout.header or b"\n" not in data[end:])
+    lead, end = formatter.opening, endings[-1].end() if endings else 0
+    is_ours = lead.startswith(data[: len(lead)]) and (formatter.header or b"\n" not in data[end:])
     if not is_ours or [ending[2].decode() for ending in endings] != keys[: len(endings)]:
         raise CommandError("the output file is not from this input, schema and settings; --overwrite replaces it")
     return end, Counter(ending[1].decode() for ending in endings)
@@ -149,7 +165,7 @@ def _csv_line(values: Sequence[Any]) -> bytes:
 
 
 def _cell(value: Any) -> str | float:
-    """A spreadsheet shows a text that starts with an apostrophe, and does not run it."""
+    """Make a CSV cell of a value. Text that looks like a formula gets an apostrophe, so no spreadsheet runs it."""
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
     return value if type(value) in (int, float) else "" if value is None else json.dumps(value, ensure_ascii=False)

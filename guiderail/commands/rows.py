@@ -31,6 +31,8 @@ _HEADER_LINES = 50  # A title or notes may stand above the header.
 
 
 class InputRow(NamedTuple):
+    """One row of an input file: its line number, its columns, and its prompt or why it has none."""
+
     line: int
     input: Json
     prompt: str | list[Json] | BatchRequest = ""
@@ -43,6 +45,7 @@ class InputRow(NamedTuple):
 
 
 def read_rows(path: Path, template: str | None, encoding: str | None) -> list[InputRow]:
+    """Read a file's rows, and make the prompt of each. Raises `CommandError` if the file as a whole is unusable."""
     names = [*map(_key, _PLACEHOLDER.findall(template or ""))]
     if template is not None and not names:
         raise CommandError("--prompt names no column; write one in braces, as in 'Extract: {text}'")
@@ -58,7 +61,7 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[In
         rows = (_json_row(number, line) for number, line in enumerate(lines, 1) if line.strip())
     else:
         rows = (row for row in _csv_rows(path, lines, names))
-    if not (prompted := [row if row.error else _prompted(row, template) for row in rows]):
+    if not (prompted := [row if row.error else _with_prompt(row, template) for row in rows]):
         raise CommandError(f"{path} has no rows")
     return list(_with_distinct_ids(prompted))
 
@@ -74,7 +77,8 @@ def _key(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _prompted(row: InputRow, template: str | None) -> InputRow:
+def _with_prompt(row: InputRow, template: str | None) -> InputRow:
+    """Give a row its prompt, or an error if it cannot have one."""
     values = {_key(name): value for name, value in row.input.items()}
     if UNDECODED.search(shown := json.dumps(row.input, ensure_ascii=False)):
         return row._replace(error="it has bytes that are not text; --encoding names the file's encoding")
@@ -124,7 +128,7 @@ def _csv_rows(path: Path, lines: list[str], names: list[str]) -> Iterator[InputR
 
 
 def _header(path: Path, lines: list[str], names: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that has the columns which the prompt needs. It also shows the delimiter."""
+    """Find the first line that has the columns which the prompt needs. Return its number, delimiter and cells."""
     for number, line in enumerate(lines[:_HEADER_LINES], 1):
         splits = ((one, [cell.strip() for cell in next(csv.reader([line], delimiter=one), [])]) for one in _DELIMITERS)
         for delimiter, header in sorted(splits, key=lambda split: -len(split[1])):
@@ -139,7 +143,7 @@ def _header(path: Path, lines: list[str], names: list[str]) -> tuple[int, str, l
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | str]]:
-    """Each with its first line's number. A stray quote spoils that line alone."""
+    """Yield each record's first line number, with its cells or an error. A stray quote spoils that line alone."""
     while start < len(lines):
         reader = csv.reader(map(lines.__getitem__, range(start, len(lines))), delimiter=delimiter, strict=True)
         try:

@@ -1,4 +1,4 @@
-"""`guiderail schema`."""
+"""`guiderail schema`: the commands that work with the registry."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ from guiderail.commands.common import (
     SchemaType,
     print_json,
     print_table,
-    reporting,
+    reporting_errors,
     say,
 )
 from guiderail.http import ApiError, Http
@@ -30,7 +30,9 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _ALREADY_DELETED = (40404, 40406)
 
 
-class _Subject:
+class _SubjectClient:
+    """Calls the registry's routes below one subject."""
+
     def __init__(self, name: str, registry_url: str, api_key: str | None) -> None:
         self._url, self._http = exchanges.subject_url(registry_url, name), Http(api_key, 120)
 
@@ -39,7 +41,7 @@ class _Subject:
 
 
 @app.command()
-@reporting()
+@reporting_errors()
 def register(
     subject: str,
     file: Path,
@@ -49,7 +51,9 @@ def register(
     as_json: AsJson = False,
 ) -> None:
     """Register a file as a subject's next version."""
-    version = _Subject(subject, registry_url, api_key).call("POST", "versions", **exchanges.registration(file, kind))
+    version = _SubjectClient(subject, registry_url, api_key).call(
+        "POST", "versions", **exchanges.registration(file, kind)
+    )
     if as_json:
         return print_json(version)
     say(exchanges.version_of(version).reference, "bold")
@@ -59,7 +63,7 @@ def register(
 
 
 @app.command("list")
-@reporting()
+@reporting_errors()
 def list_(
     subject: Annotated[str | None, typer.Argument()] = None,
     registry_url: RegistryUrl = REGISTRY_URL,
@@ -70,8 +74,8 @@ def list_(
     if subject is None:
         names = Http(api_key, 120).call("GET", f"{registry_url.rstrip('/')}/subjects")
         return print_json(names) if as_json else say("\n".join(names) or "there are no subjects", stderr=not names)
-    own = _Subject(subject, registry_url, api_key)
-    numbers, labels = own.call("GET", "versions"), own.call("GET", "labels")
+    client = _SubjectClient(subject, registry_url, api_key)
+    numbers, labels = client.call("GET", "versions"), client.call("GET", "labels")
     versions = [{"version": one, "labels": [name for name in labels if labels[name] == one]} for one in numbers]
     if as_json:
         return print_json(versions)
@@ -79,7 +83,7 @@ def list_(
 
 
 @app.command()
-@reporting()
+@reporting_errors()
 def show(
     subject: str,
     version: Selector = "latest",
@@ -88,9 +92,9 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a version, its width report, and which decoders hold it."""
-    own = _Subject(subject, registry_url, api_key)
-    found = own.call("GET", "versions", version)
-    found |= {name: own.call("GET", "versions", found["version"], name) for name in ("report", "decoders")}
+    client = _SubjectClient(subject, registry_url, api_key)
+    found = client.call("GET", "versions", version)
+    found |= {name: client.call("GET", "versions", found["version"], name) for name in ("report", "decoders")}
     if as_json:
         return print_json(found)
     say(f"{exchanges.version_of(found).reference} ({found['schemaType']})", "bold")
@@ -101,7 +105,7 @@ def show(
 
 
 @app.command()
-@reporting()
+@reporting_errors()
 def diff(
     subject: str,
     old: Selector,
@@ -111,7 +115,7 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Show what changed between two versions."""
-    found = _Subject(subject, registry_url, api_key).call("GET", "versions", new, "diff", params={"from": old})
+    found = _SubjectClient(subject, registry_url, api_key).call("GET", "versions", new, "diff", params={"from": old})
     if as_json:
         return print_json(found)
     for line in found["diff"]:
@@ -120,7 +124,7 @@ def diff(
 
 
 @app.command()
-@reporting()
+@reporting_errors()
 def label(
     subject: str,
     name: str,
@@ -133,19 +137,19 @@ def label(
     """Point a label at a version, to roll it out or back."""
     if remove == (version is not None):
         raise CommandError("give either a version or --remove")
-    own, number = _Subject(subject, registry_url, api_key), None
+    client, number = _SubjectClient(subject, registry_url, api_key), None
     if remove:
-        own.call("DELETE", "labels", name)
+        client.call("DELETE", "labels", name)
     else:
-        number = own.call("GET", "versions", version)["version"]
-        own.call("PUT", "labels", name, json={"version": number})
+        number = client.call("GET", "versions", version)["version"]
+        client.call("PUT", "labels", name, json={"version": number})
     if as_json:
         return print_json({"subject": subject, "label": name, "version": number})
     return say(f"{subject}/{name} is {'removed' if remove else f'version {number}'}")
 
 
 @app.command()
-@reporting()
+@reporting_errors()
 def delete(
     subject: str,
     version: Annotated[int | None, typer.Argument(min=1, show_default="all")] = None,
@@ -156,15 +160,15 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete a version, or a whole subject. Requests that name it then fail."""
-    own, path = _Subject(subject, registry_url, api_key), ("versions", version) if version else ()
+    client, path = _SubjectClient(subject, registry_url, api_key), ("versions", version) if version else ()
     what = f"{subject}/{version}" if version else f"every version of {subject}"
     if not yes:
         typer.confirm(f"Delete {what}{' for good' * permanent}?", abort=True, err=True)
     try:
-        deleted = own.call("DELETE", *path)
+        deleted = client.call("DELETE", *path)
     except ApiError as error:
         if not (permanent and error.code in _ALREADY_DELETED):
             raise
     if permanent:
-        deleted = own.call("DELETE", *path, params={"permanent": "true"})
+        deleted = client.call("DELETE", *path, params={"permanent": "true"})
     return print_json({"deleted": [deleted] if version else deleted}) if as_json else say(f"deleted {what}")

@@ -19,6 +19,8 @@ _AHEAD = 8  # Times the concurrency: how many rows may be begun while the first 
 
 
 class BatchJob(NamedTuple):
+    """The rows to send, and what the flags add to each."""
+
     rows: Sequence[InputRow]
     fields: Json  # What the flags add to every request.
     system: str | None
@@ -32,16 +34,21 @@ class BatchJob(NamedTuple):
 
 
 class Sender:
+    """Sends a job's rows, and tries again while the server is full or away."""
+
     def __init__(self, job: BatchJob, url: str, api_key: str | None) -> None:
         self._job, self._root, self._http = job, server_root(url), Http(api_key, 3600)
         self._has_one_model = len({repr(job.request(row).body.get("model")) for row in job.rows if not row.error}) == 1
 
     async def results(self, keys: Sequence[str], start: int, concurrency: int) -> AsyncGenerator[Result]:
-        """Those of the rows from `start` on, in order. It raises if a fault is not a row's own, so a run can resume."""
-        gate, begun = asyncio.Semaphore(concurrency), deque[asyncio.Task[Result]]()
+        """Yield the results of the rows from `start` on, in order.
+
+        It raises if a fault is not a row's own, so that a run can resume.
+        """
+        semaphore, begun = asyncio.Semaphore(concurrency), deque[asyncio.Task[Result]]()
         try:
             for row, key in zip(self._job.rows[start:], keys[start:], strict=True):
-                begun.append(asyncio.create_task(self._result(row, key, gate)))
+                begun.append(asyncio.create_task(self._result(row, key, semaphore)))
                 if len(begun) > _AHEAD * concurrency:
                     yield await begun.popleft()
             while begun:
@@ -52,12 +59,12 @@ class Sender:
             await asyncio.gather(*begun, return_exceptions=True)
             await self._http.aclose()
 
-    async def _result(self, row: InputRow, key: str, gate: asyncio.Semaphore) -> Result:
+    async def _result(self, row: InputRow, key: str, semaphore: asyncio.Semaphore) -> Result:
         if row.error:
             return Result("error", error=row.error)
         request = self._job.request(row)
         try:
-            async with gate:
+            async with semaphore:
                 reply = await self._post(request, key)
         except ApiError as error:
             if error.code == "model_not_found" and self._has_one_model:
@@ -68,6 +75,7 @@ class Sender:
         return _outcome(request, reply, self._job.is_json or request.asks_for_json)
 
     def _is_fault_of(self, row: InputRow, error: ApiError) -> bool:
+        """Tell whether an error comes from this row, and not from the server or a flag that all rows share."""
         if error.status not in (400, 413, 500) and not (error.status == 404 and error.code):
             return False
         is_setting = (error.param or "").partition(".")[0] in self._job.fields
@@ -94,7 +102,7 @@ class Sender:
 
 
 def _outcome(request: BatchRequest, reply: Json, is_json: bool) -> Result:
-    """Several choices give a list of outputs, and their notes together."""
+    """Make a result of a reply. Several choices give a list of outputs, and their notes together."""
     choices = reply.get("choices") or [reply]  # A reply of the Responses API stands for its one choice.
     is_short = any(one.get("finish_reason") == "length" or one.get("status") == "incomplete" for one in choices)
     if is_short and request.body.get("on_budget") == "cut":
@@ -115,7 +123,7 @@ def _outcome(request: BatchRequest, reply: Json, is_json: bool) -> Result:
 
 
 def _output(choice: Json, is_json: bool) -> Any:
-    """Its tool calls, or else its text."""
+    """Return a choice's tool calls, or else its text, which is parsed if it `is_json`."""
     if "output" in choice:
         calls = [item for item in choice["output"] if "call_id" in item]
         text = "".join(part["text"] for item in choice["output"] if "role" in item for part in item["content"])

@@ -1,4 +1,4 @@
-"""`guiderail serve`, `compiler` and `decode`."""
+"""`guiderail serve`, `compiler` and `decode`: the commands that start the services."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import typer
 
 from guiderail.commands import flags, supervisor
-from guiderail.commands.common import fail, needing, reporting
+from guiderail.commands.common import fail, needing_extra, reporting_errors
 from guiderail.commands.model_flags import ModelFlags
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
-class _Common(NamedTuple):
+class _CommonFlags(NamedTuple):
     """The flags that both services take."""
 
     host: flags.Host = flags.HOST
@@ -36,9 +36,11 @@ class _Common(NamedTuple):
         return Access(self.api_key or (), self.register_key or (), origins or (), self.allowed_hosts or ())
 
     def check_host(self) -> None:
+        """Exit if HTTP would listen beyond loopback without keys, unless that was allowed."""
         self._check_exposure(self.host, self.api_key or self.register_key, "--api-key or --register-key")
 
     def check_link(self) -> None:
+        """Exit if the link would listen beyond loopback without a key, unless that was allowed."""
         if self.link.startswith("tcp://"):
             self._check_exposure(self.link.removeprefix("tcp://").rpartition(":")[0], self.link_key, "--link-key")
 
@@ -50,7 +52,7 @@ class _Common(NamedTuple):
 
 
 def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
-    """Typer reads flags from a signature. This adds those of others, which arrive in the command's `**` parameter."""
+    """Add the flags of others to a command's signature, where Typer reads them. They arrive in its `**` parameter."""
 
     def extend(command: _Command) -> _Command:
         found = dict(inspect.signature(command).parameters)
@@ -63,7 +65,7 @@ def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) ->
     return extend
 
 
-@_with_flags_of(_Common)
+@_with_flags_of(_CommonFlags)
 def compiler(
     registry_port: flags.RegistryPort = 8081,
     database_url: flags.DatabaseUrl = None,
@@ -76,7 +78,7 @@ def compiler(
         from compiler_service.service import compiler_service
         from guiderail_shared.http import serving
 
-        common = _Common(**options)
+        common = _CommonFlags(**options)
         common.check_host()
         common.check_link()
         service = compiler_service(
@@ -88,10 +90,10 @@ def compiler(
             access=common.access(),
             inference_url=inference_url,
         )
-        serving.run("the registry", service, serving.claim(common.host, registry_port), common.drain_seconds)
+        serving.run("the registry", service, serving.bind_port(common.host, registry_port), common.drain_seconds)
 
 
-@_with_flags_of(ModelFlags, _Common)
+@_with_flags_of(ModelFlags, _CommonFlags)
 def decode(
     config: flags.Config = None,  # `ServiceCommand` has read it.
     port: flags.Port = 8000,
@@ -123,9 +125,9 @@ def decode(
         from guiderail_shared.http import serving
 
         model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
-        common, model_options = _Common(**options), model.options()
+        common, model_options = _CommonFlags(**options), model.options()
         common.check_host()
-        claimed = serving.claim(common.host, port)
+        bound = serving.bind_port(common.host, port)
         from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
         from decode_service.service import ServiceConfig, decode_service
         from guiderail_shared.grammar.source import CompileOptions
@@ -157,12 +159,12 @@ def decode(
             data_dir=common.data_dir,
             link=common.link,
             most_queued=max_num_queued,
-            address=f"{common.host}:{claimed.getsockname()[1]}",
+            address=f"{common.host}:{bound.getsockname()[1]}",
             link_key=common.link_key,
             access=common.access(allowed_origins),
             style=CompileOptions(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
         )
-        serving.run("the inference API", decode_service(settings), claimed, common.drain_seconds)
+        serving.run("the inference API", decode_service(settings), bound, common.drain_seconds)
 
 
 @_with_flags_of(decode, compiler, but=("link", "link_key"))  # It picks the link itself.
@@ -173,10 +175,13 @@ def serve(**options: Any) -> None:
 
         if options["port"] == options["registry_port"] != 0:
             fail(f"--port and --registry-port are both {options['port']}")
-        common = _Common(**{name: options[name] for name in _Common._fields if name in options})
+        common = _CommonFlags(**{name: options[name] for name in _CommonFlags._fields if name in options})
         common.check_host()
         host = common.host
-        with serving.claim(host, options["port"]) as one, serving.claim(host, options["registry_port"]) as other:
+        with (
+            serving.bind_port(host, options["port"]) as one,
+            serving.bind_port(host, options["registry_port"]) as other,
+        ):
             port, registry_port = one.getsockname()[1], other.getsockname()[1]
     name = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     own = [f"http://{each}:{registry_port}" for each in dict.fromkeys(("127.0.0.1", "localhost", name))]
@@ -195,7 +200,7 @@ def serve(**options: Any) -> None:
 def _service(extra: str) -> Iterator[None]:
     """Set up logging, and turn a failure to start into one line."""
     supervisor.end_with_supervisor()
-    with needing(extra), reporting():
+    with needing_extra(extra), reporting_errors():
         from guiderail_shared.runtime.errors import StartupError
         from guiderail_shared.runtime.logs import start_logging
 

@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 def run(settings: Mapping[str, str], drain_seconds: float) -> int:
-    """Returns the exit status. `settings` are `GUIDERAIL_*` variables."""
+    """Run both services until a signal or a failure, and return the exit status.
+
+    `settings` are `GUIDERAIL_*` variables.
+    """
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))

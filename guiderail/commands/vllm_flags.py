@@ -6,7 +6,7 @@ A switch has the value `true`, or `false` in its `--no-` form. A name with a dot
 from typing import NamedTuple
 
 
-class Foreign(NamedTuple):
+class VllmOnlyFlag(NamedTuple):
     """A flag that changes nothing here, and is refused unless its value matches the regex `harmless`."""
 
     reason: str
@@ -14,15 +14,15 @@ class Foreign(NamedTuple):
     is_switch: bool = False
 
 
-def _flags(reason: str, names: str, *, only: str = "(?s:.*)") -> dict[str, Foreign]:
-    return dict.fromkeys(names.split(), Foreign(reason, only))
+def _flags(reason: str, names: str, *, only: str = "(?s:.*)") -> dict[str, VllmOnlyFlag]:
+    return dict.fromkeys(names.split(), VllmOnlyFlag(reason, only))
 
 
-def _switches(reason: str, names: str, *, only: str = "true|false") -> dict[str, Foreign]:
-    return dict.fromkeys(names.split(), Foreign(reason, only, is_switch=True))
+def _switches(reason: str, names: str, *, only: str = "true|false") -> dict[str, VllmOnlyFlag]:
+    return dict.fromkeys(names.split(), VllmOnlyFlag(reason, only, is_switch=True))
 
 
-def _lacking(reason: str, *, flags: str = "", switches: str = "") -> dict[str, Foreign]:
+def _lacking(reason: str, *, flags: str = "", switches: str = "") -> dict[str, VllmOnlyFlag]:
     return _flags(reason, flags, only="(?i:|none|null)") | _switches(reason, switches, only="false")
 
 

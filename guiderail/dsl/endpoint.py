@@ -1,4 +1,4 @@
-"""A server, as programs use it."""
+"""Makes the calls to a server that programs need, and holds the default backend."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,26 +13,33 @@ _BATCH = 128  # The most prompts that a server takes in one request.
 
 
 class RuntimeEndpoint:
-    """Only its constructor and `flush_cache` are public."""
+    """The server that a program runs against. Only its constructor and `flush_cache` are public."""
 
     def __init__(self, base_url: str = URL, api_key: str | None = None, *, timeout: float = 600) -> None:
         self._url, self._http = server_root(base_url), Http(api_key, timeout)
 
     def flush_cache(self) -> None:
+        """Empty the server's prefix cache."""
         self._http.call("POST", f"{self._url}/flush_cache")
 
     def render(self, messages: Sequence[Json], *, is_answered: bool) -> str:
-        """In the server's own template. One that `is_answered` ends where the assistant's text begins."""
+        """Render messages in the server's chat template.
+
+        If `is_answered`, it ends where the assistant's text begins.
+        """
         return str(self._post("tokenize", {"messages": messages, "add_generation_prompt": is_answered})["prompt"])
 
     def generate(self, text: str, options: Json, *, stream: bool) -> Iterator[Json]:
-        """Each reply holds all of the text so far."""
+        """Continue a text. Yield one reply or a stream of them, each of which holds all of the new text so far."""
         outer = {name: options[name] for name in LOGPROB_OPTIONS if name in options}
         body = {"text": text, "sampling_params": options, "stream": stream, **outer}
         return self._http.events(f"{self._url}/generate", body) if stream else iter([self._post("generate", body)])
 
     def score(self, text: str, choices: Sequence[str]) -> Json:
-        """A choice's tokens are those from the first that the text alone does not have, since the two may merge."""
+        """Score each choice by the mean log-probability of its tokens after the text.
+
+        A choice's tokens are those from the first that the text alone does not have, since the two may merge.
+        """
         own = self._post("tokenize", {"prompt": text})["tokens"]
         if not own:
             raise ValueError("select needs some text before it, since a first token has no score")
@@ -61,6 +68,7 @@ _default: RuntimeEndpoint | None = None
 
 
 def set_default_backend(backend: RuntimeEndpoint) -> None:
+    """Set the server for the programs that are run without `backend=`."""
     global _default
     _default = backend
 

@@ -39,6 +39,8 @@ Step = str | Gen | Select | Role
 
 @dataclass(frozen=True)
 class Expression:
+    """A run of steps, which `+` joins to text and to other expressions."""
+
     steps: tuple[Step, ...]
 
     def __add__(self, other: "Expression | str") -> "Expression":
@@ -54,8 +56,11 @@ def steps_of(value: Expression | str) -> tuple[Step, ...]:
     return (value,) if isinstance(value, str) else value.steps
 
 
-def checked(options: Json) -> Json:
-    """The server would ignore a misspelled one."""
+def checked_options(options: Json) -> Json:
+    """Give options their usual names, and drop those that are None.
+
+    An unknown one raises, since the server would ignore it.
+    """
     options = {_SYNONYMS.get(name, name): value for name, value in options.items() if value is not None}
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"there is no option '{min(unknown)}'")
@@ -79,7 +84,7 @@ def gen(
     constraint = {form: value for form, value in given.items() if value is not None}
     if len(constraint) + (choices is not None) > 1:
         raise TypeError("gen takes only one of regex, json_schema, grammar, registry and choices")
-    options = checked({"max_tokens": max_tokens, **options})
+    options = checked_options({"max_tokens": max_tokens, **options})
     return (
         Expression((Gen(name, options | {"structured_outputs": constraint}),))
         if choices is None

@@ -10,29 +10,34 @@ from rich.console import Console
 from rich.progress import track
 
 from guiderail.dsl.endpoint import RuntimeEndpoint, default_backend
-from guiderail.dsl.expressions import OPTIONS, checked
+from guiderail.dsl.expressions import OPTIONS, checked_options
 from guiderail.dsl.runner import Runner
-from guiderail.dsl.state import State, write
+from guiderail.dsl.state import State, run_program
 from guiderail.http import Json
 
 _THREADS = 96
 
 
 class Program:
+    """A function that `@function` has wrapped, to be run once or on a batch."""
+
     def __init__(self, body: Callable[..., Any]) -> None:
         update_wrapper(self, body)
         self._body, self._signature = body, inspect.signature(body)
 
     def run(self, *args: Any, backend: RuntimeEndpoint | None = None, stream: bool = False, **keywords: Any) -> State:
-        """Keywords that the function does not name are defaults for `gen`. With `stream`, it returns at once."""
+        """Run the program, and return its state. With `stream`, return at once.
+
+        Options of `gen` that the function does not name as parameters are defaults for each `gen`.
+        """
         own = {
             name: keywords.pop(name)
             for name in [*keywords]
             if name in self._signature.parameters or name not in OPTIONS
         }
-        state, program = self._prepared(args, own, backend, checked(keywords), stream)
+        state, program = self._prepared(args, own, backend, checked_options(keywords), stream)
         if stream:
-            write(state, program, in_background=True)
+            run_program(state, program, in_background=True)
         else:
             state.ret_value = program()
             state.error()
@@ -49,12 +54,15 @@ class Program:
         progress_bar: bool = False,
         **defaults: Any,
     ) -> list[State]:
-        """A state for each set of arguments, in their order. One that fails raises only when it is read."""
+        """Run the program on each set of arguments, many at once, and return the states in order.
+
+        One that fails raises only when it is read.
+        """
         calls = (((), one) if isinstance(one, Mapping) else (one, {}) for one in batch)
-        runs = [self._prepared(*call, backend, checked(defaults), stream=False) for call in calls]
+        runs = [self._prepared(*call, backend, checked_options(defaults), stream=False) for call in calls]
         pool = ThreadPoolExecutor(_THREADS if num_threads == "auto" else int(num_threads))
         try:
-            futures = [pool.submit(write, *run, in_background=False) for run in runs]
+            futures = [pool.submit(run_program, *run, in_background=False) for run in runs]
             name, console = self._body.__name__, Console(stderr=True)
             for future in track(as_completed(futures), name, len(runs), console=console, disable=not progress_bar):
                 future.result()

@@ -14,18 +14,23 @@ from guiderail.http import Json
 T = TypeVar("T")
 
 
-class PendingValue(NamedTuple):
+class StepResult(NamedTuple):
+    """The value that a step made, and the server's details of it."""
+
     value: Any
     meta_info: Json | None = None
 
 
 class Runner:
-    """It has a thread only while it has work. `changed` is notified whenever there is more to read."""
+    """A queue of work for one state, with a thread only while it has work.
+
+    `changed` is notified whenever there is more to read.
+    """
 
     def __init__(self, backend: RuntimeEndpoint, defaults: Json, *, stream: bool) -> None:
         self.backend, self.defaults, self.stream = backend, defaults, stream
         self.transcript: list[str | Role] = []
-        self.said: list[tuple[str | None, str]] = []  # Each piece of text, with the name that it goes to.
+        self.pieces: list[tuple[str | None, str]] = []  # Each piece of text, with the name that it goes to.
         self.changed = threading.Condition()
         self.error: Exception | None = None
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -42,43 +47,44 @@ class Runner:
                 threading.Thread(target=self._drain, daemon=True).start()
         return future
 
-    def perform(self, step: Step) -> PendingValue:
+    def perform(self, step: Step) -> StepResult:
+        """Carry out one step, and add its text to the transcript."""
         match step:
             case Role():
                 self.transcript.append(step)
-                return PendingValue(None)
+                return StepResult(None)
             case Select(name, choices):
                 scores = self.backend.score(text_of(self.transcript, self.backend), choices)
                 best = max(zip(choices, scores["normalized_prompt_logprobs"], strict=True), key=lambda pair: pair[1])[0]
-                self._say(name, best)
-                return PendingValue(best, scores)
+                self._add_text(name, best)
+                return StepResult(best, scores)
             case Gen(name, options):
-                prompt, done = text_of(self.transcript, self.backend), PendingValue("")
+                prompt, done = text_of(self.transcript, self.backend), StepResult("")
                 for reply in self.backend.generate(prompt, self.defaults | options, stream=self.stream):
-                    self._say(name, reply["text"][len(done.value) :])
-                    done = PendingValue(reply["text"], reply["meta_info"])
+                    self._add_text(name, reply["text"][len(done.value) :])
+                    done = StepResult(reply["text"], reply["meta_info"])
                 return done
-        self._say(None, step)
-        return PendingValue(step)
+        self._add_text(None, step)
+        return StepResult(step)
 
     def follow(self, is_over: Callable[[], bool]) -> Iterator[tuple[str | None, str]]:
-        """All that is said, from the start."""
+        """Yield each piece of text from the start, with its name, and wait for more until `is_over`."""
         count = 0
         while True:
             with self.changed:
-                while len(self.said) == count and not is_over():
+                while len(self.pieces) == count and not is_over():
                     self.changed.wait()
-                new = self.said[count:]
+                new = self.pieces[count:]
             if not new:
                 return
             count += len(new)
             yield from new
 
-    def _say(self, name: str | None, text: str) -> None:
+    def _add_text(self, name: str | None, text: str) -> None:
         if text:
             with self.changed:
                 self.transcript.append(text)
-                self.said.append((name, text))
+                self.pieces.append((name, text))
                 self.changed.notify_all()
 
     def _drain(self) -> None:

@@ -1,4 +1,4 @@
-"""What a program has said so far, as messages or as the text that the model is given."""
+"""Renders what a program has said so far, as messages or as the text that the model is given."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,7 @@ def messages_of(transcript: Transcript) -> list[Json]:
 
 
 def text_of(transcript: Transcript, backend: RuntimeEndpoint) -> str:
+    """Render a transcript as a prompt. If its last message is open, the prompt ends inside that."""
     before, messages, after = _split(transcript)
     if not messages:
         return before
@@ -29,7 +30,10 @@ def text_of(transcript: Transcript, backend: RuntimeEndpoint) -> str:
 
 
 def _split(transcript: Transcript) -> tuple[str, list[Json], str | None]:
-    """The text before the messages, and that after them unless the last is open. Text between two joins the first."""
+    """Split a transcript into the text before its messages, the messages, and the text after them.
+
+    The last is None while a message is open. Text between two messages joins the first.
+    """
     before, messages = "", list[Json]()
     after: str | None = ""
     for piece in transcript:

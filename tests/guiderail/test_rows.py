@@ -83,8 +83,8 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, data, te
 def test_no_text_in_a_csv_becomes_a_formula():
     texts = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =1", "\t1", "\uff1d1"]
     for text in texts:
-        layout = Csv([row := InputRow(1, {text: text, "n": "-5"})], ["a", "b"])
-        data = layout.header + layout.record(row, Result("ok", {"a": text, "b": -2}, error=text), "key")
+        formatter = Csv([row := InputRow(1, {text: text, "n": "-5"})], ["a", "b"])
+        data = formatter.header + formatter.record(row, Result("ok", {"a": text, "b": -2}, error=text), "key")
         header, cells = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))
         assert [header[1], cells[1], cells[3], cells[7]] == [f"'{text}"] * 4
         assert (cells[2], cells[4], json.loads(cells[5])["a"]) == ("-5", "-2", text)
@@ -94,16 +94,17 @@ def test_no_text_in_a_csv_becomes_a_formula():
 def test_wherever_an_output_is_torn_the_whole_records_are_kept(kind):
     forged = b"".join(one.ending("ok", "0" * 16) for one in (JsonLines(), OpenAiLines(), Csv([], [])))
     rows = [InputRow(line, {"text": f"é\n{forged.decode()}"}) for line in range(3)]
-    layout, keys = Csv(rows, []) if kind is Csv else kind(), [key_of(row, {}) for row in rows]
+    formatter, keys = Csv(rows, []) if kind is Csv else kind(), [key_of(row, {}) for row in rows]
     records = [
-        layout.record(row, Result("ok", row.input, reply=row.input), key) for row, key in zip(rows, keys, strict=True)
+        formatter.record(row, Result("ok", row.input, reply=row.input), key)
+        for row, key in zip(rows, keys, strict=True)
     ]
-    ends = [len(layout.header + b"".join(records[:count])) for count in range(1, 4)]
-    data = layout.header + b"".join(records)
+    ends = [len(formatter.header + b"".join(records[:count])) for count in range(1, 4)]
+    data = formatter.header + b"".join(records)
     for cut in range(len(data) + 1):
         whole = [end for end in ends if end <= cut]
-        end, statuses = progress_in(data[:cut], layout, keys)
+        end, statuses = progress_in(data[:cut], formatter, keys)
         assert (end, statuses.total()) == (max(whole, default=0), len(whole))
     for foreign, own in ((b"notes\n", keys), (b'{"line": 1}\n', keys), (data, keys[1:]), (data, keys[:2])):
         with pytest.raises(CommandError, match="--overwrite"):
-            progress_in(foreign, layout, own)
+            progress_in(foreign, formatter, own)

@@ -1,8 +1,15 @@
-"""Names a cheap way to complete any text of a grammar, in as few tokens as can spell it.
+"""Finds a cheap way to complete any text of a grammar, in as few tokens as can spell it.
 
-It takes the lexeme that the estimates favour and asks the real parser what follows, until the text may end. A poor
-estimate can therefore make a closing long, or missing, but never invalid. Choices are kept by parser row, so the
-closings of successive states share all but their first lexeme.
+It takes the lexeme that the estimates favour and asks the real parser what follows, until the text may end. Take an
+object that requires a `name`, and an `age` of at least 18:
+
+    text so far                lexemes of the closing
+    {"name": "Al               "   ,"   age"   :   18   }      It ends the string, and adds only what is required
+    {"name": "Al", "age": 1    8   }
+
+The text is then spelled as a whole, so one token may span two lexemes. A poor estimate can make a closing long, or
+missing, but never invalid. Choices are kept by parser row, so the closings of successive states share all but their
+first lexeme.
 """
 
 from collections.abc import Sequence
@@ -32,11 +39,11 @@ def _padding(vocabulary: Vocabulary) -> Ints:
 
 
 class PostponedError(Exception):
-    """The work that was allowed has been done. Asking again goes on from there."""
+    """The search for a closing has done the work that it was allowed. Asking again goes on from there."""
 
 
 class Closer:
-    """`size` estimates its bytes."""
+    """Finds the closings of one grammar, and caches their steps. `size` estimates its bytes."""
 
     def __init__(self, parser: Parser, costs: Sequence[int], vocabulary: Vocabulary, trie: Trie) -> None:
         self.size = 0
@@ -48,7 +55,10 @@ class Closer:
         self._rests: dict[ParseState, memoryview] = {}  # All of the text from there, once a closing has come through.
 
     def tokens(self, at: ParseState, budget: int, work: float = inf) -> tuple[int, ...] | None:
-        """None if no closing was found. One that is found may be longer than the budget."""
+        """Return tokens that complete the text, or None if none were found. They may be more than the budget.
+
+        Raises `PostponedError` once it has weighed more than `work` lexemes and used texts.
+        """
         if at.row.complete:
             return ()
         path, step = list[_Step](), self._step(at, budget)
@@ -60,14 +70,17 @@ class Closer:
             if at not in self._steps:
                 if work < 0:
                     raise PostponedError
-                work -= at.rivals + sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in at.threads)
+                work -= at.candidates + sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in at.threads)
                 self._steps[at] = self._step(at)
-                self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.watches)
+                self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.open_sets)
             step = self._steps[at]
         return None
 
     def _joined(self, path: list[_Step]) -> bytes:
-        """The text of a path and of what is known to follow it. It is kept, or a deep reply would walk it each time."""
+        """Join the text of a path to what is known to follow it.
+
+        It is kept, or a deep reply would walk it each time.
+        """
         whole, offset = b"".join([*(text for text, _ in path), self._rests.get(path[-1][1], b"")]), 0
         for text, at in path[:-1]:
             offset += len(text)
@@ -77,11 +90,11 @@ class Closer:
         return whole
 
     def _step(self, at: ParseState, budget: float = inf) -> _Step | None:
-        """The cheapest way on, unless that leaves a set nothing but to repeat an item."""
+        """Take the cheapest way on. If that leaves a set nothing but to repeat an item, take the set's way out."""
         if not (cheapest := self._cheapest(at.threads, at.row, budget)):
             return None
         text, row = cheapest
-        if not self._sets or text.startswith(SPECIAL_MARK) or not (at.watches or b"[" in text):
+        if not self._sets or text.startswith(SPECIAL_MARK) or not (at.open_sets or b"[" in text):
             return text, ParseState(row.threads, row)
         if (onward := self._sets.after(at, text)).is_alive:
             return text, onward
@@ -89,7 +102,7 @@ class Closer:
         return (way_out, self._sets.read(at, way_out)) if way_out else None
 
     def _cheapest(self, threads: tuple[Thread, ...], row: EarleyRow, budget: float) -> tuple[bytes, EarleyRow] | None:
-        """The most promising lexeme or special token. None if even that is hopeless within the budget."""
+        """Choose the most promising lexeme or special token. Return None if even that is hopeless within the budget."""
         least, best = budget * self._trie.depth, None
         for item, state, length, read in threads:
             if (rest := self._estimates.to_end(item.place)) < least:
@@ -97,9 +110,9 @@ class Closer:
                 if text and rest + len(text) <= least - (best is not None):
                     least, best = rest + len(text), (item, state, read, text)
         if row.specials:
-            name, place = min(row.specials, key=lambda special: self._estimates.to_end(special[1]))
-            if self._estimates.to_end(place) < least:
-                return SPECIAL_MARK + name.encode() + SPECIAL_MARK, self._parser.row([place])
+            name, position = min(row.specials, key=lambda special: self._estimates.to_end(special[1]))
+            if self._estimates.to_end(position) < least:
+                return SPECIAL_MARK + name.encode() + SPECIAL_MARK, self._parser.row([position])
         if best is None:
             return None
         item, state, read, text = best
@@ -110,6 +123,10 @@ class Closer:
         return text, self._parser.after([(item, read + text if item.bans else b"")])
 
     def _spell(self, text: bytes) -> tuple[int, ...] | None:
+        """Spell a text, with the special tokens that are marked in it, in the fewest tokens.
+
+        Return None if it has no spelling.
+        """
         tokens: list[int] = []
         for index, part in enumerate(text.split(SPECIAL_MARK)):
             spelled = [plainest(self._vocabulary, part.decode())] if index % 2 else self._trie.fewest_tokens(part)

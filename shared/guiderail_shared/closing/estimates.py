@@ -1,4 +1,7 @@
-"""About how many bytes it takes to finish a rule. The figures only rank the ways on; the parser says which are open."""
+"""Estimates how many bytes it takes to finish a rule.
+
+The figures only rank the ways on; the parser says which are open.
+"""
 
 import heapq
 from collections import defaultdict
@@ -15,47 +18,52 @@ _EXACT_TICKS = 16  # Past these, each tick that is still needed is taken to cost
 
 
 class Estimates:
+    """The costs of finishing from the positions of one grammar, computed on demand. `costs` is from `rule_costs`."""
+
     def __init__(self, rules: Sequence[Rule], costs: Sequence[int]) -> None:
         self._rules = rules
         self._cost = _pricer(costs)
-        self._tables: dict[int, _Table] = {}
+        self._tables: dict[int, _CostTable] = {}
         self._returns: dict[RuleOrigin, dict[int, float]] = {}
 
-    def to_end(self, place: RulePosition) -> float:
-        """From a place to the end of the whole text."""
-        index, node, origin, tally = place
+    def to_end(self, position: RulePosition) -> float:
+        """Estimate the bytes from a position to the end of the whole text."""
+        index, node, origin, tally = position
         assert origin is not None
         return self._within(index, node, tally) + self._after(origin).get(index, 0)
 
     def _within(self, index: int, node: int, tally: Tally) -> float:
         if index not in self._tables:
-            self._tables[index] = _Table(self._rules[index], self._cost)
+            self._tables[index] = _CostTable(self._rules[index], self._cost)
         return self._tables[index].cost(node, tally)
 
-    def _after(self, frame: RuleOrigin) -> dict[int, float]:
-        """For each rule that began in a frame, from its end to the end of the text. Outer frames are done first."""
-        pending = [frame]
-        while frame not in self._returns:
-            origins = (place[2] for places in pending[-1].callers.values() for place in places)
-            if unknown := [origin for origin in origins if origin and origin not in self._returns]:
+    def _after(self, origin: RuleOrigin) -> dict[int, float]:
+        """Estimate, for each rule that began at an origin, the bytes from its end to the end of the text.
+
+        Outer origins are done first.
+        """
+        pending = [origin]
+        while origin not in self._returns:
+            origins = (position[2] for positions in pending[-1].callers.values() for position in positions)
+            if unknown := [outer for outer in origins if outer and outer not in self._returns]:
                 pending += unknown
             elif (known := pending.pop()) not in self._returns:
                 self._returns[known] = self._returns_of(known)
-        return self._returns[frame]
+        return self._returns[origin]
 
-    def _returns_of(self, frame: RuleOrigin) -> dict[int, float]:
-        seeds, links = [], defaultdict(list)
-        for callee, places in frame.callers.items():
-            for place in places:
-                if place[2] is None:
-                    links[place[0]].append((self._within(place[0], place[1], place[3]), callee))
+    def _returns_of(self, origin: RuleOrigin) -> dict[int, float]:
+        seeds, arcs = [], defaultdict(list)
+        for callee, positions in origin.callers.items():
+            for position in positions:
+                if position[2] is None:
+                    arcs[position[0]].append((self._within(position[0], position[1], position[3]), callee))
                 else:
-                    seeds.append((self.to_end(place), callee))
-        return _cheapest(seeds, links)
+                    seeds.append((self.to_end(position), callee))
+        return _dijkstra(seeds, arcs)
 
 
 def rule_costs(rules: Sequence[Rule]) -> tuple[int, ...]:
-    """The cost of each whole rule. A rule is priced again whenever one that it calls gets cheaper."""
+    """Estimate the bytes of each whole rule. A rule is priced again whenever one that it calls gets cheaper."""
     callers = defaultdict(set)
     for index, rule in enumerate(rules):
         for edge in (edge for edges in rule.edges for edge in edges if isinstance(edge.symbol, RuleCall)):
@@ -65,7 +73,7 @@ def rule_costs(rules: Sequence[Rule]) -> tuple[int, ...]:
     while pending:
         for index in sorted(pending, reverse=True):  # Callees tend to come after their callers.
             pending.discard(index)
-            if (cost := _Table(rules[index], price).cost(0, Tally())) < costs[index]:
+            if (cost := _CostTable(rules[index], price).cost(0, Tally())) < costs[index]:
                 costs[index] = int(cost)
                 pending |= callers[RuleCall(index)]
     return tuple(costs)
@@ -82,7 +90,7 @@ def _pricer(costs: Sequence[int]) -> Callable[[Symbol], int]:
     return price
 
 
-class _Table:
+class _CostTable:
     """The cost from each node of a rule to its end, for each count of ticks still needed."""
 
     def __init__(self, rule: Rule, price: Callable[[Symbol], int]) -> None:
@@ -93,10 +101,10 @@ class _Table:
             every[edge.target].append((cost, node))
             if not edge.ticks:
                 silent[edge.target].append((cost, node))
-        self._layers = [_cheapest([(0, node) for node in rule.finals], every)]
+        self._layers = [_dijkstra([(0, node) for node in rule.finals], every)]
         for _ in range(min(self._least, _EXACT_TICKS)):
             seeds = [(cost + self._layers[-1].get(edge.target, inf), node) for node, edge, cost in edges if edge.ticks]
-            self._layers.append(_cheapest(seeds, silent))
+            self._layers.append(_dijkstra(seeds, silent))
         self._marks = dict.fromkeys(rule.required, inf)
         for _, edge, cost in edges:
             if edge.mark in self._marks:
@@ -111,14 +119,14 @@ class _Table:
         return cost + self._all_marks - sum(self._marks.get(mark, 0) for mark in tally.marks)
 
 
-def _cheapest(seeds: list[tuple[float, int]], links: Mapping[int, Sequence[tuple[float, int]]]) -> dict[int, float]:
-    """Dijkstra's search. Seeds and links are each a cost and where it leads."""
+def _dijkstra(seeds: list[tuple[float, int]], arcs: Mapping[int, Sequence[tuple[float, int]]]) -> dict[int, float]:
+    """Find the least cost of each node that can be reached. Seeds and arcs are each a cost and where it leads."""
     costs: dict[int, float] = {}
     heapq.heapify(seeds)
     while seeds:
         cost, node = heapq.heappop(seeds)
         if node not in costs:
             costs[node] = cost
-            for more, onward in links.get(node, ()):
+            for more, onward in arcs.get(node, ()):
                 heapq.heappush(seeds, (cost + more, onward))
     return costs

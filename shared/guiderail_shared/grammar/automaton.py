@@ -23,7 +23,7 @@ Arc = tuple[int, int, int]  # lowest byte, highest byte, target
 
 
 class Automaton:
-    """The array holds the counts of states and arcs, then the five columns that `columns` names."""
+    """A DFA over bytes. Its array holds the counts of states and arcs, then the five columns of `columns`."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -39,7 +39,7 @@ class Automaton:
 
     @staticmethod
     def of(data: bytes) -> "Automaton":
-        """The one that is already in memory, if there is one."""
+        """Return the automaton with this content, sharing the one that is already in memory if there is one."""
         return _IN_MEMORY.get(data) or _IN_MEMORY.setdefault(data, Automaton(data))
 
     @classmethod
@@ -60,11 +60,13 @@ class Automaton:
         return hash(self.digest)
 
     def step(self, state: int, byte: int) -> int:
+        """Return the state after a byte, or `DEAD`."""
         end = self._starts[state + 1]
         arc = bisect_left(self._highs, byte, self._starts[state], end)
         return self._targets[arc] if arc < end and self._lows[arc] <= byte else DEAD
 
     def continues(self, state: int) -> bool:
+        """Tell whether any arc leaves the state."""
         return self._starts[state] < self._starts[state + 1]
 
     def arcs(self, state: int) -> Iterator[Arc]:
@@ -88,7 +90,10 @@ _IN_MEMORY: WeakValueDictionary[bytes, Automaton] = WeakValueDictionary()
 
 @kernel()
 def columns(words: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-    """Per state, its flags and where its arcs start. Per arc, its lowest byte, highest byte and target."""
+    """Split an automaton's array into its five columns.
+
+    Per state, they hold its flags and where its arcs start. Per arc, its lowest byte, highest byte and target.
+    """
     states, arcs = words[0], words[1]
     lows = 3 + 2 * states
     highs, targets = lows + arcs, lows + 2 * arcs

@@ -2,7 +2,15 @@
 
 To rule out dead ends, the matcher must know whether the count can still finish within its limits. The slack table
 answers that. `slack[need, state]` is the least overshoot of any ending that counts at least `need` more from `state`.
-Rows soon repeat, so the table stops at the first repeat, and its size does not depend on the limits.
+Rows soon repeat, so the table stops at the first repeat, and its size does not depend on the limits. For `(ab)*`:
+
+    need   state 0   state 1 (after an `a`)
+    0      0         1                        State 1 must read a `b`, which is one more than it needs
+    1      1         0
+    2      as row 0, so the table has two rows, and `loop` is 0
+
+With a length from 3 to 5, the start needs 3 and has room for 5. Row 3 is row 1, so the shortest ending has 3 + 1
+characters, and fits. `ababa` needs none and has room for none, but its slack is 1, so its last `a` is refused.
 """
 
 from dataclasses import dataclass
@@ -19,21 +27,26 @@ NO_SLACK: Ints = np.frombuffer(b"", np.int32).reshape(0, 0)  # Tells a kernel th
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
+    """The least and the most of a count, with the slack table that tells whether they can still be met."""
+
     least: int
     most: int
     slack: Ints
     loop: int  # The row that would come after the last.
 
     def admits(self, count: int, state: int) -> bool:
-        """Whether some ending from `state` brings `count` within the limits."""
+        """Tell whether some ending from `state` brings `count` within the limits."""
         return fits(self.slack, self.loop, state, self.least - count, self.most - count)
 
-    def bump(self, count: int) -> int:
-        """One more, except that all counts past a lone lower limit are the same."""
+    def increment(self, count: int) -> int:
+        """Add one to a count. With no upper limit it stops at the lower one, since all later counts are alike."""
         return count if count >= self.least and self.most == UNBOUNDED else count + 1
 
-    def outlook(self, count: int, horizon: int) -> tuple[int, int]:
-        """What is still needed and what still fits, alike for all counts that `horizon` steps cannot tell apart."""
+    def need_and_room(self, count: int, horizon: int) -> tuple[int, int]:
+        """Return how much is still needed and how much still fits.
+
+        Counts that `horizon` steps cannot tell apart get the same answer, so that they share their cached masks.
+        """
         need, room = max(self.least - count, 0), self.most - count
         if room >= max(need, horizon) + self._most_slack:
             room = UNBOUNDED
@@ -48,7 +61,7 @@ class Bounds:
 
 @kernel()
 def fits(slack: Ints, loop: int, state: int, need: int, room: int) -> bool:
-    """Whether some ending from `state` counts at least `need` and at most `room`."""
+    """Tell whether some ending from `state` counts at least `need` and at most `room`."""
     need = max(need, 0)
     row = need if need < len(slack) else loop + (need - loop) % (len(slack) - loop)
     return bool(need + slack[row, state] <= room)

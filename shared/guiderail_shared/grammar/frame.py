@@ -22,6 +22,8 @@ class Reads(StrEnum):
 
 
 class Step(NamedTuple):
+    """An edge of a frame, from one node to another."""
+
     source: int
     reads: Reads
     value: str
@@ -29,7 +31,10 @@ class Step(NamedTuple):
 
 
 class Frame(FrozenModel):
-    """Node 0 starts. `apart` pairs a part with a text that it must not be able to start with."""
+    """A graph of steps, in which node 0 starts.
+
+    `apart` pairs a part with a text that it must not be able to start with.
+    """
 
     steps: tuple[Step, ...]
     finals: tuple[int, ...]

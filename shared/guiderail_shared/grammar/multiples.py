@@ -1,4 +1,4 @@
-"""The texts of the multiples of a number, found by arithmetic. An automaton would need a state for each remainder."""
+"""Finds the texts of a number's multiples by arithmetic. An automaton would need a state for each remainder."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class _Scale(NamedTuple):
     excluded: tuple[int, ...]
 
     def first(self, low: int, high: int, is_negative: bool) -> int | None:
-        """The least magnitude from `low` to `high` that fits."""
+        """Return the least magnitude from `low` to `high` that fits, or None."""
         least, most = (-self.most, -self.least) if is_negative else (self.least, self.most)
         low, high = max(low, least), min(high, most)
         if any(self.step % divisor == 0 for divisor in self.excluded):
@@ -49,7 +49,7 @@ class Multiples:
         return is_multiple and self.least <= number <= self.most
 
     def endings(self, text: bytes) -> Iterator[bytes]:
-        """Longer texts that start with this one: the least in magnitude for each sign and count of digits."""
+        """Yield accepted texts that extend this one: the least in magnitude for each sign and count of digits."""
         whole, point, fraction = text.removeprefix(b"-").partition(b".")
         read, is_whole = int(whole + fraction or b"0"), bool(point) or whole == b"0"
         for minus, wholes, places in product(
@@ -66,7 +66,7 @@ class Multiples:
 
     @cached_property
     def _scales(self) -> list[_Scale]:
-        """One for each count of digits after the point."""
+        """The constraints as integers, for each count of digits after the point."""
         return [
             _Scale(
                 (self.step * by).numerator,

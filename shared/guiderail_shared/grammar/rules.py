@@ -16,7 +16,7 @@ from guiderail_shared.grammar.multiples import Multiples
 
 @dataclass(frozen=True, eq=False)
 class Lexeme:
-    """Text that an automaton accepts.
+    """A terminal of the grammar: the texts that an automaton accepts.
 
     With `taken`, the lexeme is *distinct*: its text is none of those, and none that a distinct lexeme has read earlier
     in the same run of the rule. With `multiples`, its text is one of those too.
@@ -42,6 +42,8 @@ class Special:
 
 @dataclass(frozen=True)
 class RuleCall:
+    """A nonterminal: reads the whole of the rule with this index."""
+
     rule: int
 
 
@@ -60,7 +62,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """`edges[node]` leave a node. Node 0 starts, and rule 0 is the grammar's."""
+    """A rule as a graph, in which `edges[node]` leave a node. Node 0 starts, and rule 0 is the grammar's start rule."""
 
     edges: tuple[tuple[Edge, ...], ...]
     finals: frozenset[int]

@@ -38,6 +38,8 @@ class SnapshotError(ValueError):
 
 
 class WarmMask(NamedTuple):
+    """A reach from the trie's root that the compiler computed ahead: the tokens inside a lexeme, and its exits."""
+
     situation: Situation
     inside: Bits
     exits: Ints
@@ -64,7 +66,7 @@ class Preface(NamedTuple):
 
     @classmethod
     def read(cls, data: bytes) -> "Preface":
-        """Of a sealed snapshot."""
+        """Read only the preface, from bytes that have passed `check_seal`."""
         unpacker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=len(data), use_list=False)
         unpacker.read_bytes(_PAYLOAD)
         unpacker.read_map_header()
@@ -75,7 +77,10 @@ class Preface(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot:
-    """Immutable, and shared by any number of matchers. Of its fields, only `warnings` is public."""
+    """A compiled grammar.
+
+    It is immutable, and shared by any number of matchers. Of its fields, only `warnings` is public.
+    """
 
     rules: tuple[Rule, ...]
     warnings: tuple[str, ...] = ()
@@ -125,6 +130,7 @@ class Snapshot:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Load what `to_bytes` gave. Raises `SnapshotError` if it is damaged or of another format version."""
         check_seal(data)
         try:
             fields = msgpack.unpackb(data[_PAYLOAD:], use_list=False)
@@ -155,6 +161,7 @@ def _number(entries: Iterable[_Entry]) -> dict[_Entry, int]:
 
 
 def _below(index: Any, end: int) -> int:
+    """Return an index from 0 up to `end`. Raises `ValueError` for anything else."""
     if type(index) is not int or not 0 <= index < end:
         raise ValueError(f"{index!r} is out of range")
     return index

@@ -30,7 +30,10 @@ class FrozenModel(BaseModel):
 
 
 class Tail(FrozenModel):
-    """Relaxes these properties and those marked `x-relaxed`. If there are none and one is needed, then the last."""
+    """Names the properties of a relaxed tail: `fields`, and those marked `x-relaxed`.
+
+    If there are none and a tail `is_needed`, the last property is relaxed.
+    """
 
     fields: tuple[str, ...] = ()
     is_needed: bool = True
@@ -51,6 +54,8 @@ SERVED = CompileOptions(whitespace="flexible", key_order="auto", is_served=True)
 
 
 class Source(FrozenModel):
+    """A grammar's text, and the notation that it is in."""
+
     kind: Kind
     text: str
 
@@ -59,22 +64,24 @@ class Source(FrozenModel):
         return cls(kind=kind, text=escape_surrogates(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))))
 
     def parsed(self) -> Any:
-        """As `compile_grammar` takes it."""
+        """Return the source in the form that `compile_grammar` takes."""
         return json.loads(self.text) if self.kind in ("json_schema", "choice") else self.text
 
     def references(self) -> list[str]:
-        """The registered versions that a schema names, as `subject/version`."""
+        """List the registered versions that a schema names, as `subject/version`."""
         if self.kind != "json_schema" or f'"{REGISTRY_SCHEME}' not in self.text:
             return []
         return list(dict.fromkeys(_references(json.loads(self.text))))
 
     def digest(self, resolved: Mapping[str, "Version"]) -> str:
-        """Names the source together with all that it refers to."""
+        """Hash the source together with all that it refers to."""
         targets = (f"{name} {one.reference} {one.digest}" for name, one in sorted(resolved.items()))
         return _hash(self.kind, self.text, *targets)
 
 
 class Version(FrozenModel):
+    """A numbered version of a subject, with the digest of its source."""
+
     subject: str
     version: int
     kind: Kind
@@ -94,13 +101,16 @@ class Binding(FrozenModel):
 
 
 def snapshot_key(digest: str, options: CompileOptions, fingerprint: str) -> str:
-    """Names a snapshot. Of the model, only the vocabulary's fingerprint bears on it; none gives the bare automata."""
+    """Return the hash that names a snapshot.
+
+    Of the model, only the vocabulary's fingerprint bears on it. An empty one names the snapshot with no warm masks.
+    """
     unset = set() if options.is_served else {"is_served"}  # Snapshots that were stored without it keep their names.
     return _hash(digest, options.model_dump_json(exclude=unset), fingerprint, EDITION)
 
 
 def escape_surrogates(text: str) -> str:
-    """Lone surrogates have no UTF-8. Escaped, they mean the same in JSON and in a regex."""
+    """Escape lone surrogates, which have no UTF-8. The escapes mean the same in JSON and in a regex."""
     return text.encode(errors="backslashreplace").decode()
 
 

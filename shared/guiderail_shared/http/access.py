@@ -1,4 +1,4 @@
-"""Who may call a service: API keys, and what keeps other sites' pages from using it through a visitor's browser."""
+"""Decides who may call a service: it checks API keys, and keeps other sites' pages from using a visitor's browser."""
 
 import base64
 import hashlib
@@ -20,6 +20,8 @@ _READER, _WRITER = "api-key", "register-key"
 
 @dataclass(frozen=True)
 class Access:
+    """A service's API keys, and the origins and host names that it accepts."""
+
     api_keys: Sequence[str] = field(default=(), repr=False)
     register_keys: Sequence[str] = field(default=(), repr=False)
     origins: Sequence[str] = ()  # Of the other sites that may call it from a browser.
@@ -27,7 +29,10 @@ class Access:
 
     @cached_property
     def callers(self) -> dict[bytes, str]:
-        """By a key's hash, so that the time of a look-up says nothing of the key."""
+        """Each key's name, such as `api-key-1`.
+
+        It goes by the key's hash, so a look-up's time says nothing of the key.
+        """
         roles = {_READER: self.api_keys, _WRITER: self.register_keys}
         return {_hash(key): f"{role}-{place}" for role, keys in roles.items() for place, key in enumerate(keys, 1)}
 
@@ -41,7 +46,11 @@ NO_KEYS = Access()
 def protect(
     app: web.Application, access: Access, *, open_paths: Collection[str], writers: Collection[Handler] = ()
 ) -> None:
-    """`writers` are the handlers that need a register key. The application's own middleware shapes each refusal."""
+    """Add the checks of keys, origins and hosts to an application, with its CORS and security headers.
+
+    `open_paths` are not checked, and `writers` are the handlers that need a register key. The application's own
+    middleware shapes each refusal.
+    """
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -79,7 +88,10 @@ def is_loopback(host: str) -> bool:
 
 
 def _check_site(request: web.Request, access: Access) -> None:
-    """A page can send a simple request without asking first, but its browser then says where it came from."""
+    """Refuse a request from a page of another site, unless that origin is allowed.
+
+    A page can send a simple request with no preflight, but its browser then says where it came from.
+    """
     origin, site = request.headers.get(hdrs.ORIGIN), request.headers.get("Sec-Fetch-Site")
     if origin is None:
         is_allowed = site not in ("cross-site", "same-site")
@@ -91,7 +103,11 @@ def _check_site(request: web.Request, access: Access) -> None:
 
 
 def _check_host(request: web.Request, access: Access) -> None:
-    """A site can point its own name at this address, and its pages are then of the same origin. It has no key."""
+    """Refuse an unknown host name, against DNS rebinding.
+
+    A site can point its own name at this address, and its pages are then of the same origin. They have no key, so only
+    a server without keys needs this.
+    """
     name = ""
     with suppress(ValueError):
         name = urlsplit(f"//{request.headers.get(hdrs.HOST, 'localhost')}").hostname or ""
@@ -102,6 +118,7 @@ def _check_host(request: web.Request, access: Access) -> None:
 
 
 def _caller(request: web.Request, access: Access, *, is_write: bool) -> str:
+    """Return the name of a request's API key, or refuse the request."""
     scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

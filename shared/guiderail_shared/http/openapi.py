@@ -1,4 +1,4 @@
-"""One table gives a service both its routes and its OpenAPI document, so that the two cannot differ."""
+"""Makes a service's routes and its OpenAPI document from one table, so that the two cannot differ."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,10 @@ class Route(NamedTuple):
 
 
 def add_routes(app: web.Application, title: str, routes: Sequence[Route], error: type[BaseModel]) -> None:
-    """Also serves the document, at `/openapi.json`. `error` is the body of every reply that is not a success."""
+    """Add the routes, and serve their document at `/openapi.json`.
+
+    `error` is the body of every reply that is not a success.
+    """
     document = _document(title, routes, error)
 
     async def serve(_request: web.Request) -> web.Response:

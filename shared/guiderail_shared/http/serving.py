@@ -1,4 +1,4 @@
-"""Runs an aiohttp application as a service: claim the port, start up, serve until a signal, drain, clean up."""
+"""Runs an aiohttp application as a service: bind the port, start up, serve until a signal, drain, clean up."""
 
 import asyncio
 import errno
@@ -26,61 +26,65 @@ _log = logging.getLogger(__name__)
 
 
 def release() -> str:
+    """Return the installed version of Guiderail, or `unknown`."""
     try:
         return metadata.version("guiderail")
     except metadata.PackageNotFoundError:  # It runs from a checkout.
         return "unknown"
 
 
-def claim(host: str, port: int, unread_seconds: int = _UNREAD_SECONDS) -> socket.socket:
+def bind_port(host: str, port: int, unread_seconds: int = _UNREAD_SECONDS) -> socket.socket:
     """Bind without listening: a taken port fails before any slow start-up, and no client connects too early."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        claimed = socket.socket(family)
-        claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound = socket.socket(family)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if sys.platform == "linux":  # Each connection inherits it.
-            claimed.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * unread_seconds)
-        claimed.bind(address)
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * unread_seconds)
+        bound.bind(address)
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
-    return claimed
+    return bound
 
 
 def run(
-    name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket, drain_seconds: float
+    name: str, service: AbstractAsyncContextManager[web.Application], bound: socket.socket, drain_seconds: float
 ) -> None:
-    """SIGTERM lets requests finish for up to `drain_seconds`. SIGINT does not wait for them."""
+    """Serve on a bound socket until a signal.
+
+    SIGTERM lets requests finish for up to `drain_seconds`, and SIGINT does not wait for them.
+    """
     with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(name, service, claimed, drain_seconds))
+        asyncio.run(_serve(name, service, bound, drain_seconds))
 
 
-class _Door:
-    """Counts the requests inside. Once it is closed it turns new ones away, health checks too."""
+class _InFlightRequests:
+    """Counts the requests in flight. Once it stops accepting, it turns new ones away, health checks too."""
 
     def __init__(self) -> None:
-        self.is_open = False
-        self.empty = asyncio.Event()
-        self.empty.set()
-        self.inside = 0
+        self.is_accepting = False
+        self.drained = asyncio.Event()
+        self.drained.set()
+        self.count = 0
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not self.is_open:
+        if not self.is_accepting:
             raise web.HTTPServiceUnavailable(text="the server is shutting down")
-        self.inside += 1
-        self.empty.clear()
+        self.count += 1
+        self.drained.clear()
         try:
             return await handler(request)
         finally:
-            self.inside -= 1
-            if not self.inside:
-                self.empty.set()
+            self.count -= 1
+            if not self.count:
+                self.drained.set()
 
 
 async def _serve(
-    name: str, service: AbstractAsyncContextManager[web.Application], claimed: socket.socket, drain_seconds: float
+    name: str, service: AbstractAsyncContextManager[web.Application], bound: socket.socket, drain_seconds: float
 ) -> None:
-    task, loop, door = asyncio.current_task(), asyncio.get_running_loop(), _Door()
+    task, loop, requests = asyncio.current_task(), asyncio.get_running_loop(), _InFlightRequests()
     assert task is not None
     terminated: asyncio.Future[None] = loop.create_future()
 
@@ -89,24 +93,24 @@ async def _serve(
             task.cancel()
 
     def terminate() -> None:
-        if not door.is_open and not terminated.done():
+        if not requests.is_accepting and not terminated.done():
             interrupt()
         if not terminated.done():
             terminated.set_result(None)
 
     loop.add_signal_handler(signal.SIGINT, interrupt)
     loop.add_signal_handler(signal.SIGTERM, terminate)
-    host, port = claimed.getsockname()[:2]
+    host, port = bound.getsockname()[:2]
     async with service as app:
-        app.middlewares.append(door.admit)
+        app.middlewares.append(requests.admit)
         log_requests(app)
         # Cancelling a handler is how a client's hang-up reaches the engine.
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:
-            door.is_open = True
+            requests.is_accepting = True
             try:
-                await web.SockSite(runner, claimed, backlog=1024).start()
+                await web.SockSite(runner, bound, backlog=1024).start()
             except OSError as error:
                 raise _cannot_listen(host, port, error) from None
             _log.info("%s is ready at http://%s:%d", name, host, port)
@@ -115,11 +119,11 @@ async def _serve(
             if failure.done():
                 await asyncio.sleep(_LINGER_SECONDS)
                 raise StartupError(failure.result())
-            door.is_open = False
-            _log.info("%s is draining %d requests", name, door.inside)
+            requests.is_accepting = False
+            _log.info("%s is draining %d requests", name, requests.count)
             with suppress(TimeoutError):
                 async with asyncio.timeout(drain_seconds):
-                    await door.empty.wait()
+                    await requests.drained.wait()
                     if settle := app.get(SETTLE):
                         await settle()
         finally:

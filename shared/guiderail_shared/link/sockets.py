@@ -11,6 +11,8 @@ from guiderail_shared.link import wire
 
 
 class Keys(NamedTuple):
+    """One end's CURVE key pair, in Z85."""
+
     public: bytes
     secret: bytes
 
@@ -22,18 +24,24 @@ class Keys(NamedTuple):
 
 
 class Curve(NamedTuple):
+    """The key pairs of both ends of the link."""
+
     compiler: Keys
     decoder: Keys
 
     @classmethod
     def of(cls, link_key: str | None) -> Self | None:
+        """Derive both pairs from the shared secret. Return None if there is no secret."""
         return cls(Keys.of(link_key, "compiler"), Keys.of(link_key, "decoder")) if link_key else None
 
 
 def open_socket(
     kind: int, curve: Curve | None = None, context: zmq.asyncio.Context | None = None
 ) -> zmq.asyncio.Socket:
-    """The compiler's ROUTER or a decoder's DEALER. It notices a silent peer soon, and never makes its sender wait."""
+    """Open the compiler's ROUTER or a decoder's DEALER.
+
+    It notices a silent peer soon, and never makes its sender wait.
+    """
     socket = (context or zmq.asyncio.Context.instance()).socket(kind)
     # ZeroMQ hangs up on a longer frame without saying why, so one that is only somewhat too long is let through.
     options = {zmq.LINGER: 0, zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.MAXMSGSIZE: 2 * wire.MAX_FRAME}

@@ -44,7 +44,7 @@ class Welcome(FrozenModel):
 
 
 class Changes(FrozenModel):
-    """The bindings that changed up to `sequence`. If it `is_whole`, no other reference names anything."""
+    """Gives the bindings that changed up to `sequence`. If it `is_whole`, no other reference names anything."""
 
     type: Literal["changes"] = "changes"
     sequence: _Sequence
@@ -53,12 +53,14 @@ class Changes(FrozenModel):
 
 
 class Ack(FrozenModel):
+    """Tells the compiler that a decoder has applied the changes up to `sequence`."""
+
     type: Literal["ack"] = "ack"
     sequence: _Sequence
 
 
 class Push(FrozenModel):
-    """A schema's snapshot under the options of the decoder's hello."""
+    """Gives a decoder a schema's snapshot, under the options of its hello."""
 
     type: Literal["push"] = "push"
     digest: Digest
@@ -74,6 +76,8 @@ class Holding(FrozenModel):
 
 
 class Resolve(FrozenModel):
+    """Asks which version a reference names."""
+
     type: Literal["resolve"] = "resolve"
     id: int = 0
     reference: str
@@ -105,7 +109,7 @@ class Compiled(FrozenModel):
 
 
 class Cancel(FrozenModel):
-    """Nobody waits for the answer to this question any more."""
+    """Withdraws a question whose answer nobody waits for any more."""
 
     type: Literal["cancel"] = "cancel"
     id: int
@@ -115,6 +119,8 @@ Reason = Literal["invalid_grammar", "grammar_not_found", "compiler_unavailable"]
 
 
 class Refusal(FrozenModel):
+    """Answers a question with the reason why it failed."""
+
     type: Literal["refusal"] = "refusal"
     id: int
     reason: Reason
@@ -130,7 +136,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(frames: Sequence[bytes]) -> Message | None:
-    """Anything but a message is logged, without its content."""
+    """Parse a message. Anything else is logged, without its content, and gives None."""
     size = sum(map(len, frames))
     try:
         if size > MAX_FRAME:
@@ -146,4 +152,5 @@ def decode(frames: Sequence[bytes]) -> Message | None:
 
 
 def drop(reason: str) -> None:
+    """Log why a ZeroMQ frame was ignored."""
     _log.warning("dropped a frame from the link: %s", reason)

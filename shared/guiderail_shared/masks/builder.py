@@ -1,7 +1,7 @@
 """Builds the mask of a parser state.
 
 A mask is the union of reaches: those of the lexemes being read, and of every lexeme that the parser lets follow within
-one token. The parser is asked once per lexeme on that path, never per byte or per token.
+one token. The parser is asked once per lexeme on that path, never per byte or per token. `reach` has an example.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 
 @dataclass(eq=False, slots=True)
 class Mask:
-    """Shared mask words, and 32-bit ids to allow as well.
+    """The allowed tokens: `many` as mask words that other masks share, and `few` more as 32-bit ids.
 
     The walk does not know which text a token gives a distinct lexeme. Where that could matter later in the same token,
     the token is `doubtful`, and only reading it can tell. So is a token in a number that must be a multiple.
@@ -30,13 +30,14 @@ class Mask:
     doubtful: tuple[int, ...] = ()
 
     def bits(self) -> Bits:
+        """Return all of the allowed tokens as new mask words."""
         bits = self.many.copy()
         walk.allow(bits, self.few)
         return bits
 
 
 class MaskBuilder:
-    """What all grammars share over one vocabulary."""
+    """Builds masks over one vocabulary. All grammars share it, with its trie and its reaches."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.words = (len(vocabulary) + 31) // 32
@@ -51,14 +52,16 @@ class MaskBuilder:
         return self.reaches.size + 4 * self.words * len(self._unions)
 
     def forget(self) -> None:
+        """Drop the cached reaches and their unions."""
         self.reaches = ReachCache(self.trie, self.words)
         self._unions: dict[frozenset[Reach], Bits] = {}
 
     def mask(self, parser: Parser, threads: tuple[Thread, ...], row: EarleyRow) -> Mask:
+        """Build the mask of a state. The caller settles doubtful tokens, token sets and `uniqueItems`."""
         reaches = self.reaches
         few = [self._stop] if row.complete else []
         for name, _ in row.specials:
-            few.append(self._named.get(name, b""))  # A set of tokens is left to `States`.
+            few.append(self._named.get(name, b""))  # A set of tokens is left to `GrammarStates`.
         many: list[Reach] = []
         doubtful: list[Reach | Frontier] = []
         pending = [(threads, reaches.root, False)]
@@ -71,7 +74,7 @@ class MaskBuilder:
                     continue
                 lexeme = item.lexeme
                 if item.bans is not None:
-                    reach = reaches.reach(lexeme, state, length, start, reaches.shunned(item.bans, text, start))
+                    reach = reaches.reach(lexeme, state, length, start, reaches.excluded_nodes(item.bans, text, start))
                     doubtful += self._doubts(item, reach, past_distinct)
                     has_distinct = True
                 else:
@@ -92,21 +95,21 @@ class MaskBuilder:
                     visited.add(visit)
                     pending.append((following.threads, exits, past))
         mask = Mask(self._union(many) if many else self._nothing, b"".join(few), ())
-        return Mask(mask.many, mask.few, self._among(mask, doubtful)) if doubtful else mask
+        return Mask(mask.many, mask.few, self._doubtful_tokens(mask, doubtful)) if doubtful else mask
 
-    def without(self, mask: Mask, banned: list[int]) -> Mask:
+    def without_tokens(self, mask: Mask, banned: list[int]) -> Mask:
         bits = mask.bits()
         for token in banned:
             bits[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
         return Mask(bits, b"")
 
-    def also(self, mask: Mask, tokens: list[Ints]) -> Mask:
+    def with_tokens(self, mask: Mask, tokens: list[Ints]) -> Mask:
         bits = mask.bits()
         walk.allow(bits, b"".join(some.tobytes() for some in tokens))
         return Mask(bits, b"")
 
     def _doubts(self, item: EarleyItem, reach: Reach, past_distinct: bool) -> list[Frontier | Reach]:
-        """Where a distinct lexeme makes tokens doubtful: below a frontier, or inside a reach."""
+        """Find where a distinct lexeme makes tokens doubtful: below a frontier, or inside a reach."""
         lexeme = item.lexeme
         doubts: list[Frontier | Reach] = []
         if past_distinct:
@@ -117,7 +120,8 @@ class MaskBuilder:
             doubts.append(reach.exits)  # Or this text may be the language's last, and then no separator may follow.
         return doubts
 
-    def _among(self, mask: Mask, doubts: list[Frontier | Reach]) -> tuple[int, ...]:
+    def _doubtful_tokens(self, mask: Mask, doubts: list[Frontier | Reach]) -> tuple[int, ...]:
+        """List the mask's tokens that are inside these reaches or below these frontiers."""
         allowed, suspect = mask.bits(), self._nothing.copy()
         for doubt in doubts:
             if isinstance(doubt, Reach):

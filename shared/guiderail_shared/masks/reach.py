@@ -1,8 +1,16 @@
-"""Where tokens go when a lexeme reads them: the part of a mask that needs no parser.
+"""Finds and caches the tokens that one lexeme can read: the part of a mask that needs no parser.
 
-From a set of trie nodes, a lexeme in some state reaches the tokens that stay inside it, and the nodes where it can end
-with the rest of a token left over. The next lexeme starts from those nodes. Results are keyed by the automaton's
-content, so a string, a number or a comma is walked once for all grammars.
+From a *frontier*, a set of trie nodes, a lexeme in some state has a *reach*: the tokens that stay inside it, and the
+nodes where it can end with the rest of a token left over. Those exits are the next lexeme's frontier. At the start of
+`NUMBER ("," NUMBER)*`, with the tokens `1`  `12`  `1,`  `1,2`  `1]`  `,`  `]`  `a`:
+
+    lexeme   from the frontier   tokens inside   exits
+    NUMBER   the root            `1`  `12`       the node `1`. The node `12` has no children, so it is no exit
+    ","      the node `1`        `1,`            the node `1,`
+    NUMBER   the node `1,`       `1,2`           none
+
+The mask is those four tokens. Results are keyed by the automaton's content, so a string, a number or a comma is walked
+once for all grammars.
 """
 
 from dataclasses import dataclass, field
@@ -24,7 +32,10 @@ _SWEEP_GAIN = 256  # A walk that enters one node in so many has cost a tenth of 
 
 @dataclass(eq=False, slots=True)
 class Frontier:
-    """Trie nodes that have children, and the bytes of those children as a bit set. It keeps the reaches from it."""
+    """Trie nodes from which a lexeme starts to read, and the cached reaches from them.
+
+    Each node has children. `next_bytes` is the bytes of those children, as a bit set.
+    """
 
     nodes: Ints
     next_bytes: int
@@ -41,13 +52,16 @@ class Reach:
     ends_a_token: bool
 
 
-def _key(situation: Situation, shunned: bytes = b"") -> tuple[object, ...]:
-    """In the usual case it is just the digest and the state, which `Masks` looks up by itself."""
-    return (*situation, shunned) if shunned or situation[2] or situation[3] < UNBOUNDED else situation[:2]
+def _key(situation: Situation, excluded: bytes = b"") -> tuple[object, ...]:
+    """Return a reach's key in its frontier.
+
+    Usually that is the digest and the state, which `MaskBuilder` looks up itself.
+    """
+    return (*situation, excluded) if excluded or situation[2] or situation[3] < UNBOUNDED else situation[:2]
 
 
 class ReachCache:
-    """The reaches over one vocabulary. `size` estimates their bytes."""
+    """Computes and keeps the reaches over one vocabulary. `size` estimates their bytes."""
 
     def __init__(self, trie: Trie, words: int) -> None:
         self.size = 0
@@ -58,21 +72,22 @@ class ReachCache:
         self._frontiers: dict[bytes, Frontier | None] = {b"": None}
 
     def situation(self, lexeme: Lexeme, state: int, length: int) -> Situation:
-        """All that decides which tokens a lexeme can read next."""
+        """Return all that decides which tokens a lexeme can read next."""
         if lexeme.length is None:
             return lexeme.automaton.digest, state, 0, UNBOUNDED
-        return lexeme.automaton.digest, state, *lexeme.length.outlook(length, self._trie.depth)
+        return lexeme.automaton.digest, state, *lexeme.length.need_and_room(length, self._trie.depth)
 
-    def reach(self, lexeme: Lexeme, state: int, length: int, start: Frontier, shunned: bytes = b"") -> Reach:
+    def reach(self, lexeme: Lexeme, state: int, length: int, start: Frontier, excluded: bytes = b"") -> Reach:
+        """Return a lexeme's reach from a frontier. `excluded` is a result of `excluded_nodes`."""
         situation = self.situation(lexeme, state, length)
-        key = _key(situation, shunned)
+        key = _key(situation, excluded)
         reach = start.reaches.get(key)
         if reach is None:
-            reach = start.reaches[key] = self._find(lexeme, situation, start, shunned)
+            reach = start.reaches[key] = self._find(lexeme, situation, start, excluded)
         return reach
 
-    def shunned(self, banned: Bans, text: bytes, start: Frontier) -> bytes:
-        """The nodes at which a token would carry `text` on to a banned one."""
+    def excluded_nodes(self, banned: Bans, text: bytes, start: Frontier) -> bytes:
+        """Find the nodes at which a token would carry `text` on to a banned one, as 32-bit numbers."""
         return walk.banned_nodes(self._trie.nodes, start.nodes, banned.packed, text).tobytes() if banned.packed else b""
 
     def adopt(self, situation: Situation, inside: Bits, exits: Ints) -> None:
@@ -83,21 +98,22 @@ class ReachCache:
             self.root.reaches[_key(situation)] = self._wide(inside.copy(), exits.copy())
 
     def bits(self, reach: Reach) -> Bits:
-        """A copy of the tokens inside, as mask words."""
+        """Return a copy of the tokens inside a reach, as mask words."""
         bits = np.zeros(self._words, np.uint32) if reach.many is None else reach.many.copy()
         walk.allow(bits, reach.few)
         return bits
 
-    def _find(self, lexeme: Lexeme, situation: Situation, start: Frontier, shunned: bytes) -> Reach:
+    def _find(self, lexeme: Lexeme, situation: Situation, start: Frontier, excluded: bytes) -> Reach:
+        """Compute a reach by a walk. One from the root that passes its budget is given up for a sweep."""
         trie, automaton, (_, state, need, room) = self._trie, lexeme.automaton, situation
         slack, loop = (lexeme.length.slack, lexeme.length.loop) if lexeme.length else (NO_SLACK, 0)
         reader = automaton.words, state, slack, loop, need, room
-        avoid = np.frombuffer(shunned, np.int32).copy() if shunned else _NO_NODES
-        can_sweep = start is self.root and not (shunned and avoid[0] < 0) and len(automaton) < sweep.MAX_STATES
+        avoid = np.frombuffer(excluded, np.int32).copy() if excluded else _NO_NODES
+        can_sweep = start is self.root and not (excluded and avoid[0] < 0) and len(automaton) < sweep.MAX_STATES
         budget = self._walk_budget + len(automaton) if can_sweep else UNBOUNDED
         data = walk.walk(trie.nodes, trie.tokens, start.nodes, avoid, *reader, budget).tobytes()
         if not data:
-            return self._wide(*sweep.sweep(trie.nodes, trie.links, trie.ends, avoid, *reader))
+            return self._wide(*sweep.sweep(trie.nodes, trie.parent_edges, trie.ends, avoid, *reader))
         split = walk.HEADER_BYTES + 4 * int.from_bytes(data[:4], "little")
         few, many = data[walk.HEADER_BYTES : split], None
         if len(few) > self._words // 2:  # Setting so many bits each time would cost more than copying words.

@@ -18,9 +18,9 @@ MAX_STATES = (1 << 16) - 1
 @kernel()
 def sweep(
     nodes: Ints,
-    links: Bits,
+    parent_edges: Bits,
     ends: Bits,
-    shunned: Ints,
+    excluded: Ints,
     automaton: Ints,
     state: int,
     slack: Ints,
@@ -28,30 +28,30 @@ def sweep(
     need: int,
     room: int,
 ) -> tuple[Bits, Ints]:
-    """From the root: the tokens inside the lexeme as mask words, and the exits, both as `walk.walk` finds them.
+    """Find from the root what `walk.walk` would: the tokens inside the lexeme, as mask words, and the exits.
 
-    No shunned node may be negated.
+    No excluded node may be negated.
     """
     table, flags = _dense(automaton)
     dead = len(flags) - 1
-    states, lengths = np.empty(len(links), np.uint16), np.zeros(len(links), np.uint16)
+    states, lengths = np.empty(len(parent_edges), np.uint16), np.zeros(len(parent_edges), np.uint16)
     states[0] = state
-    for node in range(uint64(1), uint64(len(links))):
-        states[node] = table[states[links[node] >> np.uint32(8)], np.uint8(links[node])]
+    for node in range(uint64(1), uint64(len(parent_edges))):
+        states[node] = table[states[parent_edges[node] >> np.uint32(8)], np.uint8(parent_edges[node])]
     if len(slack):
-        for node in range(uint64(1), uint64(len(links))):
-            lengths[node] = lengths[links[node] >> np.uint32(8)] + ((flags[states[node]] & TICKS) != 0)
-    for node in shunned:
+        for node in range(uint64(1), uint64(len(parent_edges))):
+            lengths[node] = lengths[parent_edges[node] >> np.uint32(8)] + ((flags[states[node]] & TICKS) != 0)
+    for node in excluded:
         if (table[states[node]] == dead).all():
             states[node] = dead
     states[0] = dead  # Tokens with no text end at the root.
     exits = [
         node
-        for node in range(uint64(len(links)))
+        for node in range(uint64(len(parent_edges)))
         if flags[states[node]] & ACCEPTS
         and need <= lengths[node] <= room
         and nodes[node, CHILDREN] < nodes[node + uint64(1), CHILDREN]
-        and int64(node) not in shunned
+        and int64(node) not in excluded
     ]
     bits = np.empty(len(ends) // 32, np.uint32)
     for word in range(len(bits)):
@@ -67,7 +67,7 @@ def sweep(
 
 @kernel()
 def _dense(automaton: Ints) -> tuple[NDArray[np.uint16], Ints]:
-    """The target for each state and byte, and each state's flags. One more state is added, which is dead."""
+    """Build the table of targets by state and byte, and each state's flags. One more state is added, which is dead."""
     flags, starts, lows, highs, targets = columns(automaton)
     table = np.full((len(flags) + 1, 256), len(flags), np.uint16)
     for state in range(len(flags)):

@@ -16,7 +16,7 @@ def walk(
     nodes: Ints,
     ranked: Ints,
     sources: Ints,
-    shunned: Ints,
+    excluded: Ints,
     automaton: Ints,
     first_state: int,
     slack: Ints,
@@ -25,11 +25,11 @@ def walk(
     room: int,
     budget: int,
 ) -> Ints:
-    """Read the trie below the sources with an automaton, which may not end at a shunned node, nor enter a negated one.
+    """Read the trie below the sources with an automaton. It may not end at an excluded node, nor pass a negated one.
 
     The result is the count of tokens read, whether one ends where the automaton accepts, the `next_bytes` of the exits,
-    those tokens, and the exits: the nodes with children where the automaton accepts. It is empty if the walk was
-    given up, after entering `budget` nodes.
+    those tokens, and the exits: the nodes with children where the automaton accepts. It is empty if the walk was given
+    up, after entering `budget` nodes.
     """
     flags, starts, lows, highs, targets = columns(automaton)
     tokens, exits, ends_a_token = [], [], False
@@ -51,7 +51,7 @@ def walk(
             if len(slack) and not fits(slack, loop, target, need - longer, room - longer):
                 continue
             ends, goes_on = (flags[target] & ACCEPTS) != 0 and longer >= need, starts[target] < starts[target + 1]
-            for banned in shunned:
+            for banned in excluded:
                 ends &= abs(banned) != child
                 goes_on &= banned != -child
             if ends or goes_on:
@@ -70,7 +70,7 @@ def walk(
 
 @kernel()
 def next_bytes(nodes: Ints, parents: Ints) -> Ints:
-    """The bytes of these nodes' children, as 256 bits."""
+    """Return the bytes of these nodes' children, as 256 bits."""
     bits = np.zeros(8, np.int32)
     for node in parents:
         for child in range(nodes[node, CHILDREN], nodes[node + 1, CHILDREN]):
@@ -80,7 +80,10 @@ def next_bytes(nodes: Ints, parents: Ints) -> Ints:
 
 @kernel()
 def banned_nodes(nodes: Ints, sources: Ints, packed: bytes, prefix: bytes) -> Ints:
-    """For each of `Bans.packed` that extends the prefix, the nodes that its rest leads to, negated if it is spent."""
+    """Find the nodes that the rest of each banned text leads to, after a prefix that has been read.
+
+    `packed` is `Bans.packed`. The node of a spent prefix is negated.
+    """
     found = [0][:0]
     end = 0
     while end < len(packed):
@@ -100,12 +103,14 @@ def banned_nodes(nodes: Ints, sources: Ints, packed: bytes, prefix: bytes) -> In
 
 @kernel()
 def allow(bits: Bits, tokens: bytes) -> None:
+    """Set the bits of some tokens, which are given as 32-bit ids."""
     for token in np.frombuffer(tokens, np.int32):
         bits[token >> 5] |= 1 << (token & 31)
 
 
 @kernel()
 def fill(bits: Bits, base: Bits, tokens: bytes) -> None:
+    """Overwrite `bits` with `base`, and allow the tokens as well."""
     for word in range(len(bits)):
         bits[word] = base[word]
     allow(bits, tokens)
@@ -113,5 +118,6 @@ def fill(bits: Bits, base: Bits, tokens: bytes) -> None:
 
 @kernel()
 def members(bits: Bits) -> Ints:
+    """List the tokens whose bits are set."""
     tokens = [32 * word + bit for word in np.flatnonzero(bits) for bit in range(32) if bits[word] >> bit & 1]
     return np.array(tokens, np.int32)

@@ -1,4 +1,4 @@
-"""All that is remembered for one vocabulary, bounded in bytes.
+"""Caches the masks and states of all grammars over one vocabulary, within a limit in bytes.
 
 A grammar's states go when its snapshot and matchers do. Past the limit everything goes, and what is in use is rebuilt.
 """
@@ -15,6 +15,8 @@ CHECK_EVERY = 256  # misses
 
 
 class GrammarCache:
+    """One vocabulary's mask builder, and the states of each snapshot in use. `limit` bounds their bytes."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.limit = 256 << 20
         self.size = 0  # At the last check.
@@ -25,11 +27,16 @@ class GrammarCache:
 
     @staticmethod
     def of(vocabulary: Vocabulary) -> "GrammarCache":
+        """Return the vocabulary's one cache, which is made on first use."""
         if vocabulary not in _BY_VOCABULARY:
             _BY_VOCABULARY[vocabulary] = GrammarCache(vocabulary)
         return _BY_VOCABULARY[vocabulary]
 
     def states(self, snapshot: Snapshot, vocabulary: Vocabulary) -> GrammarStates:
+        """Return a snapshot's states, adopting its warm masks on first use.
+
+        Raises `SnapshotError` if it is unfit for the vocabulary.
+        """
         states = self._by_snapshot.get(snapshot)
         if states is None:
             if missing := lacking(vocabulary, snapshot.special_names):
@@ -44,6 +51,10 @@ class GrammarCache:
         return states
 
     def count_miss(self) -> None:
+        """Note that something had to be computed.
+
+        Every so often, measure the cache, and empty it if it is past its limit.
+        """
         self._misses += 1
         if self._misses % CHECK_EVERY == 0:
             self.size = self.masks.size + sum(states.size for states in self._live)

@@ -2,6 +2,13 @@
 
 After `40` in `{"width": 40`, a model that has more to say writes `,`. If no other key may follow, a plain mask leaves
 it the next likeliest token, which is `0`, and then `0` again. But the comma says that the number is over.
+
+    text so far       allowed tokens that end the value   banned tokens that vote to end it
+    {"width": 40      any that starts with no digit       any that starts with no digit, and a stop token
+    {"city": "Lima    any that starts with "              a stop token
+    {"ids": [1]       any that starts with ) ] or }       any that starts with ) ] or }, and a stop token
+
+If `city` has a `maxLength` of 6, its intent also has an overflow: the tokens that a string with no limit could take.
 """
 
 from collections.abc import Iterator
@@ -32,7 +39,7 @@ _COLON, _COMMA, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b","), _set_of(CLOSERS
 
 
 class Intent(NamedTuple):
-    """`enders` and `voters` are bit sets of token groups."""
+    """What the model may mean by a banned token in one state. `enders` and `voters` are bit sets of token groups."""
 
     enders: int = 0  # An allowed token of these groups ends the value that is being read.
     voters: int = 0  # A banned token of these groups is a vote to end it.
@@ -41,27 +48,32 @@ class Intent(NamedTuple):
 
 
 def run_of(text: bytes) -> int:
-    """The bytes that would go on with the number or the word in which a text ends. A lone comma is a run too."""
+    """Return, as a bit set, the bytes that would go on with the number or the word in which a text ends.
+
+    A lone comma is a run too.
+    """
     if text == b",":
         return _COMMA
     return next((run for run in (_DIGITS, _LETTERS) if text and run >> text[-1] & 1), 0)
 
 
 def intent_at(threads: tuple[Thread, ...], run: int, reaches: ReachCache) -> Intent:
-    """The intent of a state, where `run` is `run_of` the text so far."""
-    outlook = _outlook(threads, run & ~_COMMA)
-    is_layout = run != _COMMA and _is_layout(threads, outlook)  # After `1,` the model may mean to write `250`.
-    return Intent(*_ballot(outlook, run & ~_COMMA), tuple(_overflows(threads, reaches)), is_layout)
+    """Work out the intent of a state, where `run` is `run_of` the text so far."""
+    lookahead = _lookahead(threads, run & ~_COMMA)
+    is_layout = run != _COMMA and _is_layout(threads, lookahead)  # After `1,` the model may mean to write `250`.
+    return Intent(*_enders_and_voters(lookahead, run & ~_COMMA), tuple(_overflows(threads, reaches)), is_layout)
 
 
-class _Outlook(NamedTuple):
+class _Lookahead(NamedTuple):
+    """What the lexemes of a state can read next."""
+
     onward: int  # The bytes with which the lexemes that have begun can go on.
     fresh: int  # Those that begin another.
     may_end: bool  # Whether one that has begun can end here.
     is_quoted: bool  # Whether a quote would end one.
 
 
-def _outlook(threads: tuple[Thread, ...], run: int) -> _Outlook:
+def _lookahead(threads: tuple[Thread, ...], run: int) -> _Lookahead:
     onward, fresh, may_end, is_quoted = 0, 0, False, False
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
@@ -74,29 +86,29 @@ def _outlook(threads: tuple[Thread, ...], run: int) -> _Outlook:
             may_end |= accepts
         else:
             fresh |= item.first_bytes
-    return _Outlook(onward, fresh, may_end, is_quoted)
+    return _Lookahead(onward, fresh, may_end, is_quoted)
 
 
-def _ballot(outlook: _Outlook, run: int) -> tuple[int, int]:
-    """The enders and the voters, for whichever kind of place this is."""
-    onward = outlook.onward
+def _enders_and_voters(lookahead: _Lookahead, run: int) -> tuple[int, int]:
+    """Choose the groups that end a value, and those that vote to, by the kind of value that is being read."""
+    onward = lookahead.onward
     is_in_value = onward & ~(_BLANKS | _QUOTE)
-    if is_in_value and outlook.may_end:  # Such as a JSON number or a terminal.
+    if is_in_value and lookahead.may_end:  # Such as a JSON number or a terminal.
         return (_BYTES & ~onward) | 1 << STOP | 1 << SPECIAL, _breaks(onward) | 1 << STOP
-    if is_in_value and outlook.is_quoted:  # The model knows how to end a string. Any other banned byte is part of it.
+    if is_in_value and lookahead.is_quoted:  # The model knows how to end a string. Any other banned byte is part of it.
         return _QUOTE, 1 << STOP
     if onward & run and (exits := onward & ~run & ~_DIGITS):  # A number or a word within a regex, as in `[0-9]+ kg`.
         joiners = _set_of(b".eE" if run == _DIGITS else b" ")
         if exits & ~joiners:
             return exits & ~joiners, _breaks(onward) | 1 << STOP
         return exits, (_breaks(onward) & ~_COMMA) | 1 << STOP  # The comma of `1,250.00` is not its point.
-    if not (onward | outlook.fresh) & _LETTERS:  # Between values, stopping or a wrong bracket means to close.
+    if not (onward | lookahead.fresh) & _LETTERS:  # Between values, stopping or a wrong bracket means to close.
         return _CLOSERS, _CLOSERS | 1 << STOP
     return 0, 0
 
 
 def _breaks(onward: int) -> int:
-    """The bytes that break off a value which could go on with `onward`, and do not just misspell its rest."""
+    """Return the bytes that break off a value which could go on with `onward`, and do not just misspell its rest."""
     misspellings = _DIGITS if onward & _DIGITS else 0
     if onward & _LETTERS & ~_set_of(b"eE"):  # It has words. An exponent is none.
         if onward & _set_of(b" "):  # Prose goes on past a comma or an apostrophe that it may not hold.
@@ -106,15 +118,19 @@ def _breaks(onward: int) -> int:
 
 
 def _overflows(threads: tuple[Thread, ...], reaches: ReachCache) -> Iterator[Reach]:
+    """Yield the reach that each lexeme near its greatest length would have without that limit."""
     for item, state, length, _ in threads:
         lexeme = item.lexeme
         if lexeme.length and length >= lexeme.length.least and reaches.situation(lexeme, state, length)[3] < UNBOUNDED:
             yield reaches.reach(Lexeme(lexeme.automaton), state, 0, reaches.root)
 
 
-def _is_layout(threads: tuple[Thread, ...], outlook: _Outlook) -> bool:
-    """No string holds a raw line break, so a quote beside one is punctuation. A key's literal has no first quote."""
-    if outlook.may_end or (outlook.onward | outlook.fresh) & ~_BLANKS not in (_QUOTE, _COLON):
+def _is_layout(threads: tuple[Thread, ...], lookahead: _Lookahead) -> bool:
+    """Tell whether only JSON's whitespace and a key's quote or colon can come next.
+
+    No string holds a raw line break, so a quote beside one is punctuation. A key's literal has no first quote.
+    """
+    if lookahead.may_end or (lookahead.onward | lookahead.fresh) & ~_BLANKS not in (_QUOTE, _COLON):
         return False
     is_key = all(item.lexeme.automaton.is_tree and not item.first_bytes & _QUOTE for item, *_ in threads)
-    return is_key or bool(outlook.onward & _set_of(b"\n"))
+    return is_key or bool(lookahead.onward & _set_of(b"\n"))

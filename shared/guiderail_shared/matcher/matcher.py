@@ -18,6 +18,8 @@ class BannedTokenError(ValueError):
 
 
 class Matcher:
+    """Tells which tokens a grammar allows next, and moves past those that are chosen."""
+
     def __init__(self, snapshot: Snapshot, vocabulary: Vocabulary) -> None:
         self._cache = GrammarCache.of(vocabulary)
         self._states = self._cache.states(snapshot, vocabulary)
@@ -41,7 +43,10 @@ class Matcher:
         return self._state.is_finished
 
     def mask(self) -> Bits:
-        """Read-only words, valid until the next call. Token `t` is allowed if `bits[t >> 5] >> (t & 31) & 1`."""
+        """Return the allowed tokens, as read-only words that are valid until the next call.
+
+        Token `t` is allowed if `bits[t >> 5] >> (t & 31) & 1`.
+        """
         mask = self._state.mask
         if mask is None:
             mask = self._states.mask(self._state)

@@ -29,16 +29,20 @@ class Jump(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class GrammarState:
-    """The lexemes being read, the parser's row if one has just ended, and the sets that are open."""
+    """A point in a reply, with all that has been computed for it.
+
+    It is the lexemes being read, the parser's row if one has just ended, and the sets that are open. The rest is
+    cached.
+    """
 
     threads: tuple[Thread, ...]
     row: EarleyRow
-    watches: tuple[OpenSet, ...] = ()
+    open_sets: tuple[OpenSet, ...] = ()
     mask: Mask | None = None
     jump: Jump | None = None
     closing: tuple[int, ...] | None = None
     intents: dict[int, Intent] | None = None  # By the run that the text ends in.
-    signature: tuple[int, int] | None = None  # Hashes of its lexemes and of their places, for drafts to learn by.
+    signature: tuple[int, int] | None = None  # Hashes of its lexemes and of their positions, for drafts to learn by.
     onward: dict[int, "GrammarState"] = field(default_factory=dict)
 
     @property
@@ -48,6 +52,8 @@ class GrammarState:
 
 
 class GrammarStates:
+    """Interns one grammar's states, and computes what each caches. Callers look in the state first."""
+
     def __init__(self, snapshot: Snapshot, vocabulary: Vocabulary, masks: MaskBuilder) -> None:
         self._rules, self._costs, self._vocabulary = snapshot.rules, snapshot.costs, vocabulary
         self._texts, self._stop_tokens = vocabulary.tokens, vocabulary.stop_tokens
@@ -64,7 +70,7 @@ class GrammarStates:
         return self._size + self.parser.size + sum(part.size for part in (self._closer, self._sets) if part)
 
     def forget(self) -> None:
-        """States in use stay valid. They only lose what they remembered."""
+        """Empty all of this grammar's caches. States in use stay valid, and only lose what they remembered."""
         self._unlink()
         self._size = 0
         self._states = {}
@@ -80,22 +86,24 @@ class GrammarStates:
         return self._start
 
     def mask(self, state: GrammarState) -> Mask:
+        """Compute a state's exact mask, and keep it in the state."""
         mask = self._masks.mask(self.parser, state.threads, state.row)
         banned = [token for token in mask.doubtful if not self._read(state, token)] if mask.doubtful else []
         if self._sets:
-            at = ParseState(state.threads, state.row, state.watches)
+            at = ParseState(state.threads, state.row, state.open_sets)
             banned += self._sets.banned(at, mask.bits(), self._vocabulary, self._masks.trie)
         if banned:
-            mask = self._masks.without(mask, banned)
+            mask = self._masks.without_tokens(mask, banned)
             self._size += mask.many.nbytes
         if state.row.specials and (sets := {name for name, _ in state.row.specials} - self._vocabulary.named.keys()):
-            mask = self._masks.also(mask, [members(self._vocabulary, name) for name in sets])
+            mask = self._masks.with_tokens(mask, [members(self._vocabulary, name) for name in sets])
             self._size += mask.many.nbytes
         state.mask = mask
         self._size += len(mask.few)
         return mask
 
     def after(self, state: GrammarState, token: int) -> GrammarState | None:
+        """Compute the state after a token, and keep it in `state.onward`. Return None if the token is banned."""
         if not (0 <= token < len(self._texts) and (read := self._read(state, token))):
             return None
         self._size += _BYTES_PER_STEP
@@ -103,13 +111,15 @@ class GrammarStates:
         return following
 
     def closing(self, state: GrammarState, budget: int, work: float) -> tuple[int, ...] | None:
+        """Compute a state's closing as `Closer.tokens` does, and keep it in the state."""
         if self._closer is None:
             self._closer = Closer(self.parser, self._costs, self._vocabulary, self._masks.trie)
-        state.closing = self._closer.tokens(ParseState(state.threads, state.row, state.watches), budget, work)
+        state.closing = self._closer.tokens(ParseState(state.threads, state.row, state.open_sets), budget, work)
         self._size += _BYTES_PER_TOKEN * len(state.closing or ())
         return state.closing
 
     def intent(self, state: GrammarState, run: int) -> Intent:
+        """Return a state's intent, where `run` is `run_of` the text so far."""
         state.intents = intents = state.intents or {}
         if run not in intents:
             intents[run] = intent_at(state.threads, run, self._masks.reaches)
@@ -117,6 +127,7 @@ class GrammarStates:
         return intents[run]
 
     def remember(self, state: GrammarState, jump: Jump) -> None:
+        """Keep a jump in its state, and count its bytes."""
         state.jump = jump
         self._size += _BYTES_PER_TOKEN * (len(jump.tokens) + len(jump.tail))
 
@@ -125,32 +136,33 @@ class GrammarStates:
             state.mask = state.jump = state.closing = state.intents = None
             state.onward.clear()
 
-    def _state(self, threads: tuple[Thread, ...], row: EarleyRow, watches: tuple[OpenSet, ...] = ()) -> GrammarState:
-        key = threads, row.specials, row.complete, watches
+    def _state(self, threads: tuple[Thread, ...], row: EarleyRow, open_sets: tuple[OpenSet, ...] = ()) -> GrammarState:
+        key = threads, row.specials, row.complete, open_sets
         state = self._states.get(key)
         if state is None:
-            state = self._states[key] = GrammarState(threads, row, watches)
-            self._size += sum(watch.reader.size for watch in watches) if watches else 0
+            state = self._states[key] = GrammarState(threads, row, open_sets)
+            self._size += sum(open_set.reader.size for open_set in open_sets) if open_sets else 0
             self._size += _BYTES_PER_STATE + 100 * len(threads) + (len(threads[0][3]) if threads else 0)
         return state
 
     def _read(
         self, state: GrammarState, token: int
     ) -> tuple[tuple[Thread, ...], EarleyRow, tuple[OpenSet, ...]] | None:
+        """Run a token through the parser. Return the parts of the next state, or None if no parse survives."""
         text = self._texts[token]
-        watches: tuple[OpenSet, ...] = ()
+        open_sets: tuple[OpenSet, ...] = ()
         if text and self._sets:
-            threads, row, watches = self._sets.after(ParseState(state.threads, state.row, state.watches), text)
+            threads, row, open_sets = self._sets.after(ParseState(state.threads, state.row, state.open_sets), text)
         elif text:
             threads, row = read_text(self.parser, state.threads, text)
         else:
             threads, row = (), _ENDED if token in self._stop_tokens and state.row.complete else MID_LEXEME
         # An added token that has text can be read both ways.
         specials = state.row.specials
-        if specials and (places := [to for name, to in specials if holds(self._vocabulary, name, token)]):
-            whole = self.parser.row(places)
+        if specials and (positions := [to for name, to in specials if holds(self._vocabulary, name, token)]):
+            whole = self.parser.row(positions)
             threads, row = (
                 threads + whole.threads,
                 EarleyRow((), row.specials + whole.specials, row.complete or whole.complete),
             )
-        return (threads, row, watches) if threads or row.specials or row.complete else None
+        return (threads, row, open_sets) if threads or row.specials or row.complete else None

@@ -1,4 +1,4 @@
-"""What a distinct lexeme can still read, once some of its texts have been used."""
+"""Works out what a distinct lexeme can still read, once some of its texts have been used."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ USED, SPENT = 1, 2
 
 
 class Bans(NamedTuple):
-    """The lexeme cannot end with a USED text, nor go through a SPENT prefix, which only used texts complete."""
+    """The texts that a distinct lexeme must avoid.
+
+    It cannot end with a USED text, nor go through a SPENT prefix, which only used texts complete.
+    """
 
     kinds: dict[bytes, int]
     packed: bytes  # For kernels: each kind as one byte, then the text's length as four, then the text.
@@ -22,6 +25,7 @@ class Bans(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def bans(lexeme: Lexeme, earlier: frozenset[bytes]) -> Bans:
+    """Return the bans on a lexeme, given the texts that were read `earlier` in the same run of its rule."""
     kinds = dict.fromkeys(earlier.union(lexeme.taken or ()), USED)
     if not lexeme.is_endless:
         kinds |= dict.fromkeys(_spent(lexeme, set(kinds)), SPENT)
@@ -32,7 +36,7 @@ def bans(lexeme: Lexeme, earlier: frozenset[bytes]) -> Bans:
 
 @lru_cache(maxsize=1024)
 def has_texts(lexemes: tuple[Lexeme, ...], count: int) -> bool:
-    """Whether these lexemes can read `count` different texts between them."""
+    """Tell whether these lexemes can read `count` different texts between them."""
     taken = frozenset().union(*(lexeme.taken or () for lexeme in lexemes))
     level = {b"": [(lexeme, (0, 0)) for lexeme in lexemes if lexeme.length is None or lexeme.length.admits(0, 0)]}
     while level and count > 0:
@@ -49,6 +53,7 @@ def has_texts(lexemes: tuple[Lexeme, ...], count: int) -> bool:
 
 
 def _spent(lexeme: Lexeme, used: set[bytes]) -> set[bytes]:
+    """Find the prefixes that only used texts complete."""
     points = {b"": (0, 0)}
     for text in used:
         for end, byte in enumerate(text):
@@ -64,6 +69,7 @@ def _spent(lexeme: Lexeme, used: set[bytes]) -> set[bytes]:
 
 
 def steps(lexeme: Lexeme, point: Point) -> Iterator[tuple[int, Point]]:
+    """Yield each byte that the lexeme can read at a point, with the point that it leads to."""
     for low, high, _ in lexeme.automaton.arcs(point[0]):
         if onward := _step(lexeme, point, low):
             yield from ((byte, onward) for byte in range(low, high + 1))
@@ -78,6 +84,7 @@ def _step(lexeme: Lexeme, point: Point, byte: int) -> Point | None:
 
 
 def ends(lexeme: Lexeme, point: Point) -> bool:
+    """Tell whether the lexeme can end at a point. Bans are not consulted."""
     return bool(lexeme.automaton.flags[point[0]] & ACCEPTS) and (
         lexeme.length is None or point[1] >= lexeme.length.least
     )

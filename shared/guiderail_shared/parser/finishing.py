@@ -1,4 +1,4 @@
-"""A short text that takes a lexeme from where it is to where it can end."""
+"""Finds a short text that takes a lexeme from where it is to where it can end."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ _NO_LIMITS = NO_SLACK, 0, 0, UNBOUNDED
 
 
 def padding_ranks(tokens: Sequence[bytes]) -> Ints:
-    """The order of bytes that best fills a least length: by the longest run of each that is one token."""
+    """Rank the bytes for filling a least length. Those with the longest run that is one token come first."""
     runs = {text[0]: len(text) for text in sorted((text for text in tokens if len(set(text)) == 1), key=len)}
     return np.argsort(sorted(PLAINEST_FIRST, key=lambda byte: -runs.get(byte, 0))).astype(np.int32)
 
 
 def literal_endings(automaton: Automaton, start: int) -> Iterator[bytes]:
-    """All the texts that finish a set of literals, the shortest first."""
+    """Yield all the texts that finish a set of literals, the shortest first."""
     paths = [(start, b"")]
     for state, text in paths:
         if text and automaton.flags[state] & ACCEPTS:
@@ -37,18 +37,21 @@ def literal_endings(automaton: Automaton, start: int) -> Iterator[bytes]:
 def finish(
     lexeme: Lexeme, point: Point = (0, 0), read: bytes = b"", banned: Bans | None = None, padding: Ints = _RANKS
 ) -> bytes:
-    """At least one byte, or none if the lexeme cannot go on. A distinct lexeme has `read` a text and avoids others."""
+    """Return a short text that ends the lexeme: at least one byte, or none if the lexeme cannot go on.
+
+    `read` is the text so far of a distinct lexeme or a multiple. A distinct lexeme avoids what is `banned`.
+    """
     if lexeme.multiples:
         return min(lexeme.multiples.endings(read), key=len, default=read)[len(read) :]
     text = read
-    rivals = [rival for rival in banned.kinds if rival.startswith(read)] if banned else []
-    while banned and (rivals := [rival for rival in rivals if len(rival) > len(text)]):
-        if not (step := _least_used_step(lexeme, point, text, rivals, banned)):
+    conflicts = [conflict for conflict in banned.kinds if conflict.startswith(read)] if banned else []
+    while banned and (conflicts := [conflict for conflict in conflicts if len(conflict) > len(text)]):
+        if not (step := _least_used_step(lexeme, point, text, conflicts, banned)):
             return b""
         text, point = text + bytes(step[:1]), step[1]
         if ends(lexeme, point) and text not in banned.kinds:
             return text[len(read) :]
-        rivals = [rival for rival in rivals if rival.startswith(text)]
+        conflicts = [conflict for conflict in conflicts if conflict.startswith(text)]
     bounds, automaton = lexeme.length, lexeme.automaton
     limits = (bounds.slack, bounds.loop, bounds.least - point[1], bounds.most - point[1]) if bounds else _NO_LIMITS
     distances = _distances(automaton)
@@ -57,17 +60,20 @@ def finish(
 
 
 def _least_used_step(
-    lexeme: Lexeme, point: Point, text: bytes, rivals: list[bytes], banned: Bans
+    lexeme: Lexeme, point: Point, text: bytes, conflicts: list[bytes], banned: Bans
 ) -> tuple[int, Point] | None:
-    """Spreading out keeps many distinct texts short: `a`, `b`, `c`, and not `a`, `aa`, `aaa`."""
-    crowds, distances = Counter(rival[len(text)] for rival in rivals), _distances(lexeme.automaton)
+    """Choose the next byte: of those nearest to an end, the one that the fewest banned texts take.
+
+    Spreading out keeps many distinct texts short: `a`, `b`, `c`, and not `a`, `aa`, `aaa`.
+    """
+    uses, distances = Counter(conflict[len(text)] for conflict in conflicts), _distances(lexeme.automaton)
 
     def is_open(byte: int, onward: Point) -> bool:
         ban = banned.kinds.get(text + bytes((byte,)))
         return not ban or (ban != SPENT and lexeme.automaton.continues(onward[0]))
 
     options = (step for step in steps(lexeme, point) if is_open(*step))
-    return min(options, key=lambda step: (distances[step[1][0]], crowds[step[0]], _RANKS[step[0]]), default=None)
+    return min(options, key=lambda step: (distances[step[1][0]], uses[step[0]], _RANKS[step[0]]), default=None)
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +83,7 @@ def _distances(automaton: Automaton) -> Ints:
 
 @kernel()
 def _search_backwards(automaton: Ints) -> Ints:
-    """For each state, the fewest bytes to an accepting one."""
+    """Compute for each state the fewest bytes to an accepting one."""
     flags, starts, _, _, targets = columns(automaton)
     sources, order = np.arange(len(flags)).repeat(starts[1:] - starts[:-1]), np.argsort(targets)
     firsts = np.searchsorted(targets[order], np.arange(len(flags) + 1))
@@ -95,7 +101,7 @@ def _search_backwards(automaton: Ints) -> Ints:
 def _descend(
     automaton: Ints, distances: Ints, ranks: Ints, start: int, slack: Ints, loop: int, need: int, room: int
 ) -> Bytes:
-    """Always take the byte that leads nearest to acceptance, of those that keep the length possible."""
+    """Build an ending greedily, by the byte that leads nearest to acceptance and keeps the length possible."""
     flags = columns(automaton)[0]
     text, state = [np.uint8(0)][:0], int64(start)
     for _ in range((max(need, 0) + len(flags)) * len(flags) + 1):
@@ -121,7 +127,7 @@ def _best_step(
         tick = 1 if flags[target] & TICKS else 0
         if not len(slack) or fits(slack, loop, target, need - tick, room - tick):
             byte = lows[arc] + ranks[lows[arc] : highs[arc] + 1].argmin()
-            merit = 256 * distances[target] + ranks[byte]
-            if merit < best:
-                best, step = merit, (byte, target)
+            score = 256 * distances[target] + ranks[byte]
+            if score < best:
+                best, step = score, (byte, target)
     return step

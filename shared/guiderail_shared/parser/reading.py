@@ -1,4 +1,4 @@
-"""Runs text through the lexemes being read, and asks the parser what follows wherever one can end."""
+"""The parser's scanner: runs text through the lexemes being read, and asks what follows wherever one can end."""
 
 from guiderail_shared.grammar.automaton import ACCEPTS, DEAD, TICKS
 from guiderail_shared.grammar.multiples import Multiples
@@ -10,7 +10,10 @@ _FEW_THREADS = 8  # So many cost less to follow than to compare.
 
 
 def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple[tuple[Thread, ...], EarleyRow]:
-    """The threads after a text that is not empty, and the parser's row if a lexeme ends where the text does."""
+    """Read a text that is not empty. Return the threads after it, and the parser's row.
+
+    The row is `MID_LEXEME` unless a lexeme ends where the text does.
+    """
     going: list[Thread] = []
     endings: dict[int, dict[Ending, None]] = {}  # By the count of bytes that are left.
     while True:
@@ -19,7 +22,7 @@ def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple
             if thread[1] or thread[0].first_bytes & first:
                 _run(thread, text, going, endings)
         if len(going) > _FEW_THREADS:
-            going = _roomiest(parser, going)
+            going = _drop_dominated(parser, going)
         if not endings:
             return tuple(dict.fromkeys(going) if len(going) > 1 else going), MID_LEXEME
         left = max(endings)
@@ -32,7 +35,10 @@ def read_text(parser: Parser, threads: tuple[Thread, ...], text: bytes) -> tuple
 def forced_text(
     parser: Parser, threads: tuple[Thread, ...], row: EarleyRow, most: int, *, ends_strings: bool = True
 ) -> bytes:
-    """Up to `most` bytes with which every completion starts. Unless it `ends_strings`, its quotes are in literals."""
+    """Return up to `most` bytes with which every completion starts.
+
+    Unless `ends_strings` is set, the text stops before a quote that is not part of a literal.
+    """
     text = b""
     while len(text) < most and not row.complete and not row.specials and (byte := _only_byte(threads)):
         if byte == b'"' and not ends_strings and not all(item.lexeme.automaton.is_tree for item, *_ in threads):
@@ -42,7 +48,7 @@ def forced_text(
     return text
 
 
-def _roomiest(parser: Parser, threads: list[Thread]) -> list[Thread]:
+def _drop_dominated(parser: Parser, threads: list[Thread]) -> list[Thread]:
     """Drop each thread that another covers: one that is alike but has counted less, and yet enough.
 
     Where a text can be shared among repeats in many ways, as in `(\\w+ ?){1,500}`, this keeps a few of those ways.
@@ -61,6 +67,7 @@ def _roomiest(parser: Parser, threads: list[Thread]) -> list[Thread]:
 
 
 def _only_byte(threads: tuple[Thread, ...]) -> bytes:
+    """Return the one byte that the threads can read next, or no bytes if there is a choice."""
     only = b""
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
@@ -85,7 +92,7 @@ def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, di
         if state == DEAD:
             return
         if bounds is not None and flags[state] & TICKS:
-            length = bounds.bump(length)
+            length = bounds.increment(length)
         if banned is not None:
             read += bytes((byte,))
             if (ban := banned.kinds.get(read)) == SPENT:
@@ -99,6 +106,7 @@ def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, di
 def _run_multiple(
     thread: Thread, multiples: Multiples, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]
 ) -> None:
+    """Do as `_run` does, for a number that must be a multiple."""
     item, state, length, read = thread
     for count, byte in enumerate(text, 1):
         if (state := item.lexeme.automaton.step(state, byte)) == DEAD:

@@ -18,13 +18,13 @@ from typing import Any, Self
 _LENGTH = struct.Struct("<Q")
 
 
-def _frame(message: object) -> bytes:
+def _pack(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 
 
 class ChildProcess:
-    """The parent's end."""
+    """The parent's handle on a child: it starts the child, exchanges messages with it, and kills it."""
 
     def __init__(
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -52,10 +52,10 @@ class ChildProcess:
         return self._process.returncode is None and not self._reader.at_eof()
 
     def send(self, message: object) -> None:
-        self._writer.write(_frame(message))
+        self._writer.write(_pack(message))
 
     async def receive(self) -> Any:
-        """Raises `EOFError` once the child has ended."""
+        """Wait for the child's next message. Raises `EOFError` once the child has ended."""
         try:
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
@@ -70,7 +70,7 @@ class ChildProcess:
 
 
 class ParentProcess:
-    """The child's end. Messages arrive in `inbox`."""
+    """The child's handle on its parent. Messages arrive in `inbox`."""
 
     def __init__(self) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
@@ -79,7 +79,7 @@ class ParentProcess:
 
     def send(self, message: object) -> None:
         with suppress(ConnectionError):
-            self._socket.sendall(_frame(message))
+            self._socket.sendall(_pack(message))
 
     def _listen(self) -> None:
         stream = self._socket.makefile("rb")

@@ -1,4 +1,4 @@
-"""Logs: a JSON object a line, or plain lines on a terminal. Each names the request that it arose in.
+"""Sets up logs: a JSON object a line, or plain lines on a terminal. Each names the request that it arose in.
 
 An exception's message can quote a prompt or a header, so a traceback is logged with only the exception's type.
 """
@@ -25,6 +25,7 @@ class _Json(_WithoutMessages, JsonFormatter):
 
 
 def start_logging() -> None:
+    """Send this process's logs, warnings and uncaught exceptions to standard error."""
     handler = logging.StreamHandler()
     if sys.stderr.isatty():
         handler.setFormatter(_WithoutMessages("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))

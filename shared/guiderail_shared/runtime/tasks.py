@@ -1,4 +1,4 @@
-"""Two patterns of asyncio that both services use."""
+"""Background tasks and single-flight calls, two patterns of asyncio that both services use."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ _log = logging.getLogger(__name__)
 
 
 class BackgroundTasks:
-    """Tasks that nobody awaits. One that fails is logged, and the others go on."""
+    """Holds tasks that nobody awaits. One that fails is logged, and the others go on."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -34,7 +34,7 @@ class BackgroundTasks:
 
 
 class SingleFlight(Generic[_Result]):
-    """Callers who ask for one key at the same time share one run, which is cancelled when all of them have been."""
+    """Lets callers who ask for one key at the same time share one run. It is cancelled when all of them have been."""
 
     def __init__(self) -> None:
         self._runs: dict[str, asyncio.Task[_Result]] = {}

@@ -1,4 +1,4 @@
-"""Reading JSON that came from outside, and saying in one line what is wrong with it."""
+"""Reads JSON that came from outside, and says in one line what is wrong with it."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 
 def parse_json(text: str | bytes | bytearray) -> Any:
-    """Strict JSON: no NaN, no infinity, no digits lost. Every failure is a `ValueError` that names its cause."""
+    """Parse strict JSON: no NaN, no infinity, no digits lost. Every failure is a `ValueError` that names its cause."""
     try:
         return json.loads(text, parse_float=_number, parse_constant=_number)
     except RecursionError:
@@ -18,7 +18,7 @@ def parse_json(text: str | bytes | bytearray) -> Any:
 
 
 def describe(error: ValidationError) -> tuple[str | None, str]:
-    """The field that pydantic rejected, and a message about it."""
+    """Return the field that pydantic rejected, and a message about it."""
     # Of a union's failures, the closest is the deepest, and then one whose member was of the right type.
     problem = max(error.errors(), key=lambda problem: (len(problem["loc"]), not _is_mistyped(problem)))
     if problem["type"].startswith("recursion_"):
@@ -39,7 +39,7 @@ def _is_mistyped(problem: Mapping[str, Any]) -> bool:
 
 
 def _number(text: str) -> float:
-    """A bound or a constant that was rounded would be enforced as another number."""
+    """Parse a float, and refuse one that would lose digits: a rounded bound would be enforced as another number."""
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:40]} is not a finite number")
     if repr(number) == text or not text.lower().partition("e")[0].strip("-0."):

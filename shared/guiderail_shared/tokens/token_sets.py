@@ -1,7 +1,7 @@
-"""The tokens that a grammar means by a name.
+"""Resolves the names by which a grammar means a token, or a set of tokens.
 
-`<think>` is an added token. `<[7]>` and `<[7,9-12]>` are tokens by number, and `<[*]>` is any. `!<think>`, `!<[7]>`
-and `<[^7]>` are any but those. A set of several never holds a stop token, which would end the reply before its text is
+`<think>` is an added token. `<[7]>` and `<[7,9-12]>` are tokens by number, and `<[*]>` is any. `!<think>`, `!<[7]>` and
+`<[^7]>` are any but those. A set of several never holds a stop token, which would end the reply before its text is
 complete.
 """
 
@@ -18,13 +18,15 @@ _NUMBERS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 class TokenSet(NamedTuple):
+    """A name taken apart: an added token or ranges of ids, or all tokens but those."""
+
     added: str  # The name of an added token, if it has no ranges.
     ranges: tuple[range, ...]
     is_negated: bool
 
     @classmethod
     def parse(cls, name: str) -> "TokenSet":
-        """Raises `ValueError`."""
+        """Take a name apart. Raises `ValueError` if its list of numbers is malformed."""
         is_negated, plain = name.startswith("!<"), name.removeprefix("!")
         if not (plain.startswith("<[") and plain.endswith("]>")):
             return cls(plain if is_negated else name, (), is_negated)
@@ -38,13 +40,16 @@ class TokenSet(NamedTuple):
 
 
 def is_added_token(name: str) -> bool:
-    """Whether the name is a token's own text, and so says something without a vocabulary."""
+    """Tell whether the name is a token's own text, and so says something without a vocabulary."""
     return not name.startswith(("<[", "!<"))
 
 
 @lru_cache(maxsize=64)
 def members(vocabulary: Vocabulary, name: str) -> Ints:
-    """The ids, in order. Raises `ValueError` if there is none, or if the name has one that the vocabulary lacks."""
+    """Return the ids that a name means, in order.
+
+    Raises `ValueError` if there is none, or if the name has one that the vocabulary lacks.
+    """
     added, ranges, is_negated = TokenSet.parse(name)
     if added and added not in vocabulary.named:
         raise ValueError(f"has no added token {added}")
@@ -61,6 +66,7 @@ def members(vocabulary: Vocabulary, name: str) -> Ints:
 
 
 def holds(vocabulary: Vocabulary, name: str, token: int) -> bool:
+    """Tell whether a token is among those that a name means."""
     if name in vocabulary.named:
         return vocabulary.named[name] == token
     tokens = members(vocabulary, name)
@@ -68,7 +74,7 @@ def holds(vocabulary: Vocabulary, name: str, token: int) -> bool:
 
 
 def plainest(vocabulary: Vocabulary, name: str) -> int:
-    """The token to write where any of a set will do: its first of letters or digits, if it has one."""
+    """Choose the token to write where any of a set will do: its first of letters or digits, if it has one."""
     if name in vocabulary.named:
         return vocabulary.named[name]
     tokens = members(vocabulary, name)
@@ -76,7 +82,7 @@ def plainest(vocabulary: Vocabulary, name: str) -> int:
 
 
 def lacking(vocabulary: Vocabulary, names: frozenset[str]) -> str:
-    """What the vocabulary lacks for these names, as the end of a sentence about it. Empty if nothing."""
+    """Say what the vocabulary lacks for these names, as the end of a sentence about it. It is empty if nothing."""
     try:
         for name in sorted(names - vocabulary.named.keys()):
             members(vocabulary, name)

@@ -17,6 +17,8 @@ _MAX_NODES, _MAX_DEPTH = 1 << 24, (1 << 16) - 1
 
 
 class Trie:
+    """A byte trie in flat arrays. `nodes` has a row for each node, and `tokens` has the ids by rank."""
+
     def __init__(self, tokens: Sequence[bytes]) -> None:
         ranked = sorted((token for token, text in enumerate(tokens) if text), key=tokens.__getitem__)
         texts = [tokens[token] for token in ranked]
@@ -28,8 +30,8 @@ class Trie:
             raise ValueError("the vocabulary is too large")
         # The same trie, packed for a sweep: each node's parent and byte, and the node at which each token ends.
         numbers = np.arange(len(self), dtype=np.uint32)
-        self.links: Bits = self.nodes[:-1, BYTE].astype(np.uint32)
-        self.links[1:] |= numbers.repeat(np.diff(self.nodes[:, CHILDREN])) << 8
+        self.parent_edges: Bits = self.nodes[:-1, BYTE].astype(np.uint32)
+        self.parent_edges[1:] |= numbers.repeat(np.diff(self.nodes[:, CHILDREN])) << 8
         by_rank = np.argsort(self.nodes[:-1, FIRST], kind="stable").astype(np.uint32)
         self.ends: Bits = np.zeros(len(tokens) + -len(tokens) % 32, np.uint32)
         self.ends[self.tokens] = by_rank.repeat((self.nodes[:, OWN_END] - self.nodes[:, FIRST])[by_rank])
@@ -38,7 +40,7 @@ class Trie:
         return len(self.nodes) - 1
 
     def children(self, node: int) -> Iterator[tuple[bytes, int]]:
-        """Each with the byte that leads to it."""
+        """Yield a node's children, each after the byte that leads to it."""
         first, end = self.nodes[node : node + 2, CHILDREN].tolist()
         return ((bytes((byte,)), child) for child, byte in enumerate(self.nodes[first:end, BYTE].tolist(), first))
 
@@ -46,23 +48,23 @@ class Trie:
         return self.tokens[self.nodes[node, FIRST] : self.nodes[node, OWN_END]]
 
     def tokens_from(self, node: int) -> Ints:
-        """The tokens that end at a node or below it."""
+        """Return the tokens that end at a node or below it."""
         return self.tokens[self.nodes[node, FIRST] : self.nodes[node, END]]
 
     def tokens_past(self, text: bytes) -> Ints:
-        """The tokens that start with a text and are longer."""
+        """Return the tokens that start with a text and are longer."""
         node = descend(self.nodes, 0, text, 0, len(text))
         return self.tokens[self.nodes[node, OWN_END] : self.nodes[node, END] if node else 0]
 
     def fewest_tokens(self, text: bytes) -> list[int]:
-        """The shortest spelling of a text, with long tokens early. Empty if it has none."""
+        """Return the shortest spelling of a text, with long tokens early. It is empty if the text has none."""
         tokens: list[int] = _segment(self.nodes, self.tokens, text).tolist()
         return tokens
 
 
 @kernel()
 def descend(nodes: Ints, node: int, text: bytes, start: int, end: int) -> int:
-    """The node that a part of a text leads to, or 0."""
+    """Return the node that `text[start:end]` leads to from `node`, or 0 if there is none."""
     for at in range(start, end):
         low, last = nodes[node, CHILDREN], nodes[node + 1, CHILDREN]
         high = last
@@ -97,7 +99,7 @@ def _segment(nodes: Ints, ranked: Ints, text: bytes) -> Ints:
 
 @kernel()
 def _lay_out(texts: Bytes, offsets: Ints) -> Ints:
-    """The node table for sorted texts, with one more row that closes the last node's children."""
+    """Build the node table for sorted texts, with one more row that closes the last node's children."""
     nodes = np.zeros((len(texts) + 2, 6), np.int32)
     nodes[0, END] = len(offsets) - 1
     node, count = 0, 1

@@ -17,7 +17,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
-    """`tokens[t]` is the text of token `t`. `named` maps a tokenizer's added tokens, such as `</think>`, to ids."""
+    """A model's tokens as bytes.
+
+    `tokens[t]` is the text of token `t`. `named` maps a tokenizer's added tokens, such as `</think>`, to ids.
+    """
 
     def __init__(
         self, tokens: Sequence[bytes], stop_tokens: Iterable[int], named: Mapping[str, int] | None = None
@@ -69,7 +72,7 @@ class Vocabulary:
 
 
 def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
-    """How to turn a piece of tokenizer.json into bytes, as its decoder would in the middle of a text."""
+    """Return a function that turns a piece of tokenizer.json into bytes, as its decoder would in mid-text."""
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])} if decoder else {}
     if "ByteLevel" in steps:
         alphabet = byte_alphabet()
@@ -86,7 +89,10 @@ def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
 
 
 def byte_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    """Map the characters of byte-level BPE to their bytes.
+
+    A visible Latin-1 byte is written as itself, and the others, in order, from U+0100 on.
+    """
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     hidden = [byte for byte in range(256) if byte not in visible]
     return {chr(point): bytes([byte]) for point, byte in (*zip(visible, visible, strict=True), *enumerate(hidden, 256))}

@@ -21,16 +21,21 @@ _NONE: frozenset[Any] = frozenset()
 
 
 class _Container(NamedTuple):
+    """An object or an array that is open within the item being read."""
+
     members: frozenset[tuple[Hashable, Hashable]]
-    rivals: frozenset[Any]  # Those that it may yet turn out to equal.
-    slot: bytes | int | None  # The key or index of the next value. None if a key comes first.
+    candidates: frozenset[Any]  # The earlier containers that it may yet turn out to equal.
+    next_key: bytes | int | None  # The key or index of the next value. None if a key comes first.
 
 
 class ArrayReader(NamedTuple):
-    """The state after an array's opening bracket. Scalar items are passed over, since lexemes tell those apart."""
+    """The immutable state of reading an array, from after its opening bracket.
+
+    Scalar items are passed over, since lexemes tell those apart.
+    """
 
     items: frozenset[Any] = _NONE
-    rivals: frozenset[Any] = _NONE  # What earlier items have here. With none, the item being read is certainly new.
+    candidates: frozenset[Any] = _NONE  # What earlier items have here. With none, this item is certainly new.
     containers: tuple[_Container, ...] = ()  # Those that are open within the item.
     scalar: bytes = b""  # The string, number or word being read.
     escape: bytes = b""
@@ -42,16 +47,16 @@ class ArrayReader(NamedTuple):
 
     @property
     def alike(self) -> int:
-        """The earlier items that have each whole member of this one."""
-        return len(self.containers[0].rivals if self.containers else self.rivals)
+        """How many earlier items have each whole member of this one."""
+        return len(self.containers[0].candidates if self.containers else self.candidates)
 
     @property
     def size(self) -> int:
         """An estimate of the bytes that it does not share with the reader before it."""
-        return 400 + len(self.scalar) + 50 * (len(self.rivals) + (0 if self.containers else len(self.items)))
+        return 400 + len(self.scalar) + 50 * (len(self.candidates) + (0 if self.containers else len(self.items)))
 
     def read(self, text: bytes) -> "ArrayReader | None":
-        """None once the array has ended, or if the text is not JSON."""
+        """Return the state after a text. Return None once the array has ended, or if the text is not JSON."""
         reader: ArrayReader | None = self
         try:
             for byte in text:
@@ -68,24 +73,25 @@ class ArrayReader(NamedTuple):
         if self.scalar:
             return self._after(_value_of(self.scalar))._step(byte)
         if byte == _QUOTE:
-            return self._replace(scalar=b'"', rivals=self._expected(bytes))
+            return self._replace(scalar=b'"', candidates=self._expected(bytes))
         if byte in b"[{":
             members = frozenset({(None, byte)})
-            rivals = frozenset(filter(members.issubset, self._expected(frozenset)))
-            opened = _Container(members, rivals, 1 if byte == _OPEN_ARRAY else None)
-            return self._replace(containers=(*self.containers, opened), rivals=rivals)
+            candidates = frozenset(filter(members.issubset, self._expected(frozenset)))
+            opened = _Container(members, candidates, 1 if byte == _OPEN_ARRAY else None)
+            return self._replace(containers=(*self.containers, opened), candidates=candidates)
         if byte in b"]}" and self.containers:
             return self._replace(containers=self.containers[:-1])._after(self.containers[-1].members)
         if byte == _COMMA and not self.containers:
-            return self._replace(rivals=self.items)
+            return self._replace(candidates=self.items)
         return self if byte in b" \t\n\r,:" else None
 
     def _step_in_word(self, byte: int) -> "ArrayReader":
-        rivals, word = self.rivals if self.scalar else self._expected(int | float | str), self.scalar + bytes((byte,))
-        if rivals:
+        candidates = self.candidates if self.scalar else self._expected(int | float | str)
+        word = self.scalar + bytes((byte,))
+        if candidates:
             known = _significant(word.decode())
-            rivals = frozenset([rival for rival in rivals if any(one.startswith(known) for one in _spellings(rival))])
-        return ArrayReader(self.items, rivals, self.containers, word, b"", self.has_repeat)
+            candidates = frozenset([one for one in candidates if any(way.startswith(known) for way in _spellings(one))])
+        return ArrayReader(self.items, candidates, self.containers, word, b"", self.has_repeat)
 
     def _step_in_string(self, byte: int) -> "ArrayReader":
         if self.escape or byte == _BACKSLASH:
@@ -97,46 +103,46 @@ class ArrayReader(NamedTuple):
             return self._after(self.scalar)
         else:
             text = known = self.scalar + bytes((byte,))
-        rivals = self.rivals and frozenset([rival for rival in self.rivals if rival.startswith(known)])
-        return ArrayReader(self.items, rivals, self.containers, text, b"", self.has_repeat)
+        candidates = self.candidates and frozenset([one for one in self.candidates if one.startswith(known)])
+        return ArrayReader(self.items, candidates, self.containers, text, b"", self.has_repeat)
 
     def _expected(self, kind: Any) -> frozenset[Any]:
-        """What rivals have of this kind, as the key or value that starts here."""
-        found = self.rivals
+        """Return what the candidates have of this kind, as the key or value that starts here."""
+        found = self.candidates
         if found and self.containers:
-            slot = self.containers[-1].slot
-            members = (member for rival in found for member in rival)
-            found = frozenset(key if slot is None else value for key, value in members if slot in (None, key))
+            next_key = self.containers[-1].next_key
+            members = (member for candidate in found for member in candidate)
+            found = frozenset(key if next_key is None else value for key, value in members if next_key in (None, key))
         return frozenset(one for one in found if isinstance(one, kind))
 
     def _after(self, value: Any) -> "ArrayReader":
-        """The state once a key or value has been read."""
+        """Return the state once a key or value has been read."""
         if not self.containers:
             items = self.items | {value} if isinstance(value, frozenset) else self.items
             return ArrayReader(items, has_repeat=self.has_repeat or value in self.items)
-        *outer, (members, rivals, slot) = self.containers
-        if slot is None:
-            inner = _Container(members, rivals if value in self.rivals else _NONE, value)
+        *outer, (members, candidates, next_key) = self.containers
+        if next_key is None:
+            inner = _Container(members, candidates if value in self.candidates else _NONE, value)
         else:
-            members |= {(slot, value)}
-            rivals = frozenset(filter(members.issubset, rivals))
-            inner = _Container(members, rivals, slot + 1 if isinstance(slot, int) else None)
-        return ArrayReader(self.items, inner.rivals, (*outer, inner), has_repeat=self.has_repeat)
+            members |= {(next_key, value)}
+            candidates = frozenset(filter(members.issubset, candidates))
+            inner = _Container(members, candidates, next_key + 1 if isinstance(next_key, int) else None)
+        return ArrayReader(self.items, inner.candidates, (*outer, inner), has_repeat=self.has_repeat)
 
 
 def _value_of(word: bytes) -> int | float | str:
-    """A number as Python reads it. Other words stay text, since `True` would equal 1."""
+    """Parse a number as Python does. Other words stay text, since `True` would equal 1."""
     return word.decode() if word in (b"true", b"false", b"null") else json.loads(word)
 
 
 def _significant(word: str) -> str:
-    """What the start of a word tells of its value. Of a number, that is its first digits, wherever its point is."""
+    """Return what the start of a word tells of its value: of a number, its first digits, wherever its point is."""
     return word if word[0] in "tfn" else word.lower().partition("e")[0].replace(".", "").lstrip("-0")[:_DIGITS]
 
 
 @lru_cache(maxsize=4096, typed=True)
 def _spellings(value: int | float | str) -> tuple[str, ...]:
-    """What is significant in the words that are read as this value. A number may have been rounded to it."""
+    """Return what is significant in the words that are read as this value. A number may have been rounded to it."""
     if isinstance(value, str):
         return (value,)
     near = (Decimal(value) * (1 + side * _ROUNDING) for side in (-1, 1))

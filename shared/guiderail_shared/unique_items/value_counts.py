@@ -21,13 +21,18 @@ _LATE_IN_NUMBER = re.compile(rb"([0-9.]{7}|[0-9][eE][-+0-9]*)\Z")
 _LOOKAHEAD = 200  # Lexemes.
 
 
-class Variety:
+class ValueCounter:
+    """Gives a lower bound on the values with which the item being read can be finished."""
+
     def __init__(self, parser: Parser) -> None:
         self._parser = parser
         self._later: dict[EarleyItem, int] = {}
 
     def at(self, threads: tuple[Thread, ...], text: bytes) -> int:
-        """`text` is what has just been read. It holds the whole of any number that is being read."""
+        """Return the bound for these threads.
+
+        `text` has just been read, and holds all of any number that is being read.
+        """
         values = [self._after(item) for item, *_ in threads]
         if not _LATE_IN_NUMBER.search(text):
             values += (_within(item, (state, length)) for item, state, length, _ in threads)
@@ -39,7 +44,7 @@ class Variety:
         return self._later[first]
 
     def _search(self, first: EarleyItem) -> int:
-        """The most values of any lexeme that can follow, up to the next punctuation of a set."""
+        """Find the most values of any lexeme that can follow, up to the next punctuation of a set."""
         most, pending, seen = 0, [first], {first}
         for count, item in enumerate(pending):
             if most == _PLENTY or count == _LOOKAHEAD:
@@ -59,7 +64,10 @@ def _within(item: EarleyItem, point: Point) -> int:
 
 @lru_cache(maxsize=4096)
 def _values(lexeme: Lexeme, start: Point) -> int:
-    """Counts the prefixes of each length. Those that end in 0 are left out, since a fraction is the same without it."""
+    """Bound a lexeme's values from below, by counting its prefixes of each length.
+
+    Those that end in 0 are left out, since a fraction is the same without it.
+    """
     most, level = 0, Counter({start: 1})
     may_be_number = any(byte in _NUMBER_BYTES for byte, _ in steps(lexeme, start))
     for _ in range(_NUMBER_STEPS if may_be_number else _STRING_STEPS):
