@@ -58,9 +58,9 @@ class StandIn:
         requests = self._stored[batch.context[batch.starts[batch.wanted] + self._tag]]
         return _Pass(self, self._scripts[requests, batch.positions[batch.wanted] + 1].tolist(), self._free_at)
 
-    def sample(self, draws: list[SamplingRow]) -> None:
-        rows = mask_rows(self.masks, draws)
-        upload([rows, np.array([draw.settings for draw in draws], np.float32)], self._buffer.device, self._buffer)
+    def sample(self, specs: list[SamplingRow]) -> None:
+        rows = mask_rows(self.masks, specs)
+        upload([rows, np.array([spec.settings for spec in specs], np.float32)], self._buffer.device, self._buffer)
         self._free_at = max(self._free_at, time.perf_counter())
 
 
@@ -68,14 +68,14 @@ class _Pass:
     def __init__(self, device: StandIn, tokens: list[int], done_at: float) -> None:
         self._device, self._tokens, self._done_at = device, tokens, done_at
 
-    def draw(self, draws: Sequence[SamplingRow | None]) -> None:
-        self._device.sample([draw for draw in draws if draw])
+    def sample(self, specs: Sequence[SamplingRow | None]) -> None:
+        self._device.sample([spec for spec in specs if spec])
 
     def wait(self) -> None:
         while time.perf_counter() < self._done_at:  # As CUDA does. A sleep would overshoot.
             pass
 
-    def outcome(self, row: int) -> SampleResult:
+    def result(self, row: int) -> SampleResult:
         return SampleResult(self._tokens[row], wish=self._tokens[row])
 
 

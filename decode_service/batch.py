@@ -16,7 +16,7 @@ class HostLogits(Protocol):
 
 
 class SequenceRows(NamedTuple):
-    """One request's rows. `slots` are those of its whole context, which ends with `tokens`."""
+    """One sequence's rows in a batch. `slots` are those of its whole context, which ends with `tokens`."""
 
     tokens: Sequence[int]
     slots: Ints
@@ -24,6 +24,8 @@ class SequenceRows(NamedTuple):
 
 
 class ForwardBatch(NamedTuple):
+    """The rows of one forward pass, as flat arrays. A row is one token."""
+
     tokens: Ints  # `~n` stands for the token that the pass before draws for its wanted row `n`.
     positions: Ints
     slots: Ints  # Where each row's key and value go.
@@ -34,6 +36,7 @@ class ForwardBatch(NamedTuple):
 
     @classmethod
     def pack(cls, spans: Sequence[SequenceRows]) -> Self:
+        """Lay the rows of several sequences end to end."""
         tokens: list[int] = []
         positions: list[int] = []
         starts: list[int] = []
@@ -50,7 +53,7 @@ class ForwardBatch(NamedTuple):
         return cls(_ints(tokens), _ints(positions), slots, _ints(starts), context, _ints(wanted))
 
     def padded(self, rows: int) -> "ForwardBatch":
-        """With more rows, which have no slot and no context."""
+        """Fill the batch up to `rows` with rows that have no slot and no context."""
         zeros = np.zeros(rows - len(self.tokens), np.int32)
         tokens, positions = (np.concatenate([own, zeros]) for own in (self.tokens, self.positions))
         slots, starts = (np.concatenate([own, ~zeros]) for own in (self.slots, self.starts))

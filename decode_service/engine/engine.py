@@ -1,7 +1,16 @@
-"""One step: open, schedule, launch, draw, settle. A fault in a request's grammar or sampling fails it alone.
+"""Runs the batch, one step at a time. A fault in a request's grammar or sampling fails that request alone.
 
-A step's masks are built between its launch and its draws, while a device computes. With overlap, a step also stays in
-flight until the next has been launched, so that scheduling and settling are hidden too.
+A step has five phases. New requests are *opened*; the scheduler *schedules* their tokens; the executor *launches* the
+forward pass; each row that needs a token is *sampled* under its mask; and each sequence is *settled*, which appends its
+tokens and frees the slots of wrong guesses. Masks are built between the launch and the sampling, while a device
+computes.
+
+With overlap, a step is settled only after the next has been launched, so the device never waits for the host:
+
+    without   schedule 1, launch 1, sample 1, settle 1, schedule 2, launch 2, sample 2, settle 2
+    with      schedule 1, launch 1, sample 1, schedule 2, launch 2, settle 1, sample 2, schedule 3, launch 3, settle 2
+
+Step 2 is then scheduled before its input tokens are known. `scheduled_sequence.py` shows how that works.
 """
 
 import logging
@@ -41,7 +50,10 @@ class _StepInFlight(NamedTuple):
 
 
 class Engine:
-    """Jump-forward needs `encode`, and drafts need `free_rows`, as `Drafter` defines them."""
+    """Batches requests continuously, and reports the tokens that each step adds to them.
+
+    Jump-forward needs `encode`, and drafts need `free_rows`, as `Drafter` defines them.
+    """
 
     def __init__(
         self,
@@ -63,7 +75,10 @@ class Engine:
             overlap or OverlapPolicy(),
         )
         self._counts = Counter[str]()
-        self._drafter, self._pacer = Drafter(vocabulary, free_rows, self._counts), GrammarThrottle(clock or own_time())
+        self._drafter, self._throttle = (
+            Drafter(vocabulary, free_rows, self._counts),
+            GrammarThrottle(clock or own_time()),
+        )
         self._grammars: LRUCache[str, EngineGrammar] = LRUCache(
             capacity.grammar_cache_bytes // 4, lambda one: one.snapshot.size
         )
@@ -72,13 +87,14 @@ class Engine:
         self._arrivals: dict[int, EngineRequest] = {}
         self._sequences: dict[int, Sequence] = {}
         self._events: list[RequestOutput | RequestFailure] = []
-        self._flight: _StepInFlight | None = None
+        self._in_flight: _StepInFlight | None = None
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self._arrivals or self._flight or self.scheduler.waiting.is_ready)
+        return not (self.scheduler.running or self._arrivals or self._in_flight or self.scheduler.waiting.is_ready)
 
     def add(self, request: EngineRequest) -> None:
+        """Queue a request for the next step."""
         if self.is_idle:
             self._overlap.wake()
         self._arrivals[request.id] = request
@@ -90,13 +106,18 @@ class Engine:
             self.scheduler.remove(sequence)
 
     def step(self) -> StepOutput:
+        """Run one step. With overlap, the tokens that it reports are those of the step before."""
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
-        resting = self._pacer.begin_step({*self._arrivals, *(sequence.request.id for sequence in scheduler.running)})
-        for request in [request for request in self._arrivals.values() if request.id not in resting]:
-            with self._apart(request):
+        throttled = self._throttle.begin_step(
+            {*self._arrivals, *(sequence.request.id for sequence in scheduler.running)}
+        )
+        for request in [request for request in self._arrivals.values() if request.id not in throttled]:
+            with self._isolating(request):
                 self._open(request)
         # In this order, rows that read the same prefix are adjacent, and attention reads it once for all of them.
-        step = sorted(scheduler.schedule(self._propose, resting), key=lambda work: work.sequence.lease.slots.tobytes())
+        step = sorted(
+            scheduler.schedule(self._propose, throttled), key=lambda scheduled: scheduled.sequence.lease.slots.tobytes()
+        )
         try:
             self._run(step)
         except MemoryError:
@@ -109,6 +130,7 @@ class Engine:
         return StepOutput(events, counts, *queues, usage, int(self._grammars.currsize) + self._cache.size)
 
     def _open(self, request: EngineRequest) -> None:
+        """Make a request a sequence, and take the tokens that its grammar forces at the start."""
         reply = ReplyState(request, self._grammar(request.snapshot) if request.snapshot else None)
         sequence = Sequence(request, reply, Lease(request.cache_salt if self._shares_prefixes else f"\0{request.id}"))
         sequence.open()
@@ -120,60 +142,63 @@ class Engine:
             self.scheduler.add(sequence)
 
     def _propose(self, sequence: Sequence, neighbours: int) -> Draft:
-        with self._pacer.timing(sequence.request.id):
+        with self._throttle.timing(sequence.request.id):
             return self._drafter.propose(sequence, neighbours)
 
     def _run(self, step: list[ScheduledSequence]) -> None:
-        earlier, self._flight = self._flight, None
-        flight = self._launch(step) if step else None
+        """Launch a step, and settle whichever step's turn it is."""
+        earlier, self._in_flight = self._in_flight, None
+        in_flight = self._launch(step) if step else None
         if earlier:
-            self._counts["overlapped_steps"] += bool(flight)
+            self._counts["overlapped_steps"] += bool(in_flight)
             self._settle(earlier)
-        if flight:
-            self._draw(flight)
+        if in_flight:
+            self._sample(in_flight)
             if self._may_overlap and self._overlap.pays:
-                self._flight = flight
+                self._in_flight = in_flight
             else:
-                self._settle(flight)
+                self._settle(in_flight)
 
     def _launch(self, step: list[ScheduledSequence]) -> _StepInFlight:
         spans, wanted = [], 0
-        for work in step:
-            spans.append(span := work.span(wanted))
+        for scheduled in step:
+            spans.append(span := scheduled.span(wanted))
             wanted += len(span.wanted)
-            self._counts[f"{work.sequence.request.mode}_rows"] += len(span.tokens)
+            self._counts[f"{scheduled.sequence.request.mode}_rows"] += len(span.tokens)
         self._counts["steps"] += 1
         return _StepInFlight(step, self._executor.launch(ForwardBatch.pack(spans)), self._overlap.now())
 
-    def _draw(self, flight: _StepInFlight) -> None:
-        for work in filter(self.scheduler.awaits, flight.step):
-            with self._pacer.timing(work.sequence.request.id):
-                work.prepare_draws()
-        flight.launched.draw([work.draws.get(place) for work in flight.step for place in work.rows])
+    def _sample(self, in_flight: _StepInFlight) -> None:
+        for scheduled in filter(self.scheduler.awaits, in_flight.step):
+            with self._throttle.timing(scheduled.sequence.request.id):
+                scheduled.prepare_sampling()
+        in_flight.launched.sample(
+            [scheduled.sampling_rows.get(offset) for scheduled in in_flight.step for offset in scheduled.logit_rows]
+        )
 
-    def _settle(self, flight: _StepInFlight) -> None:
-        with self._overlap.waiting(flight.time):
-            flight.launched.wait()
-        for work in filter(self.scheduler.awaits, flight.step):
-            sequence = work.sequence
-            with self._apart(sequence.request):
+    def _settle(self, in_flight: _StepInFlight) -> None:
+        with self._overlap.waiting(in_flight.time):
+            in_flight.launched.wait()
+        for scheduled in filter(self.scheduler.awaits, in_flight.step):
+            sequence = scheduled.sequence
+            with self._isolating(sequence.request):
                 try:
-                    work.settle(flight.launched, self._drafter)
+                    scheduled.settle(in_flight.launched, self._drafter)
                 finally:
-                    self.scheduler.settle(sequence, *work.outlook(flight.launched))
-            if sequence.request.id in self._sequences and (sequence.news or sequence.is_finished):
+                    self.scheduler.settle(sequence, *scheduled.reconcile(in_flight.launched))
+            if sequence.request.id in self._sequences and (sequence.unreported or sequence.is_finished):
                 self._events.append(sequence.report())
             if sequence.is_finished:
                 self.remove(sequence.request.id)
             else:
-                self._overlap.count(work.is_foreseen)
+                self._overlap.count(scheduled.was_predicted)
 
     def _recover(self, step: list[ScheduledSequence]) -> None:
-        """Go on with smaller steps. A request for which even one row is too much fails."""
-        rows = sum(work.length for work in step)
+        """Go on with smaller steps after running out of memory. A request for which one row is too much fails."""
+        rows = sum(scheduled.length for scheduled in step)
         _log.warning("a step of %d tokens ran out of memory", rows)
         self._counts["memory_errors"] += 1
-        self.scheduler.start_over(rows // 2)
+        self.scheduler.reset_after_oom(rows // 2)
         if rows == 1:
             request = step[0].sequence.request
             self._events.append(
@@ -182,19 +207,20 @@ class Engine:
             self.remove(request.id)
 
     @contextmanager
-    def _apart(self, request: EngineRequest) -> Iterator[None]:
-        """Work on one request. If it is slow or fails, that request alone bears it."""
-        with self._pacer.timing(request.id):
+    def _isolating(self, request: EngineRequest) -> Iterator[None]:
+        """Run a block for one request. If it is slow or fails, that request alone bears it."""
+        with self._throttle.timing(request.id):
             try:
                 yield
             except PostponedError:
-                self._pacer.defer(request.id)
+                self._throttle.defer(request.id)
             except Exception as error:
                 _log.warning("a request failed", exc_info=error)
                 self._events.append(RequestFailure(request.id, str(error)))
                 self.remove(request.id)
 
     def _grammar(self, snapshot: KeyedSnapshot) -> EngineGrammar:
+        """Load a snapshot, or find it loaded."""
         grammar = self._grammars.get(snapshot.key)
         if grammar is None:
             # One that the cache had no room for lives on in the sequences that use it.

@@ -9,17 +9,23 @@ from decode_service.engine.structured.mask_pool import MaskPool
 
 
 class ForwardPass(Protocol):
-    def draw(self, draws: Sequence[SamplingRow | None]) -> None:
-        """Once, before the next launch: a draw for each wanted row, or None where it is no longer wanted."""
+    """A forward pass that has been launched."""
 
-    def wait(self) -> None: ...
+    def sample(self, sampling_rows: Sequence[SamplingRow | None]) -> None:
+        """Start sampling each wanted row, or skip it for a None. It is called once, before the next launch."""
 
-    def outcome(self, row: int) -> SampleResult:
-        """After the wait."""
+    def wait(self) -> None:
+        """Block until the samples are on the host."""
+
+    def result(self, row: int) -> SampleResult:
+        """Return what was sampled for a wanted row, after the wait."""
 
 
 class Executor(Protocol):
-    """If `launch` or `draw` raises `MemoryError`, that pass may have stored any of its keys and values, or none."""
+    """Runs the model for the engine.
+
+    If `launch` or `sample` raises `MemoryError`, that pass may have stored any of its keys and values, or none.
+    """
 
     masks: MaskPool
 

@@ -1,4 +1,4 @@
-"""What passes between the API process and the engine."""
+"""The messages between the API process and the engine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,13 +17,15 @@ class FinishReason(StrEnum):
 
 
 class TokenOrigin(StrEnum):
+    """How a token came to be in a reply."""
+
     SAMPLED = auto()
     FORCED = auto()
     DRAFTED = auto()  # Sampled too, but guessed beforehand.
 
 
 class ReplyPart(StrEnum):
-    """Of a reply. They come in this order, except that marks stand on both sides of the reasoning."""
+    """The part of a reply that a token is in. They come in this order, but marks surround the reasoning."""
 
     PROMPT = auto()  # Reported only for its log-probability.
     MARK = auto()
@@ -52,18 +54,22 @@ class SamplingParams:
 
 
 class KeyedSnapshot(NamedTuple):
+    """A snapshot's bytes, and the key under which it is cached."""
+
     key: str
     data: bytes
 
 
 class ReasoningParams(NamedTuple):
+    """The tokens around a model's thoughts, and how many it may spend on them."""
+
     start: int | None  # The token with which the model may begin to think. None if its prompt has done so.
     ending: tuple[int, ...]  # The token with which it stops, and any that always follow.
     budget: int
 
 
 class Owner(NamedTuple):
-    """An API request, as the engine tells it from others when it shares things out."""
+    """The API key and the API request that a sequence belongs to. Fair shares are counted by both."""
 
     caller: str
     group: int
@@ -71,7 +77,7 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """One choice. Its prompt and `max_tokens` together fit in the context, and so in the pool."""
+    """One choice to generate. Its prompt and `max_tokens` together fit in the context, and so in the pool."""
 
     id: int
     prompt: list[int]
@@ -107,6 +113,8 @@ class Pause:
 
 
 class OutputToken(NamedTuple):
+    """A token of a reply, with all that is reported of it."""
+
     id: int
     origin: TokenOrigin = TokenOrigin.SAMPLED
     part: ReplyPart = ReplyPart.PROSE
@@ -143,5 +151,7 @@ class StepOutput(NamedTuple):
 
 
 class EngineReady(NamedTuple):
+    """Says that the engine has started."""
+
     capacity: Capacity
     description: str  # Of what the model runs on.

@@ -1,4 +1,4 @@
-"""What it takes to pick a token from a row of logits, stated before the logits exist, and what comes of it.
+"""States how to sample a row before its logits exist, and holds what comes of it.
 
 The order is: log-probabilities, penalties and bias, the grammar's mask, temperature and the cut-offs, and last the
 redirect of a banned sample. Randomness is a function of seed, choice and position alone, so batching, preemption and
@@ -22,6 +22,8 @@ _NOISE_BYTES = 3  # As many as a float32 holds exactly.
 
 
 class SamplerSettings(NamedTuple):
+    """The numbers that a sampling kernel takes for one row. `noise` is its random number, in [0, 1)."""
+
     temperature: float
     top_k: int  # 0 for all.
     top_p: float
@@ -33,7 +35,10 @@ GREEDY = SamplerSettings(0, 0, 1, 0, 0)
 
 
 class LogitAdjustments(NamedTuple):
-    """For distinct tokens. A logit is divided by its penalty, or multiplied if negative. Then its offset is added."""
+    """The penalties and biases of one row, for distinct tokens.
+
+    A logit is divided by its penalty, or multiplied by it if negative. Then its offset is added.
+    """
 
     tokens: Ints
     penalties: Floats
@@ -41,6 +46,8 @@ class LogitAdjustments(NamedTuple):
 
 
 class SamplingRow(NamedTuple):
+    """All that it takes to pick a token from one row of logits."""
+
     state: GrammarState | None  # Whose mask it is.
     mask: Mask | None
     settings: SamplerSettings
@@ -65,11 +72,11 @@ class SamplingRow(NamedTuple):
         expected: int = 0,
         redirect: Redirect | None = None,
     ) -> "SamplingRow":
-        """For the token after `tokens`, which start with the prompt, and then `guessed`."""
+        """Make the row for the token that follows `tokens`, which start with the prompt, and then `guessed`."""
         sampling, generated = request.sampling, len(tokens) + len(guessed) - len(request.prompt)
         settings = GREEDY
         if sampling.temperature:
-            # A draw that only decides whether the model thinks is followed by another for the same position.
+            # A sample that only decides whether the model thinks is followed by another for the same position.
             position = -1 if request.reasoning and request.snapshot and not generated and mask is None else generated
             digest = blake2b(b"%d %d %d" % (sampling.seed, request.choice, position), digest_size=_NOISE_BYTES)
             noise, top_k = int.from_bytes(digest.digest()) / 256**_NOISE_BYTES, min(max(sampling.top_k, 0), 1 << 24)
@@ -85,7 +92,7 @@ class SamplingRow(NamedTuple):
 
 
 class SampleResult(NamedTuple):
-    """`ending` and `wish` mean something only if the draw asked for them."""
+    """What sampling gave for one row. `ending` and `wish` mean something only if the row asked for them."""
 
     token: int  # Negative if none can follow.
     ending: int = -1
@@ -98,6 +105,7 @@ class SampleResult(NamedTuple):
 def _adjustments(
     sampling: SamplingParams, tokens: Sequence[int], guessed: Sequence[int], generated: int, goes_on: bool
 ) -> LogitAdjustments | None:
+    """Work out a row's penalties and biases. If the reply `goes_on`, its stop tokens become a last resort."""
     is_penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     if not (is_penalized or sampling.logit_bias or goes_on):
         return None

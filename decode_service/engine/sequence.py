@@ -1,4 +1,4 @@
-"""A request inside the engine.
+"""Holds a request while it is inside the engine.
 
 With no step in flight, its lease covers the tokens that have been computed, which is never all of them: the last token
 is still to be run, for the logits of the next.
@@ -18,18 +18,20 @@ class SamplingError(RuntimeError):
     """No token can be chosen."""
 
 
-class _NotDrawnError(Exception):
+class _NotSampledError(Exception):
     """The reply has come to another state than the one that its row was sampled for."""
 
 
 @dataclass(eq=False)
 class Sequence:
+    """One choice: its prompt and reply so far as `tokens`, and the KV slots of those as its `lease`."""
+
     request: EngineRequest
     reply: ReplyState
     lease: Lease
     tokens: list[int] = field(init=False)
     owner: Owner = field(init=False)
-    news: list[OutputToken] = field(default_factory=list)  # Not yet reported.
+    unreported: list[OutputToken] = field(default_factory=list)  # Not yet reported.
     computed_in_all: int = 0  # Rows spent on it, repeats after a preemption included.
     cached_tokens: int | None = None  # Known once its prompt has been scheduled.
     overtaken: int = 0  # By later arrivals, while it waited.
@@ -41,10 +43,12 @@ class Sequence:
 
     @property
     def computed(self) -> int:
+        """How many of its tokens have their keys and values in the pool, or in a step under way."""
         return len(self.lease.slots)
 
     @property
     def pending(self) -> int:
+        """How many of its tokens have yet to go through the model."""
         return len(self.tokens) - self.computed
 
     @property
@@ -57,6 +61,7 @@ class Sequence:
         return self.reply.finish is not None and not self.reply.due
 
     def open(self) -> None:
+        """Begin the reply with the tokens that its grammar forces."""
         self.reply.open()
         to_score = self.request.prompt[len(self.tokens) :]  # They go the way of forced tokens.
         self.reply.due.extendleft(
@@ -65,37 +70,38 @@ class Sequence:
         if not self.is_scored:
             self._take_all()
 
-    def advance(self, draw: SamplingRow | None, outcome: SampleResult, guess: int | None) -> None:
+    def advance(self, row: SamplingRow | None, result: SampleResult, guess: int | None) -> None:
         """Append the next token and any that need no logits of their own. A later row gives what this one cannot."""
 
         def choose(state: GrammarState | None) -> OutputToken:
-            if draw is None or draw.state is not state:
-                raise _NotDrawnError
-            token, wish, grammar = outcome.token, None, self.reply.grammar
+            if row is None or row.state is not state:
+                raise _NotSampledError
+            token, wish, grammar = result.token, None, self.reply.grammar
             if grammar and state and token >= 0:
-                if draw.redirect:
-                    token = grammar.meant(
-                        state, draw.redirect.intent, token, outcome.ending, self.request.sampling.logit_bias
+                if row.redirect:
+                    token = grammar.resolve_redirect(
+                        state, row.redirect.intent, token, result.ending, self.request.sampling.logit_bias
                     )
-                if draw.needs_wish and outcome.wish != token and not grammar.allows(state, outcome.wish):
-                    wish = outcome.wish
+                if row.needs_wish and result.wish != token and not grammar.allows(state, result.wish):
+                    wish = result.wish
             if token < 0:
                 raise SamplingError("no token can follow: the logits are not finite, or no token spells the grammar")
             return OutputToken(token, TokenOrigin.DRAFTED if token == guess else TokenOrigin.SAMPLED, wish=wish)
 
         if not self.reply.due:
-            with suppress(_NotDrawnError):
+            with suppress(_NotSampledError):
                 self.reply.extend(choose)
         if not self.is_scored:
             self._take_all()
-        elif self.reply.due and (logprob := outcome.logprobs.get(self.reply.due[0].id)) is not None:
-            token = self.reply.due.popleft()._replace(logprob=logprob, alternatives=outcome.alternatives)
-            self._take(token._replace(rank=outcome.rank) if token.part == ReplyPart.PROMPT else token)
+        elif self.reply.due and (logprob := result.logprobs.get(self.reply.due[0].id)) is not None:
+            token = self.reply.due.popleft()._replace(logprob=logprob, alternatives=result.alternatives)
+            self._take(token._replace(rank=result.rank) if token.part == ReplyPart.PROMPT else token)
 
     def report(self) -> RequestOutput:
-        news, self.news = self.news, []
+        """Hand over the tokens that have been added since the last report."""
+        unreported, self.unreported = self.unreported, []
         finish = self.reply.finish if self.is_finished else None
-        return RequestOutput(self.request.id, news, self.cached_tokens or 0, finish, self.reply.is_closed)
+        return RequestOutput(self.request.id, unreported, self.cached_tokens or 0, finish, self.reply.is_closed)
 
     def _take_all(self) -> None:
         while self.reply.due:
@@ -103,4 +109,4 @@ class Sequence:
 
     def _take(self, token: OutputToken) -> None:
         self.tokens.append(token.id)
-        self.news.append(token)
+        self.unreported.append(token)

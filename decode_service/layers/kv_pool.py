@@ -1,4 +1,4 @@
-"""The keys and values of every slot, and attention over them.
+"""Holds the keys and values of every slot, and computes attention over them.
 
 Each layer stores the keys and values of all rows before any row attends. A row may therefore read slots that another
 request fills in the same pass, which is how requests that arrive together share a cold prefix.
@@ -16,7 +16,7 @@ from guiderail_shared.jit import Ints
 
 
 class KVPool:
-    """It has no slots until they are allocated."""
+    """The KV cache's tensors, paged by single tokens. It has no slots until they are allocated."""
 
     def __init__(self, sizes: ModelDimensions, kernels: Kernels, *, shares_attention: bool = True) -> None:
         self.sizes, self.kernels, self.width = sizes, kernels, kernels.width(sizes.head)
@@ -30,13 +30,14 @@ class KVPool:
         return 2 * self.sizes.layers * self.sizes.kv_heads * self.width * self.kernels.dtype.itemsize
 
     def allocate(self, slots: int) -> None:
-        """Left unwritten, a pool on the host takes memory only as it fills."""
+        """Make room for so many tokens. Left unwritten, a pool on the host takes memory only as it fills."""
         shape, kernels = (self.sizes.kv_heads, slots, self.width), self.kernels
         for layers in (self.keys, self.values):
             layers.clear()
             layers += (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in self.sizes.windows)
 
     def attention_metadata(self, batch: ForwardBatch) -> list[Ints]:
+        """Work out, once for all layers, which slots each row of a batch reads."""
         contexts = RowContexts(batch.context, batch.starts, batch.positions)
         return self.kernels.attention_metadata(
             contexts, self.sizes.heads, self.sizes.kv_heads, self.width, self._shares_attention
@@ -51,7 +52,7 @@ class KVPool:
         cap: float = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """From `[row, head, width]` to `[row, head, size]`."""
+        """Compute one layer's attention, from queries `[row, head, width]` to outputs `[row, head, size]`."""
         keys, values = self.keys[layer], self.values[layer]
         window, sinks = self.sizes.windows[layer] or keys.shape[1], self._no_sinks if sinks is None else sinks
         out = self.kernels.attend(queries, keys, values, metadata, Scoring(float(scale), float(cap), window, sinks))

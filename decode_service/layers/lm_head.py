@@ -14,7 +14,7 @@ _STAGGER = 32  # Unused outputs. Without them, the rows of a vocabulary such as 
 
 
 class LMHead:
-    """It scores the first `size` tokens. One that `is_tied` can score single tokens, since its weight is at hand."""
+    """Scores the first `size` tokens. One that `is_tied` can score single tokens, since its weight is at hand."""
 
     def __init__(self, weight: Tensor, size: int, kernels: Kernels, *, is_tied: bool) -> None:
         self._size, self._embedding = min(size, len(weight)), weight if is_tied else None
@@ -25,11 +25,11 @@ class LMHead:
         self._product = kernels.matmul(weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """Logits in float32. The rows may have gaps between them."""
+        """Compute logits in float32. The rows may have gaps between them."""
         return self._product(hidden)[:, : self._size].float()
 
     def rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
-        """Logits on the host, of which a `narrow` row needs only those of the given tokens."""
+        """Compute logits on the host, where a `narrow` row needs only those of the given tokens."""
         if not narrow or self._embedding is None:
             return self(hidden)
         wide = [row for row in range(len(hidden)) if row not in narrow]

@@ -14,21 +14,29 @@ from guiderail_shared.runtime.errors import StartupError
 
 
 class Shard(NamedTuple):
+    """The heads, and the part of the MLP's inner width, that one rank holds in every layer."""
+
     heads: range
     kv_heads: range
     inner: range
 
     def of(self, sizes: ModelDimensions) -> ModelDimensions:
+        """Return the dimensions of this shard of a model."""
         return sizes._replace(heads=len(self.heads), kv_heads=len(self.kv_heads), inner=len(self.inner))
 
 
 class TensorParallelGroup(NamedTuple):
+    """One rank's view of the ranks that share a model."""
+
     rank: int = 0
     size: int = 1
     overlaps: bool = False  # Whether half of the rows are computed while the other half are summed.
 
-    def share(self, sizes: ModelDimensions) -> Shard:
-        """Shares may be uneven. With more ranks than KV heads, several hold a copy of one and split its queries."""
+    def shard(self, sizes: ModelDimensions) -> Shard:
+        """Find this rank's shard.
+
+        Shards may be uneven. With more ranks than KV heads, several hold a copy of one and split its queries.
+        """
         group, (copies, rest) = sizes.heads // sizes.kv_heads, divmod(self.size, sizes.kv_heads)
         if not copies:
             kv_heads = self._part(sizes.kv_heads)
@@ -38,8 +46,8 @@ class TensorParallelGroup(NamedTuple):
         kv_head = self.rank // copies
         return Shard(self._part(sizes.heads), range(kv_head, kv_head + 1), self._part(sizes.inner))
 
-    def start_sum(self, x: Tensor) -> Callable[[], Tensor]:
-        """Sum in place over all ranks. What is returned gives the result."""
+    def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        """Start summing a tensor in place over all ranks. Returns a function that waits for the sum."""
         work = distributed.all_reduce(x, async_op=self.overlaps) if self.size > 1 else None
 
         def finish() -> Tensor:
@@ -49,8 +57,8 @@ class TensorParallelGroup(NamedTuple):
 
         return finish
 
-    def least(self, value: int) -> int:
-        """Of the values that the ranks give."""
+    def all_min(self, value: int) -> int:
+        """Return the least of the values that the ranks give."""
         tensor = torch.tensor(value, dtype=torch.int64)
         if self.size > 1:
             distributed.all_reduce(tensor, distributed.ReduceOp.MIN)

@@ -20,13 +20,15 @@ class ModelInputs(NamedTuple):
 
 
 class CausalLM(Protocol):
+    """A decoder-only model over a paged KV pool."""
+
     pool: KVPool
 
-    def body(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
-        """Store every row's keys and values. Returns what `head` needs of the wanted rows, or of all."""
+    def forward(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
+        """Store every row's keys and values. Returns what `compute_logits` needs of the wanted rows, or of all."""
 
-    def head(self, hidden: Tensor) -> Tensor:
-        """Logits in float32, for the tokens that the vocabulary has."""
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """Compute logits in float32, for the tokens that the vocabulary has."""
 
-    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
-        """The same on the host, where a `narrow` row needs only the logits of the given tokens."""
+    def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
+        """Compute logits on the host, where a `narrow` row needs only those of the given tokens."""

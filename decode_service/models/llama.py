@@ -1,4 +1,4 @@
-"""One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, on any set of kernels."""
+"""The Llama architecture, which also serves Mistral, Qwen2 and Qwen3, on any set of kernels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,31 +24,31 @@ from guiderail_shared.jit import Ints
 class _DecoderLayer:
     """Attention and an MLP, each after an RMS norm. It holds one rank's shard of them."""
 
-    def __init__(self, config: Any, weights: Weights, pool: KVPool, ranks: TensorParallelGroup, index: int) -> None:
-        self._pool, self._index, self._ranks = pool, index, ranks
+    def __init__(self, config: Any, weights: Weights, pool: KVPool, tp_group: TensorParallelGroup, index: int) -> None:
+        self._pool, self._index, self._tp_group = pool, index, tp_group
         kernels, sizes, name = pool.kernels, ModelDimensions.of(config), f"model.layers.{index}"
-        share, hidden, attn, mlp = ranks.share(sizes), sizes.hidden, f"{name}.self_attn", f"{name}.mlp"
+        shard, hidden, attn, mlp = tp_group.shard(sizes), sizes.hidden, f"{name}.self_attn", f"{name}.mlp"
         attention_bias, mlp_bias = (getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))
 
-        gate, up, down = (Sharded.of(f"{mlp}.{part}_proj", sizes.inner, share.inner) for part in ("gate", "up", "down"))
+        gate, up, down = (Sharded.of(f"{mlp}.{part}_proj", sizes.inner, shard.inner) for part in ("gate", "up", "down"))
         self._gate_up = ColumnParallelLinear(weights, kernels, hidden, [gate, up], has_bias=mlp_bias)
-        self._down = RowParallelLinear(weights, kernels, hidden, down, adds_bias=mlp_bias and not ranks.rank)
+        self._down = RowParallelLinear(weights, kernels, hidden, down, adds_bias=mlp_bias and not tp_group.rank)
 
-        q, o = (Sharded.of(f"{attn}.{part}_proj", sizes.heads, share.heads, sizes.head) for part in "qo")
-        k, v = (Sharded.of(f"{attn}.{part}_proj", sizes.kv_heads, share.kv_heads, sizes.head) for part in "kv")
+        q, o = (Sharded.of(f"{attn}.{part}_proj", sizes.heads, shard.heads, sizes.head) for part in "qo")
+        k, v = (Sharded.of(f"{attn}.{part}_proj", sizes.kv_heads, shard.kv_heads, sizes.head) for part in "kv")
         qkv_bias = attention_bias or config.model_type == "qwen2"
         self._qkv = ColumnParallelLinear(weights, kernels, hidden, [q, k, v], has_bias=qkv_bias)
-        self._out = RowParallelLinear(weights, kernels, hidden, o, adds_bias=attention_bias and not ranks.rank)
+        self._out = RowParallelLinear(weights, kernels, hidden, o, adds_bias=attention_bias and not tp_group.rank)
 
         self._attention_norm = _norm_weight(weights, kernels, f"{name}.input_layernorm", hidden)
         self._mlp_norm = _norm_weight(weights, kernels, f"{name}.post_attention_layernorm", hidden)
         self._head_norms = None
         if config.model_type == "qwen3":
             q_norm, k_norm = (_norm_weight(weights, kernels, f"{attn}.{part}_norm", sizes.head) for part in "qk")
-            self._head_norms = torch.stack([q_norm] * len(share.heads) + [k_norm] * len(share.kv_heads))
+            self._head_norms = torch.stack([q_norm] * len(shard.heads) + [k_norm] * len(shard.kv_heads))
 
     def attend(self, x: Tensor, residual: Tensor, inputs: ModelInputs, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        """`x` is what the layer before adds to `residual`."""
+        """Run the layer as far as attention's output. `x` is what the layer before adds to `residual`."""
         pool, sizes, index = self._pool, self._pool.sizes, self._index
         pool.kernels.add_and_normalize(x, residual, self._attention_norm, sizes.epsilon)
         qkv = self._qkv(x).view(x.shape[0], -1, sizes.head)
@@ -59,12 +59,14 @@ class _DecoderLayer:
         return pool.attend(index, queries, inputs.attention_metadata, sizes.head**-0.5).flatten(1)
 
     def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
-        """Returns what this layer has yet to add to `residual`."""
-        start_sum = self._ranks.start_sum
-        if not self._ranks.overlaps:
-            return start_sum(self._mlp(start_sum(self._out(attended))(), residual))()
-        sums = [start_sum(self._out(half)) for half in attended.chunk(2)]
-        sums = [start_sum(self._mlp(finish(), half)) for finish, half in zip(sums, residual.chunk(2), strict=True)]
+        """Run the output projection and the MLP. Returns what this layer has yet to add to `residual`."""
+        start_all_reduce = self._tp_group.start_all_reduce
+        if not self._tp_group.overlaps:
+            return start_all_reduce(self._mlp(start_all_reduce(self._out(attended))(), residual))()
+        sums = [start_all_reduce(self._out(half)) for half in attended.chunk(2)]
+        sums = [
+            start_all_reduce(self._mlp(finish(), half)) for finish, half in zip(sums, residual.chunk(2), strict=True)
+        ]
         return torch.cat([finish() for finish in sums])
 
     def _mlp(self, x: Tensor, residual: Tensor) -> Tensor:
@@ -74,17 +76,19 @@ class _DecoderLayer:
 
 
 class LlamaModel:
-    """It has logits for the first `vocabulary_size` tokens only, and only on rank 0."""
+    """One rank's shard of the model. It has logits for the first `vocabulary_size` tokens, and only on rank 0."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool, ranks: TensorParallelGroup) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool, tp_group: TensorParallelGroup
+    ) -> None:
         self.pool = pool
         config, weights, kernels = checkpoint.config, checkpoint.weights(), pool.kernels
         sizes = ModelDimensions.of(config)
-        indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(ranks.rank) or None)
-        self._layers = [_DecoderLayer(config, weights, pool, ranks, index) for index in indexes]
+        indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(tp_group.rank) or None)
+        self._layers = [_DecoderLayer(config, weights, pool, tp_group, index) for index in indexes]
         self._norm = _norm_weight(weights, kernels, "model.norm", sizes.hidden)
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, sizes.hidden).to(kernels.device)
-        if not ranks.rank:
+        if not tp_group.rank:
             is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
             head = self._embedding if is_tied else weights.get("lm_head.weight", config.vocab_size, sizes.hidden)
             self._head = LMHead(head, vocabulary_size, kernels, is_tied=is_tied)
@@ -92,7 +96,7 @@ class LlamaModel:
         frequencies, self._rope_scale = _rope(config, sizes.head)
         self._frequencies = frequencies.to(kernels.device)
 
-    def body(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
+    def forward(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
         kernels, angles = self.pool.kernels, inputs.positions[:, None] * self._frequencies
         rotation = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
         x = self._embedding.index_select(0, inputs.tokens).to(kernels.dtype)
@@ -109,10 +113,10 @@ class LlamaModel:
         kernels.add_and_normalize(x, residual, self._norm, self.pool.sizes.epsilon)
         return x
 
-    def head(self, hidden: Tensor) -> Tensor:
+    def compute_logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).contiguous()
 
-    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
+    def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         return self._head.rows(hidden, narrow)
 
 
@@ -121,6 +125,7 @@ def _norm_weight(weights: Weights, kernels: Kernels, name: str, size: int) -> Te
 
 
 def _rope(config: Any, head: int) -> tuple[Tensor, float]:
+    """Return RoPE's inverse frequencies, and the factor on its sines and cosines."""
     parameters = config.rope_parameters
     if parameters["rope_type"] == "default":
         return 1 / parameters["rope_theta"] ** (torch.arange(0, head, 2) / head), 1.0

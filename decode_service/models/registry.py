@@ -1,4 +1,4 @@
-"""From a checkpoint to a model."""
+"""Picks the code that serves a checkpoint."""
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.dimensions import ModelDimensions
@@ -14,13 +14,13 @@ def load_model(
     checkpoint: Checkpoint,
     vocabulary_size: int,
     kernels: Kernels,
-    ranks: TensorParallelGroup,
+    tp_group: TensorParallelGroup,
     *,
     shares_attention: bool = True,
 ) -> CausalLM:
-    """This rank's share of it. Its pool is still to be allocated."""
+    """Load this rank's shard of a model. Its pool is still to be allocated."""
     sizes = ModelDimensions.of(checkpoint.config)
-    pool = KVPool(ranks.share(sizes).of(sizes), kernels, shares_attention=shares_attention)
+    pool = KVPool(tp_group.shard(sizes).of(sizes), kernels, shares_attention=shares_attention)
     if checkpoint.is_tuned:
-        return LlamaModel(checkpoint, vocabulary_size, pool, ranks)
+        return LlamaModel(checkpoint, vocabulary_size, pool, tp_group)
     return TransformersModel(checkpoint, vocabulary_size, pool)

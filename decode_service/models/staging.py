@@ -20,7 +20,7 @@ _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is
 
 
 def upload(arrays: Sequence[NDArray[Any]], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
-    """Arrays of 32-bit numbers, in one copy. In `into`, an array's place depends on the sizes of those before it."""
+    """Send arrays of 32-bit numbers in one copy. In `into`, an array's place depends on the sizes before it."""
     if into is None and device.type == "cpu":
         return [torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array) for array in arrays]
     *starts, end = accumulate((array.size + -array.size % _ALIGNMENT for array in arrays), initial=0)
@@ -37,13 +37,13 @@ def upload(arrays: Sequence[NDArray[Any]], device: torch.device, into: Tensor | 
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The copy may be read once the device has got this far."""
+    """Start copying a tensor to the host. The copy may be read once the device has got this far."""
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return pinned.copy_(tensor, non_blocking=True)
 
 
 def stage(batch: ForwardBatch, pool: KVPool, into: Tensor | None = None) -> tuple[ModelInputs, Tensor]:
-    """The inputs and the wanted rows."""
+    """Put a batch on the pool's device. Returns the model's inputs, and the rows that need logits."""
     arrays = batch.tokens, batch.positions, batch.slots, *pool.attention_metadata(batch), batch.wanted
     tokens, positions, slots, *metadata, wanted = upload(arrays, pool.kernels.device, into)
     return ModelInputs(tokens, positions, slots, metadata), wanted

@@ -1,4 +1,4 @@
-"""Runs an architecture that the tuned decoder does not know: transformers' own model, with this engine's attention.
+"""Runs an architecture that has no file here: transformers' own model, with this engine's attention.
 
 That is right only if tokens meet nowhere but in attention of a kind that the kernels compute. No configuration says so
 for certain, so each model has to reproduce its own logits before it is served.
@@ -29,7 +29,7 @@ _PROBE_TOKENS = 12
 
 
 class TransformersModel:
-    """It has logits for the first `vocabulary_size` tokens only."""
+    """Adapts a model of transformers to `CausalLM`. It has logits for the first `vocabulary_size` tokens only."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool) -> None:
         self.pool, self._vocabulary_size, kernels = pool, vocabulary_size, pool.kernels
@@ -37,7 +37,7 @@ class TransformersModel:
             self._model = _load(checkpoint, kernels.dtype).to(kernels.device)
             probes = torch.randint(vocabulary_size, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
             with torch.inference_mode():
-                expected = self.head(self._model(probes.to(kernels.device), use_cache=False).logits[:, -1])
+                expected = self.compute_logits(self._model(probes.to(kernels.device), use_cache=False).logits[:, -1])
             _replace_linears(self._model, kernels)
             self._model.set_attn_implementation(_NAME)
             self._check(probes.tolist(), expected)
@@ -46,7 +46,7 @@ class TransformersModel:
             raise StartupError(f"cannot serve the {name} model in {checkpoint.folder}: {first_line(error)}") from None
 
     @torch.no_grad()
-    def body(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
+    def forward(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
         tokens, positions = inputs.tokens[None].long(), inputs.positions[None].long()
         rows = 0 if wanted is None else wanted.long()
         outputs = self._model(
@@ -55,17 +55,17 @@ class TransformersModel:
         logits: Tensor = outputs.logits[0]
         return logits
 
-    def head(self, hidden: Tensor) -> Tensor:
+    def compute_logits(self, hidden: Tensor) -> Tensor:
         return hidden[:, : self._vocabulary_size].float().contiguous()
 
-    def head_rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
-        return self.head(hidden)
+    def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
+        return self.compute_logits(hidden)
 
     def _check(self, probes: list[list[int]], expected: Tensor) -> None:
-        """Two texts, packed together, and each split over two passes."""
+        """Compare with transformers' logits, for two texts that are packed together and run in two chunks."""
 
         def run(spans: list[SequenceRows]) -> Tensor:
-            return self.head(self.body(*stage(ForwardBatch.pack(spans), self.pool)))
+            return self.compute_logits(self.forward(*stage(ForwardBatch.pack(spans), self.pool)))
 
         self.pool.allocate(2 * _PROBE_TOKENS)
         half, slots = _PROBE_TOKENS // 2, np.arange(2 * _PROBE_TOKENS, dtype=np.int32).reshape(2, -1)
@@ -90,7 +90,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any) -> tuple[Tensor, None]:
-    """As transformers calls it, with `[1, head, row, size]`."""
+    """Compute paged attention in place of transformers' own, which passes tensors as `[1, head, row, size]`."""
     pool, inputs = options["paging"]
     sizes, layer = pool.sizes, module.layer_idx
     expected = [(1, heads, len(inputs.slots), sizes.head) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
@@ -124,6 +124,7 @@ class _LinearModule(nn.Module):
 
 
 def _replace_linears(model: nn.Module, kernels: Kernels) -> None:
+    """Give each linear layer the kernels' matrix product, on bfloat16 weights if that loses nothing."""
     names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     weights = (model.get_parameter(f"{name}.weight") for name in names)
     is_narrow = all(torch.equal(one.bfloat16().to(one.dtype), one) for one in weights)

@@ -32,7 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class EngineClient:
-    """When any rank ends, all requests fail and `failure` says why."""
+    """Sends requests to the engine, and hands its outputs to their queues.
+
+    When any rank ends, all requests fail and `failure` says why.
+    """
 
     def __init__(self, ranks: Sequence[ChildProcess], folder: str, on_report: Callable[[StepOutput], None]) -> None:
         self.ids = itertools.count()
@@ -40,13 +43,14 @@ class EngineClient:
         self._ranks, self._child, self._folder = ranks, ranks[0], folder
         self._on_report = on_report
         self._ready: asyncio.Future[EngineReady] = asyncio.get_running_loop().create_future()
-        self._listeners: dict[int, OutputQueue] = {}
+        self._queues: dict[int, OutputQueue] = {}
         self._background = BackgroundTasks()
         self._steps = 0
 
     @classmethod
     @asynccontextmanager
     async def start(cls, ranks: int, on_report: Callable[[StepOutput], None]) -> AsyncIterator[Self]:
+        """Start a process for each rank, and kill them when the block is left."""
         async with AsyncExitStack() as stack:
             folder, children = stack.enter_context(TemporaryDirectory(prefix="guiderail-")), list[ChildProcess]()
             for _ in range(ranks):
@@ -61,6 +65,7 @@ class EngineClient:
         return not self.failure.done()
 
     async def load(self, setup: RankSetup) -> Capacity:
+        """Have the ranks load the model, and wait until the engine is ready. Raises `StartupError`."""
         for rank, child in enumerate(self._ranks):
             child.send(setup._replace(rank=rank, rendezvous=f"{self._folder}/ranks"))
             self._background.start(self._listen(rank))
@@ -76,22 +81,22 @@ class EngineClient:
     @contextmanager
     def running(self, requests: Sequence[EngineRequest], on_load: Callable[[int], None]) -> Iterator[OutputQueue]:
         """Submit the choices of one API request. Any that are unfinished when the block is left are aborted."""
-        feed = OutputQueue(requests, self._child.send, on_load)
-        self._listeners |= {request.id: feed for request in requests}
+        queue = OutputQueue(requests, self._child.send, on_load)
+        self._queues |= {request.id: queue for request in requests}
         if self.is_alive:
             self._child.send(requests)
         else:
             self._fail_all()
         try:
-            yield feed
+            yield queue
         finally:
             for request in requests:
                 self.abort(request.id)
-            feed.pause(False)
+            queue.pause(False)
 
     def abort(self, request_id: int) -> None:
-        if feed := self._listeners.pop(request_id, None):
-            feed.end_choice()
+        if queue := self._queues.pop(request_id, None):
+            queue.end_choice()
             self._child.send(Abort(request_id))
 
     async def _listen(self, rank: int) -> None:
@@ -102,7 +107,7 @@ class EngineClient:
                 if isinstance(message, EngineReady):
                     self._ready.set_result(message)
                 else:
-                    self._hand_out(message)
+                    self._dispatch(message)
             reason = str(message)
         except EOFError:
             pass
@@ -113,23 +118,24 @@ class EngineClient:
             self._fail_all()
 
     async def _watch(self) -> None:
+        """Fail the service if the engine has work and stops finishing steps."""
         while self.is_alive:
-            steps, had_work = self._steps, not all(feed.is_paused for feed in self._listeners.values())
+            steps, had_work = self._steps, not all(queue.is_paused for queue in self._queues.values())
             await asyncio.sleep(_STALL_SECONDS)
             if had_work and steps == self._steps and self.is_alive:
                 self.failure.set_result(f"the engine has finished no step in {_STALL_SECONDS} seconds")
                 self._fail_all()
 
-    def _hand_out(self, report: StepOutput) -> None:
+    def _dispatch(self, report: StepOutput) -> None:
         self._steps += 1
         self._on_report(report)
         for event in report.events:
-            if feed := self._listeners.get(event.id):
-                feed.put(event)
+            if queue := self._queues.get(event.id):
+                queue.put(event)
                 if isinstance(event, RequestFailure) or event.finish:
-                    self._listeners.pop(event.id).end_choice()
+                    self._queues.pop(event.id).end_choice()
 
     def _fail_all(self) -> None:
-        while self._listeners:
-            request_id, feed = self._listeners.popitem()
-            feed.put(RequestFailure(request_id, "the engine has ended"))
+        while self._queues:
+            request_id, queue = self._queues.popitem()
+            queue.put(RequestFailure(request_id, "the engine has ended"))

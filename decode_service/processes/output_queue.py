@@ -1,4 +1,4 @@
-"""The engine's events for one API request, with back-pressure: while they are not read, its choices are paused."""
+"""Queues the engine's outputs for one API request. While they are not read, its choices are paused."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ _BACKLOG = 8_192  # Events, tokens and alternatives. Each takes about 100 bytes.
 
 
 class OutputQueue:
-    """`on_load` hears how many choices the engine is working on, whenever that changes."""
+    """A queue with back-pressure. `on_load` hears how many choices the engine is working on, when that changes."""
 
     def __init__(
         self, requests: Sequence[EngineRequest], send: Callable[[Pause], None], on_load: Callable[[int], None]

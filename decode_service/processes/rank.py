@@ -19,7 +19,7 @@ def main() -> None:
     try:
         loaded = loading.load(setup)
         if setup.rank:
-            loaded.forward.follow()
+            loaded.runner.follow()
         engine = loading.start_engine(setup, loaded)
     except StartupError as error:
         parent.send(error)

@@ -1,4 +1,4 @@
-"""CUDA graphs of a model's body, one for each bucket of rows.
+"""Captures CUDA graphs of a model's layers, one for each bucket of rows.
 
 A graph knows only how many rows it has. Whose they are, and whether they were prompted, sampled, forced or guessed, is
 data in one buffer that every graph reads, so any step that fits is padded to a bucket and replayed.
@@ -24,7 +24,7 @@ _MOST_CONTEXT = 1 << 24  # A step that reads more slots is so long that launchin
 
 
 def cuda_capture() -> Capture:
-    """Its graphs share their memory."""
+    """Make a function that captures a graph. All of its graphs share one memory pool."""
     memory = torch.cuda.graph_pool_handle()
 
     def capture(run: Callable[[], Tensor]) -> Replay:
@@ -43,19 +43,22 @@ def cuda_capture() -> Capture:
 
 
 class CudaGraph:
+    """The graph for one number of rows."""
+
     def __init__(self, model: CausalLM, buffer: Tensor, example: ForwardBatch, capture: Capture) -> None:
         self.rows = len(example.tokens)
         self._model, self._buffer = model, buffer
         inputs, _ = self.stage(example)
-        model.body(inputs, None)  # Compiling a kernel cannot be captured.
-        self.replay = capture(lambda: model.body(inputs, None))
+        model.forward(inputs, None)  # Compiling a kernel cannot be captured.
+        self.replay = capture(lambda: model.forward(inputs, None))
 
     def stage(self, batch: ForwardBatch) -> tuple[ModelInputs, Tensor]:
+        """Pad a batch, and copy it to the buffer that the graph reads."""
         return stage(batch.padded(self.rows), self._model.pool, self._buffer)
 
 
 class CudaGraphs:
-    """Capturing and checking overwrite the pool's first slots."""
+    """Captures a graph for each bucket. Capturing and checking overwrite the pool's first slots."""
 
     def __init__(self, model: CausalLM, capacity: Capacity, capture: Capture) -> None:
         self._model, self._context = model, capacity.max_model_len
@@ -72,15 +75,16 @@ class CudaGraphs:
         self._graphs.reverse()
 
     def fitting(self, batch: ForwardBatch) -> CudaGraph | None:
+        """Find the smallest graph that can take a batch, if any can."""
         index = bisect_left(self._buckets, len(batch.tokens))
         return self._graphs[index] if index < len(self._graphs) and len(batch.context) <= self._most_context else None
 
     def check(self) -> None:
-        """Each graph must agree with launching its kernels one by one, on other rows than it was captured with."""
+        """Compare each graph with its kernels launched one by one, on other rows than it was captured with."""
         results = []
         for graph in self._graphs:
             batch = probe(max(graph.rows - 1, 1), min(self._context, 7), seed=1)
-            expected = self._model.body(graph.stage(batch)[0], None)
+            expected = self._model.forward(graph.stage(batch)[0], None)
             results.append((f"the graph of {graph.rows} rows", graph.replay().clone(), expected))
         for result in results:  # Only now, since a rank that left early would leave the others waiting.
             assert_close(*result)

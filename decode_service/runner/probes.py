@@ -17,7 +17,7 @@ _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0
 
 
 def probe(rows: int, longest: int, seed: int = 0, *, wanted: int | None = None) -> ForwardBatch:
-    """Random prompts in the pool's first slots, with logits for the first rows, or for all."""
+    """Make a batch of random prompts in the pool's first slots, with logits for the first rows, or for all."""
     tokens, slots = np.random.default_rng(seed).integers(8, size=rows).tolist(), np.arange(rows, dtype=np.int32)
     spans = [
         SequenceRows(tokens[row : row + longest], slots[row : row + longest], ()) for row in range(0, rows, longest)
@@ -26,6 +26,7 @@ def probe(rows: int, longest: int, seed: int = 0, *, wanted: int | None = None) 
 
 
 def assert_close(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Raise an `ArithmeticError` unless two results agree, within what their type's rounding allows."""
     error, scale = (actual.float() - expected.float()).abs().max(), expected.float().abs().max()
     if not error <= _TOLERANCES[expected.itemsize] * scale:
         raise ArithmeticError(f"{what} is off by {float(error):.3g}, among values of up to {float(scale):.3g}")
@@ -34,7 +35,7 @@ def assert_close(what: str, actual: Tensor, expected: Tensor) -> None:
 def check_kernels(
     kernels: DeviceKernels, reference: DeviceKernels, sizes: ModelDimensions, vocabulary_size: int
 ) -> None:
-    """Both get the same random inputs, in the sizes of the model."""
+    """Compare kernels with a reference, on the same random inputs in the sizes of the model."""
     ours, theirs = (_results(one, sizes, vocabulary_size) for one in (kernels, reference))
     if not torch.equal(ours.pop("sampling"), theirs.pop("sampling")):
         raise ArithmeticError("sampling gives other tokens")
@@ -78,7 +79,7 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions, vocabulary_size: in
 
 
 def _samples(kernels: DeviceKernels, logits: Tensor) -> Tensor:
-    """The noise is 0 or the masks are sparse, so that no draw is near enough to a boundary for rounding to count."""
+    """Sample under each kind of setting. The noise is 0 or the masks are sparse, so that rounding decides nothing."""
     random, (rows, size) = np.random.default_rng(0), logits.shape
     allowed = random.random((2, size + -size % 32)) < 64 / size
     settings: Sequence[Sequence[float]] = [(*one, noise) for one in _SETTINGS for noise in (0, random.random())]

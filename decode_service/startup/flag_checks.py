@@ -29,17 +29,25 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
     ):
         if is_given and not checkpoint.is_tuned:
             raise StartupError(f"{flag} needs a Llama, Mistral, Qwen2 or Qwen3, and this is a {family}")
-    TensorParallelGroup(size=hardware.tensor_parallel_size).share(ModelDimensions.of(checkpoint.config))
+    TensorParallelGroup(size=hardware.tensor_parallel_size).shard(ModelDimensions.of(checkpoint.config))
     if hardware.dtype == "float16" and overflows_float16(family):
         raise StartupError(f"a {family} overflows in --dtype float16; use bfloat16 or float32")
     if hardware.kernels == "numba" and hardware.dtype not in ("auto", "float32"):
         raise StartupError(f"--kernels numba computes in float32, not in --dtype {hardware.dtype}")
+    if hardware.cpu_matmul != "auto" and not uses_numba(hardware):
+        raise StartupError("--cpu-matmul needs --kernels numba, which computes on the CPU in float32")
     if hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         _need_card("--kernels triton", hardware)
     if "cuda_graphs" in required:
         _need_card("--enable-cuda-graphs", hardware)
     if "overlap" in required and hardware.kernels in ("auto", "numba"):  # The other kernels overlap on any device.
         _need_card("--enable-overlap", hardware)
+
+
+def uses_numba(hardware: HardwareConfig) -> bool:
+    """Tell whether these flags lead to the CPU's own kernels, on this machine."""
+    is_default = hardware.kernels == "auto" and hardware.dtype in ("auto", "float32") and not torch.cuda.is_available()
+    return is_default or hardware.kernels == "numba"
 
 
 def _need_card(flag: str, hardware: HardwareConfig) -> None:

@@ -15,43 +15,40 @@ from decode_service.kernels.cpu.backend import NumbaKernels
 from decode_service.kernels.reference import TorchKernels
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner.probes import check_kernels
-from decode_service.startup.flag_checks import overflows_float16
+from decode_service.startup.flag_checks import overflows_float16, uses_numba
 from guiderail_shared.runtime.errors import StartupError
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-def claim_device(hardware: HardwareConfig, ranks: TensorParallelGroup, rendezvous: str) -> torch.device:
-    """The ranks meet through the file `rendezvous`."""
+def claim_device(hardware: HardwareConfig, tp_group: TensorParallelGroup, rendezvous: str) -> torch.device:
+    """Pick this rank's device and threads, and meet the other ranks through the file `rendezvous`."""
     # Torch counts physical cores and obeys OMP_NUM_THREADS. Starting Numba's pool would overwrite that count.
-    threads = max(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS) // ranks.size, 1)
+    threads = max(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS) // tp_group.size, 1)
     numba.set_num_threads(threads)
     torch.set_num_threads(threads)
     device = torch.device("cpu")
     if torch.cuda.is_available() and hardware.kernels != "numba":
-        if ranks.size > torch.cuda.device_count():
-            raise StartupError(f"--tp {ranks.size} needs as many GPUs, and there are {torch.cuda.device_count()}")
-        torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
-    if ranks.size > 1:
+        if tp_group.size > torch.cuda.device_count():
+            raise StartupError(f"--tp {tp_group.size} needs as many GPUs, and there are {torch.cuda.device_count()}")
+        torch.cuda.set_device(device := torch.device("cuda", tp_group.rank))
+    if tp_group.size > 1:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, f"file://{rendezvous}", world_size=ranks.size, rank=ranks.rank)
+        distributed.init_process_group(backend, f"file://{rendezvous}", world_size=tp_group.size, rank=tp_group.rank)
     return device
 
 
 def choose_kernels(
-    hardware: HardwareConfig, device: torch.device, ranks: TensorParallelGroup, config: Any, vocabulary_size: int
+    hardware: HardwareConfig, device: torch.device, tp_group: TensorParallelGroup, config: Any, vocabulary_size: int
 ) -> NumbaKernels | TorchKernels:
-    """Only `auto` settles for less: kernels and a dtype that were named are used, or the service does not start."""
+    """Pick the kernels. Only `auto` settles for less: what a flag names is used, or the service does not start."""
     dtype, name = choose_dtype(hardware.dtype, device, config.model_type), hardware.kernels
-    if name == "auto" and device.type == "cpu":
-        name = "numba" if dtype == torch.float32 else "torch"
-        if name == "torch":
-            _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
-    if name == "numba":
+    if uses_numba(hardware):
         return NumbaKernels(hardware.cpu_matmul)
-    if hardware.cpu_matmul != "auto":
-        raise StartupError("--cpu-matmul needs --kernels numba, which computes on the CPU in float32")
+    if name == "auto" and device.type == "cpu":
+        _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
+        name = "torch"
     reference = TorchKernels(device, dtype)
     if name == "torch":
         return reference
@@ -60,14 +57,15 @@ def choose_kernels(
         from decode_service.kernels.gpu.backend import TritonKernels
 
         kernels, sizes = TritonKernels(device, dtype), ModelDimensions.of(config)
-        check_kernels(kernels, reference, ranks.share(sizes).of(sizes), vocabulary_size)
+        check_kernels(kernels, reference, tp_group.shard(sizes).of(sizes), vocabulary_size)
         return kernels
 
     instead = "torch's, which are much slower" if name == "auto" else None
-    return try_fast_path(triton_kernels, ranks, "the Triton kernels", instead) or reference
+    return try_fast_path(triton_kernels, tp_group, "the Triton kernels", instead) or reference
 
 
 def choose_dtype(name: str, device: torch.device, model_type: str) -> torch.dtype:
+    """Pick the precision to compute in. For `auto`, it is the fastest in which the model is right."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
@@ -76,8 +74,8 @@ def choose_dtype(name: str, device: torch.device, model_type: str) -> torch.dtyp
     return torch.float32 if device.type == "cpu" or overflows_float16(model_type) else torch.float16
 
 
-def try_fast_path(attempt: Callable[[], T], ranks: TensorParallelGroup, what: str, instead: str | None) -> T | None:
-    """The result, unless the attempt fails on any rank. With nothing to use `instead`, that ends the start-up."""
+def try_fast_path(attempt: Callable[[], T], tp_group: TensorParallelGroup, what: str, instead: str | None) -> T | None:
+    """Return an attempt's result, or None if it fails on any rank. With nothing to use `instead`, raise."""
     result = None
     try:
         result = attempt()
@@ -87,4 +85,4 @@ def try_fast_path(attempt: Callable[[], T], ranks: TensorParallelGroup, what: st
         if instead is None:
             raise StartupError(f"{what}, asked for by name, failed the start-up check: {first_line(error)}") from None
         _log.warning("%s failed the start-up check (%s); using %s", what, first_line(error), instead)
-    return result if ranks.least(result is not None) else None
+    return result if tp_group.all_min(result is not None) else None

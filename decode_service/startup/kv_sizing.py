@@ -1,4 +1,4 @@
-"""How large the KV pool can be."""
+"""Works out how large the KV pool can be."""
 
 import os
 
@@ -16,22 +16,22 @@ _HOST_POOL_BYTES = 2 << 30
 
 
 def allocate_kv_pool(
-    forward: ModelRunner, ranks: TensorParallelGroup, limits: CapacityConfig, model_context: int
+    runner: ModelRunner, tp_group: TensorParallelGroup, limits: CapacityConfig, model_context: int
 ) -> Capacity:
-    """Allocates the pool."""
-    pool, device = forward.model.pool, forward.model.pool.kernels.device
+    """Allocate the pool, and settle the capacity that the flags have left open."""
+    pool, device = runner.model.pool, runner.model.pool.kernels.device
     sequences, rows = _DEFAULTS[device.type]
     sequences, rows = limits.max_num_seqs or sequences, limits.max_num_batched_tokens or rows
     if device.type == "cuda":
         size = limits.kv_cache_memory_bytes or _spare(
-            forward, ranks, limits.gpu_memory_utilization, sequences, rows, model_context
+            runner, tp_group, limits.gpu_memory_utilization, sequences, rows, model_context
         )
         flags = "--kv-cache-memory-bytes" if limits.kv_cache_memory_bytes else "--gpu-memory-utilization"
     else:
         size, flags = limits.kv_cache_memory_bytes or _HOST_POOL_BYTES, "--kv-cache-memory-bytes"
-        if size * ranks.size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        if size * tp_group.size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
             raise StartupError(f"{flags} is more than this machine's {memory:,} bytes of memory")
-    slots = ranks.least(max(size, 0) // pool.bytes_per_slot)
+    slots = tp_group.all_min(max(size, 0) // pool.bytes_per_slot)
     context = limits.max_model_len or max(min(model_context, slots), 2)
     if context > slots:
         raise StartupError(f"the KV pool holds {slots} tokens, not {context}; raise {flags}")
@@ -40,14 +40,14 @@ def allocate_kv_pool(
 
 
 def _spare(
-    forward: ModelRunner, ranks: TensorParallelGroup, share: float, sequences: int, rows: int, context: int
+    runner: ModelRunner, tp_group: TensorParallelGroup, share: float, sequences: int, rows: int, context: int
 ) -> int:
-    """Run a full step, whose memory torch then keeps. As much again is left for graphs and a step ahead."""
-    forward.model.pool.allocate(rows)
+    """Measure the GPU's spare bytes, after a full step. As much as that took is left for graphs and a step ahead."""
+    runner.model.pool.allocate(rows)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    hidden = forward.body(probe(rows, context, wanted=2 * sequences))
-    if not ranks.rank:
-        forward.model.head(hidden)
+    hidden = runner.forward(probe(rows, context, wanted=2 * sequences))
+    if not tp_group.rank:
+        runner.model.compute_logits(hidden)
     (free, total), reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
     return min(free, int(share * total) - reserved) - (reserved - before)

@@ -1,4 +1,4 @@
-"""From a setup to an engine that has run once. All ranks load together, and then the others follow rank 0."""
+"""Loads the model and starts an engine on it. All ranks load together, and then the others follow rank 0."""
 
 import time
 from typing import NamedTuple
@@ -36,12 +36,13 @@ from guiderail_shared.runtime.errors import StartupError
 _MANY_ROWS = {"cpu": 49, "cuda": 512}  # Enough to take clearly longer than one.
 
 
-class Loaded(NamedTuple):
-    forward: ModelRunner
+class LoadedModel(NamedTuple):
+    runner: ModelRunner
     capacity: Capacity
 
 
-def load(setup: RankSetup) -> Loaded:
+def load(setup: RankSetup) -> LoadedModel:
+    """Load this rank's shard of the model, allocate its pool, and capture its graphs."""
     checkpoint, hardware, features, size = setup.checkpoint, setup.hardware, setup.features, len(setup.vocabulary)
     ranks = TensorParallelGroup(
         setup.rank, hardware.tensor_parallel_size, features.overlapped_all_reduce and hardware.tensor_parallel_size > 1
@@ -50,8 +51,8 @@ def load(setup: RankSetup) -> Loaded:
     kernels = choose_kernels(hardware, device, ranks, checkpoint.config, size)
     try:
         model = load_model(checkpoint, size, kernels, ranks, shares_attention=features.shared_attention)
-        forward = ModelRunner(model, ranks)
-        capacity = kv_sizing.allocate_kv_pool(forward, ranks, setup.limits, checkpoint.context_length)
+        runner = ModelRunner(model, ranks)
+        capacity = kv_sizing.allocate_kv_pool(runner, ranks, setup.limits, checkpoint.context_length)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model and its KV pool do not fit on the GPU: {first_line(error)}") from None
     if features.cuda_graphs and device.type == "cuda" and checkpoint.is_tuned and type(kernels) is not TorchKernels:
@@ -61,19 +62,20 @@ def load(setup: RankSetup) -> Loaded:
             captured.check()
             return captured
 
-        forward.graphs = try_fast_path(graphs, ranks, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
+        runner.graphs = try_fast_path(graphs, ranks, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
     elif "cuda_graphs" in setup.required:
         raise StartupError("--enable-cuda-graphs needs Triton's kernels")
-    return Loaded(forward, capacity)
+    return LoadedModel(runner, capacity)
 
 
-def start_engine(setup: RankSetup, loaded: Loaded) -> Engine:
-    (forward, capacity), vocabulary, features = loaded, setup.vocabulary, setup.features
-    kernels, masks = forward.model.pool.kernels, MaskPool(len(vocabulary), capacity.max_num_batched_tokens)
-    executor: Executor = HostExecutor(forward.rows, masks)
+def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
+    """Build the engine on rank 0, and run it once."""
+    (runner, capacity), vocabulary, features = loaded, setup.vocabulary, setup.features
+    kernels, masks = runner.model.pool.kernels, MaskPool(len(vocabulary), capacity.max_num_batched_tokens)
+    executor: Executor = HostExecutor(runner.rows, masks)
     overlap = None
     if isinstance(kernels, TorchKernels):
-        executor = DeviceExecutor(forward, kernels, masks)
+        executor = DeviceExecutor(runner, kernels, masks)
         if features.overlap:
             instead = _fallback(setup, "overlap")
             overlap = try_fast_path(
@@ -93,11 +95,12 @@ def start_engine(setup: RankSetup, loaded: Loaded) -> Engine:
     return engine
 
 
-def describe(loaded: Loaded, ranks: int) -> str:
-    kernels = loaded.forward.model.pool.kernels
+def describe(loaded: LoadedModel, ranks: int) -> str:
+    """Say what the model runs on, for the log."""
+    kernels = loaded.runner.model.pool.kernels
     device = torch.cuda.get_device_name() if kernels.device.type == "cuda" else "CPU"
     parts = [f"{ranks} x {device}" if ranks > 1 else device, str(kernels.dtype).removeprefix("torch."), kernels.name]
-    return ", ".join(parts + ["CUDA graphs"] * bool(loaded.forward.graphs))
+    return ", ".join(parts + ["CUDA graphs"] * bool(loaded.runner.graphs))
 
 
 def _fallback(setup: RankSetup, mechanism: str) -> str | None:
@@ -105,15 +108,15 @@ def _fallback(setup: RankSetup, mechanism: str) -> str | None:
 
 
 def _checked_overlap(executor: Executor) -> OverlapPolicy:
-    """A pass that takes its token on the device must give what one does that is told the token."""
+    """Check that a pass which takes its token on the device gives what one does that is told the token."""
 
     def launch(token: int, position: int) -> tuple[int, float]:
         launched = executor.launch(
             ForwardBatch.pack([SequenceRows([token], np.arange(position + 1, dtype=np.int32), [0])])
         )
-        launched.draw([SamplingRow(None, None, GREEDY, alternatives=1)])
+        launched.sample([SamplingRow(None, None, GREEDY, alternatives=1)])
         launched.wait()
-        return launched.outcome(0).alternatives[0]
+        return launched.result(0).alternatives[0]
 
     first, _ = launch(1, 0)
     ahead, told = launch(~0, 1), launch(first, 1)
@@ -123,12 +126,12 @@ def _checked_overlap(executor: Executor) -> OverlapPolicy:
 
 
 def _free_rows(executor: Executor, many: int) -> float:
-    """How many more rows cost as much as a pass of one row does."""
+    """Time the fixed cost of a pass, as the number of further rows that cost as much."""
 
     def seconds(rows: int) -> float:
         batch, start = probe(rows, rows, wanted=1), time.perf_counter()
         launched = executor.launch(batch)
-        launched.draw([SamplingRow(None, None, GREEDY)])
+        launched.sample([SamplingRow(None, None, GREEDY)])
         launched.wait()
         return time.perf_counter() - start
 

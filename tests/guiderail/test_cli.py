@@ -64,7 +64,7 @@ def test_an_unknown_model_is_one_line(tmp_path):
 
 
 def test_the_command_line_loads_no_service():
-    check = "import sys, guiderail.cli; assert not {'torch', 'numpy', 'shared', 'aiohttp'} & set(sys.modules)"
+    check = "import sys, guiderail.cli; assert not {'torch', 'numpy', 'guiderail_shared', 'aiohttp'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -33,7 +33,7 @@ def client(served):
 
 
 def test_the_package_needs_neither_torch_nor_a_service():
-    check = "import sys, guiderail; assert not {'torch', 'numpy', 'shared', 'pydantic'} & set(sys.modules)"
+    check = "import sys, guiderail; assert not {'torch', 'numpy', 'guiderail_shared', 'pydantic'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -23,10 +23,10 @@ def capture_again(run):
 
 def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
-    forward = forward_of(checkpoint, len(vocabulary), capacity.slots, kernels)
+    runner = forward_of(checkpoint, len(vocabulary), capacity.slots, kernels)
     if graphs:
-        forward.graphs = CudaGraphs(forward.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
-    executor = DeviceExecutor(forward, kernels, MaskPool(len(vocabulary)))
+        runner.graphs = CudaGraphs(runner.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
+    executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)))
     ids = {text: token for token, text in enumerate(vocabulary.tokens)}
 
     def encode(text):

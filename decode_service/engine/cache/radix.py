@@ -1,8 +1,15 @@
-"""Owns the KV pool's slots, one per token, and keeps those of finished work in a radix tree for reuse.
+"""Owns the KV pool's slots, one per token, and keeps those of computed tokens in a radix tree for reuse.
 
 Every slot is in exactly one state: free; evictable, in a node that no lease holds; or in use, in a held node or private
 to a lease. A lease holds its whole path, so a node is released no later than its parent, and the node that was released
 longest ago is always a leaf.
+
+Say that the tree has the tokens `a b c` in slots 0 to 2, and a request comes for `a b d`:
+
+    share(lease, "a b")      The node splits into "a b" and "c". The lease has slots 0 1, both shared.
+    grow(lease, 1)           It has 0 1 3, and slot 3 is private.
+    share(lease, "a b d")    Slot 3 becomes the node "d", which other requests can now find.
+    release(lease)           All four slots are evictable: first "c", then "d", then "a b".
 """
 
 import itertools
@@ -20,6 +27,8 @@ _NO_SLOTS: Ints = np.zeros(0, np.int32)
 
 @dataclass(eq=False)
 class RadixNode:
+    """A run of tokens and their slots. `holders` counts the leases that keep it from being evicted."""
+
     salt: str
     tokens: Sequence[int]
     slots: Ints
@@ -43,6 +52,8 @@ class Lease:
 
 
 class RadixCache:
+    """Hands out slots to leases, and evicts the least recently used prefixes when it runs short."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.free = capacity
@@ -56,7 +67,7 @@ class RadixCache:
         return self.free + self.evictable
 
     def held_by(self, leases: Sequence[Lease]) -> int:
-        """How many slots would be in use if these were the only leases."""
+        """Count the slots that would be in use if these were the only leases."""
         nodes = {node for lease in leases for node in _path(lease.node)}
         return sum(len(node.slots) for node in nodes) + sum(len(lease.slots) - lease.shared for lease in leases)
 
@@ -75,7 +86,7 @@ class RadixCache:
         lease.slots = lease.slots[:length]
 
     def match(self, salt: str, tokens: Sequence[int]) -> int:
-        """How many of these tokens the tree has."""
+        """Count how many of these tokens, from the start, the tree has."""
         node, count = self._root, 0
         while count < len(tokens) and (child := node.children.get((salt, tokens[count]))):
             same = common_length(child.tokens, tokens[count : count + len(child.tokens)])
@@ -107,6 +118,7 @@ class RadixCache:
             lease.node, lease.shared, node = child, end, child
 
     def release(self, lease: Lease) -> None:
+        """Empty a lease. Its private slots are freed, and its shared ones stay cached."""
         self.truncate(lease, lease.shared)
         for node in _path(lease.node):
             node.holders -= 1
@@ -128,7 +140,7 @@ class RadixCache:
         assert sorted(np.concatenate([self._stack[: self.free], *owned])) == list(range(self.capacity))
 
     def _common_part(self, node: RadixNode, tokens: Sequence[int]) -> RadixNode:
-        """The node, or a new parent split off it, with just the tokens that both start with."""
+        """Return the node, or split a parent off it, so as to have just the tokens that both start with."""
         if (count := common_length(node.tokens, tokens)) == len(node.tokens):
             return node
         assert node.parent is not None
@@ -161,6 +173,7 @@ class RadixCache:
 
 
 def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    """Return the length of the longest common prefix."""
     if ours == theirs:
         return len(ours)
     return next(itertools.compress(itertools.count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))

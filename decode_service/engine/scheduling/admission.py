@@ -28,7 +28,7 @@ class Admission:
         self.preemptions = 0
         self._by_caller, self._by_owner = Counter[str](), Counter[Owner]()
         self._arrivals = itertools.count()
-        self._unsettled: dict[Sequence, ScheduledSequence] = {}  # The work that is next to give a sequence a token.
+        self._unsettled: dict[Sequence, ScheduledSequence] = {}  # The part of a step that each one awaits.
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -46,6 +46,7 @@ class Admission:
         self.cache.release(sequence.lease)
 
     def preempt(self, sequence: Sequence) -> None:
+        """Put a running sequence back at the front of the queue."""
         self.remove(sequence)
         sequence.overtaken = PATIENCE
         self.waiting.put_back(sequence)
@@ -86,7 +87,7 @@ class Admission:
                 passed.add(caller)
 
     def _preferred(self, candidates: list[Sequence]) -> list[Sequence]:
-        """The candidate to admit, and then the smallest, in case that one does not fit.
+        """Return the candidate to admit, and then the smallest, in case that one does not fit.
 
         The first is the one with the longest cached prefix, or whose grammar is in the batch, unless one is overdue.
         """
@@ -114,13 +115,13 @@ class Admission:
         return True
 
     def _is_kept_out(self, sequence: Sequence, places: int) -> bool:
-        """Whether an overdue request lacks room only because of later arrivals. No more of those are then let in."""
+        """Tell whether an overdue request lacks room only because of later arrivals, which then wait too."""
         if sequence.overtaken < PATIENCE or self._by_owner[sequence.owner]:
             return False
         return self._fits(sequence, [one for one in self.running if one.arrival < sequence.arrival], places)
 
     def _fits(self, sequence: Sequence, others: list[Sequence], places: int) -> bool:
-        """Whether there is a place and slots beside `others`, each of which is left what it has yet to compute.
+        """Tell whether there is a place and slots beside `others`, each left what it has yet to compute.
 
         A far longer prompt is left one slot: it will not need the rest until this sequence has had its turn.
         """
@@ -135,7 +136,7 @@ class Admission:
         return sequence.pending + promised <= available
 
     def _giving_way(self, claimant: Owner | None = None) -> list[Sequence]:
-        """The sequences that are beyond their share beside `claimant`, or all of them. The furthest beyond is first."""
+        """List the sequences to preempt for `claimant`, or all of them, furthest beyond their share first."""
         in_request, in_key, owners, callers = {}, {}, Counter[Owner](), Counter[str]()
         for one in self.running:
             in_request[one] = owners[one.owner]

@@ -1,8 +1,9 @@
 """Decides whether the next step is launched while the one before it is still in flight.
 
 Running ahead hides the host's work behind the device's. But the step ahead must assume that each sequence goes on with
-just the token being drawn. Where forced text or a wrong guess intervenes, that sequence loses the step. So running
-ahead pays while the host's time exceeds the share of the device's time that is lost.
+just the token being sampled. Where forced text or a wrong guess intervenes, that sequence loses the step. So running
+ahead pays while the host's time exceeds the share of the device's time that is lost: with 2 ms on the host and 6 on the
+device, until a third of the sequences lose their step.
 """
 
 import time
@@ -13,17 +14,20 @@ _MEMORY = 0.9  # The weight of a step's figures, each time that another follows 
 
 
 class OverlapPolicy:
+    """Keeps running averages of the host's time, the device's time, and how often a step ahead would be lost."""
+
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
-        self._host = self._device = self._foreseen = self._settled = 0.0
+        self._host = self._device = self._predicted = self._settled = 0.0
         self._awake = clock()
 
     @property
     def pays(self) -> bool:
-        return (self._settled - self._foreseen) * self._device <= self._settled * self._host
+        """Whether running a step ahead is worth it at present."""
+        return (self._settled - self._predicted) * self._device <= self._settled * self._host
 
     def wake(self) -> None:
-        """After a time without work."""
+        """Restart the clock after a time without work."""
         self._awake = self._clock()
 
     def now(self) -> float:
@@ -31,14 +35,14 @@ class OverlapPolicy:
 
     @contextmanager
     def waiting(self, launched: float) -> Iterator[None]:
-        """For a step that was launched at that time."""
+        """Time the wait for a step that was launched at that moment."""
         self._host = _MEMORY * self._host + self._clock() - self._awake
         yield
         started, self._awake = max(launched, self._awake), self._clock()
         self._device = _MEMORY * self._device + self._awake - started
-        self._foreseen, self._settled = _MEMORY * self._foreseen, _MEMORY * self._settled
+        self._predicted, self._settled = _MEMORY * self._predicted, _MEMORY * self._settled
 
-    def count(self, is_foreseen: bool) -> None:
-        """Whether a step ahead would have served a sequence that has just been settled."""
-        self._foreseen += is_foreseen
+    def count(self, was_predicted: bool) -> None:
+        """Record whether a step ahead would have served a sequence that has just been settled."""
+        self._predicted += was_predicted
         self._settled += 1

@@ -24,6 +24,8 @@ Propose = Callable[[Sequence, int], Draft]
 
 
 class Scheduler(Admission):
+    """Shares each step's budget of rows among decoding, drafts and chunked prefill."""
+
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(RadixCache(capacity.slots))
         self._capacity = capacity
@@ -35,18 +37,18 @@ class Scheduler(Admission):
         if sequence.is_finished and self._calm_steps > _CALM_STEPS:
             self._rows, self._calm_steps = min(2 * self._rows, self._capacity.max_num_batched_tokens), 0
 
-    def start_over(self, rows: int) -> None:
+    def reset_after_oom(self, rows: int) -> None:
         """Empty the batch and the cache after a failed step. Later steps have at most `rows` rows, unless that is 0."""
         while self.running:
             self.preempt(self.running[-1])
         self.cache = RadixCache(self._capacity.slots)
         self._rows, self._calm_steps = rows or self._capacity.max_num_batched_tokens, 0
 
-    def schedule(self, propose: Propose, resting: Collection[int] = ()) -> list[ScheduledSequence]:
-        """Plan a step. It must then be run: other requests may already count on the slots that it fills."""
+    def schedule(self, propose: Propose, throttled: Collection[int] = ()) -> list[ScheduledSequence]:
+        """Choose the next step's rows. The step must then be run, since others may count on the slots it fills."""
         self._calm_steps += 1
         self.fill(self._places)
-        active = [one for one in self.running if one.request.id not in resting]
+        active = [one for one in self.running if one.request.id not in throttled]
         short: dict[Sequence, int] = {}
         long: dict[str, list[Sequence]] = defaultdict(list)
         for one in active:
@@ -59,20 +61,20 @@ class Scheduler(Admission):
         step, spare = [], self._rows - sum(short.values())
         for_drafts = spare - min(sum(map(_pending, long.values())), spare - spare // 2)
         for one, need in short.items():
-            if work := self._schedule_one(one, need + for_drafts, propose):
-                step.append(work)
-                for_drafts -= work.length - need
+            if scheduled := self._schedule_one(one, need + for_drafts, propose):
+                step.append(scheduled)
+                for_drafts -= scheduled.length - need
         for served, prompts in enumerate(sorted(long.values(), key=_pending)):
-            rows = self._rows - sum(work.length for work in step)
+            rows = self._rows - sum(scheduled.length for scheduled in step)
             step += self._schedule_prompts(prompts, -(-rows // (len(long) - served)), propose)
         return step
 
-    def awaits(self, work: ScheduledSequence) -> bool:
-        """Whether the work's draws can still serve its sequence."""
-        return self._unsettled.get(work.sequence) is work
+    def awaits(self, scheduled: ScheduledSequence) -> bool:
+        """Tell whether a scheduled part's samples can still serve its sequence."""
+        return self._unsettled.get(scheduled.sequence) is scheduled
 
     def settle(self, sequence: Sequence, right: int, ahead: ScheduledSequence | None) -> None:
-        """Keep only the first `right` slots, which hold the sequence's own tokens, and any of work ahead."""
+        """Keep only the first `right` slots, which hold the sequence's own tokens, and those of a part ahead."""
         if ahead:
             self._unsettled[sequence] = ahead
             self.cache.truncate(sequence.lease, ahead.base + len(ahead.draft.tokens))
@@ -87,9 +89,9 @@ class Scheduler(Admission):
             sizes[one.owner] += one.pending
         kept = min(sum(size for size in sizes.values() if size < sizes[oldest.owner]), rows // 2)
         for one in (oldest, *sorted(prompts[1:], key=lambda one: sizes[one.owner])):
-            if rows and (work := self._schedule_one(one, rows - kept, propose)):
-                rows -= work.length
-                yield work
+            if rows and (scheduled := self._schedule_one(one, rows - kept, propose)):
+                rows -= scheduled.length
+                yield scheduled
             kept = 0
 
     def _schedule_one(self, sequence: Sequence, rows: int, propose: Propose) -> ScheduledSequence | None:
@@ -111,17 +113,17 @@ class Scheduler(Admission):
         sequence.computed_in_all += count
         if samples and sequence.cached_tokens is None:
             sequence.cached_tokens = min(max(len(sequence.tokens) - sequence.computed_in_all, 0), prompt)
-        work = ScheduledSequence(sequence, sequence.tokens[start : start + count], draft, start + count)
+        scheduled = ScheduledSequence(sequence, sequence.tokens[start : start + count], draft, start + count)
         if samples:
-            self._unsettled[sequence] = work
-        return work
+            self._unsettled[sequence] = scheduled
+        return scheduled
 
     def _schedule_ahead(self, earlier: ScheduledSequence, rows: int, propose: Propose) -> ScheduledSequence | None:
-        """Go on from the token that `earlier` draws last. Nothing is preempted for work that may prove useless."""
+        """Go on from the token that `earlier` samples last. It may prove useless, so it preempts nothing."""
         sequence, last = earlier.sequence, len(earlier.draft.tokens)
         base, most = sequence.computed + 1, len(sequence.request.prompt) + sequence.request.sampling.max_tokens
         if (
-            last not in earlier.draws
+            last not in earlier.sampling_rows
             or sequence.reply.finish
             or base >= most
             or self.cache.available <= len(self.running)
@@ -130,10 +132,10 @@ class Scheduler(Admission):
         guess, draft = [], Draft([], {0: DraftPosition()})
         if sequence.computed == len(sequence.tokens) and not sequence.reply.due:
             proposal = propose(sequence, self._neighbours)
-            earlier.draft.places[last] = proposal.places[0]  # For its guesses to be scored.
+            earlier.draft.positions[last] = proposal.positions[0]  # For its guesses to be scored.
             guess, draft = proposal.tokens[:1], proposal.after_first().cut(self._spare(rows, 1))
         self.cache.grow(sequence.lease, 1 + len(draft.tokens))
-        return ScheduledSequence(sequence, guess or [-1], draft, base, earlier.rows[last])
+        return ScheduledSequence(sequence, guess or [-1], draft, base, earlier.logit_rows[last])
 
     @property
     def _places(self) -> int:
@@ -141,10 +143,11 @@ class Scheduler(Admission):
 
     @property
     def _neighbours(self) -> int:
+        """How many sequences are likely to share the next steps."""
         return min(len(self.running) + len(self.waiting), self._places)
 
     def _spare(self, rows: int, count: int) -> int:
-        """Rows for a draft, after `count` of the sequence's own. Each running request is left a slot."""
+        """Count the rows left for a draft, after `count` of the sequence's own. Each running request keeps a slot."""
         return max(min(rows, self.cache.available - len(self.running)) - count, 0)
 
 

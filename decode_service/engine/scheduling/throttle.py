@@ -12,6 +12,8 @@ _REST = 4  # Times as long as the slow work took.
 
 
 class _Collections(threading.local):
+    """Adds up the processor time of Python's garbage collector."""
+
     seconds = 0.0
 
     def note(self, phase: str, _details: object) -> None:
@@ -20,14 +22,14 @@ class _Collections(threading.local):
 
 @cache
 def own_time() -> Callable[[], float]:
-    """A clock of the thread's processor time that stands still for Python's collector, which is no request's fault."""
+    """Make a clock of the thread's processor time, less that of the garbage collector, which is no request's fault."""
     collections = _Collections()
     gc.callbacks.append(collections.note)
     return lambda: time.thread_time() - collections.seconds
 
 
 class GrammarThrottle:
-    """Knows requests by their ids."""
+    """Times each request's work on the host, by its id, and has the slow ones sit steps out."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -35,7 +37,7 @@ class GrammarThrottle:
         self._next_turn = 0.0
 
     def begin_step(self, active: Collection[int]) -> Collection[int]:
-        """The requests that sit this step out. None does unless that lets another go faster."""
+        """Return the requests that sit this step out. None does unless that lets another go faster."""
         self._slow = dict.fromkeys(request for request in self._slow if request in active)
         if len(self._slow) == len(active):
             self._slow, self._next_turn = {}, 0.0
@@ -45,11 +47,13 @@ class GrammarThrottle:
 
     @contextmanager
     def timing(self, request: int) -> Iterator[None]:
+        """Time a block, and defer its request if it was slow."""
         start = self._clock()
         yield
         if (spent := self._clock() - start) > _SLOW_SECONDS:
             self.defer(request, spent)
 
     def defer(self, request: int, spent: float = 0) -> None:
+        """Have a request wait for its turn, in proportion to the seconds that it has `spent`."""
         self._slow[request] = None
         self._next_turn = max(self._next_turn, self._clock()) + _REST * spent

@@ -1,4 +1,4 @@
-"""The sequences that wait for a place in the batch. Keys take turns, and so do the API requests of each key."""
+"""Queues the sequences that wait for a place in the batch. Keys take turns, and so do the API requests of each key."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class WaitingQueue:
         self.remove(sequence)
 
     def heads(self, caller: str, places: Counter[Owner], most: int) -> list[Sequence]:
-        """The next sequence of each of a key's requests that hold the fewest places, in turn order."""
+        """List, in turn order, the next sequence of each of a key's requests that hold the fewest places."""
         ready = (line[0] for owner, line in self._callers[caller].items() if owner not in self.paused)
         heads = list(islice(ready, len(places) + most))
         fewest = min((places[head.owner] for head in heads), default=0)

@@ -3,6 +3,9 @@
 A right guess saves the sequence a step, and so its share of what a step costs however few rows it has. A wrong one
 wastes its rows. Guessing goes on for as long as that pays, by odds that are learned from the traffic. Every guess is
 scored against the sample, also those that were not run, so backing off never stops the learning.
+
+Say that a step's fixed cost equals that of 40 rows, and a row with logits costs 1.3. A sequence that is alone saves 40
+with a right guess, so it guesses at odds above 3%. One of 32 saves 1.25, and needs odds above 51%.
 """
 
 import logging
@@ -24,30 +27,40 @@ _log = logging.getLogger(__name__)
 
 
 class DraftPosition(NamedTuple):
-    """Where logits are needed."""
+    """A point in a draft at which the model is sampled, and the guesses at what it will write there."""
 
     guesses: tuple[Guess, ...] = ()
     situations: tuple[int, ...] = ()  # Under which the token that comes there is remembered.
 
 
 class Draft(NamedTuple):
-    """Place `n` lies before `tokens[n]`."""
+    """Guessed and forced tokens to run after a sequence's own. `positions[n]` lies before `tokens[n]`.
+
+    A forced token has no position before it, since it needs no logits.
+    """
 
     tokens: list[int]
-    places: dict[int, DraftPosition]
+    positions: dict[int, DraftPosition]
 
     def cut(self, length: int) -> "Draft":
-        return Draft(self.tokens[:length], {place: known for place, known in self.places.items() if place <= length})
+        """Keep the first `length` tokens."""
+        return Draft(
+            self.tokens[:length], {offset: known for offset, known in self.positions.items() if offset <= length}
+        )
 
     def after_first(self) -> "Draft":
-        """It has a place at its start, which serves whatever token comes instead of the first."""
+        """Drop the first token. What is left starts with a position, for whichever token comes in its place."""
         return Draft(
-            self.tokens[1:], {0: DraftPosition()} | {place - 1: known for place, known in self.places.items() if place}
+            self.tokens[1:],
+            {0: DraftPosition()} | {offset - 1: known for offset, known in self.positions.items() if offset},
         )
 
 
 class Drafter:
-    """`free_rows` cost as much as a step of one row does. With none, nothing is guessed."""
+    """Proposes drafts, and learns from what the model then writes.
+
+    `free_rows` is the fixed cost of a step, in rows. With 0, nothing is guessed.
+    """
 
     def __init__(self, vocabulary: Vocabulary, free_rows: float, counts: Counter[str]) -> None:
         self._odds, self._habits = Odds(), Habits()
@@ -65,10 +78,11 @@ class Drafter:
             self._report_failure()
         return Draft([], {0: DraftPosition()})
 
-    def learn(self, place: DraftPosition, written: int) -> None:
+    def learn(self, position: DraftPosition, written: int) -> None:
+        """Score a position's guesses against the token that was written there, and remember that token."""
         try:
-            self._odds.learn(place.guesses, written)
-            self._habits.learn(place.situations, written)
+            self._odds.learn(position.guesses, written)
+            self._habits.learn(position.situations, written)
         except Exception:
             self._report_failure()
 
@@ -90,19 +104,22 @@ class Drafter:
             finally:
                 lookup.truncate(len(sequence.tokens))
         if sequence.is_scored:
-            places = {place: draft.places.get(place, DraftPosition()) for place in range(len(draft.tokens) + 1)}
-            draft = Draft(draft.tokens, places).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
+            positions = {
+                offset: draft.positions.get(offset, DraftPosition()) for offset in range(len(draft.tokens) + 1)
+            }
+            draft = Draft(draft.tokens, positions).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
         return draft
 
     def _guess_on(self, draft: Draft, sequence: Sequence, lookup: PromptLookup, saving: float) -> None:
+        """Extend a draft with the likeliest guess, and what that forces, while the expected `saving` is worth it."""
         reply, chance = sequence.reply, 1.0
         state, room = reply.state if reply.is_masked(reply.state) else None, min(reply.room, _MOST_TOKENS)
         while True:
             previous = (draft.tokens or sequence.tokens)[-1]
-            place = draft.places[len(draft.tokens)] = self._place(sequence, state, lookup, previous)
-            if not place.guesses:
+            position = draft.positions[len(draft.tokens)] = self._position(sequence, state, lookup, previous)
+            if not position.guesses:
                 return
-            odds, best = max((self._odds.of(guess), guess.token) for guess in place.guesses)
+            odds, best = max((self._odds.of(guess), guess.token) for guess in position.guesses)
             run, chance = [best], chance * odds
             if chance * saving < (1 - chance) * (1 + _LOGIT_ROWS) or best in self._vocabulary.stop_tokens:
                 return
@@ -116,10 +133,10 @@ class Drafter:
             lookup.extend(run)
             self._counts["guesses"] += 1
 
-    def _place(
+    def _position(
         self, sequence: Sequence, state: GrammarState | None, lookup: PromptLookup, previous: int
     ) -> DraftPosition:
-        """The guesses at one token: the rest of a forced text, the model's habits, and what followed in the context."""
+        """Gather the guesses at one token: from forced text, the model's habits, and the context."""
         request, grammar = sequence.request, sequence.reply.grammar
         setting = hash((request.cache_salt, state is None, request.sampling.temperature > 0.5))
         kinds = [(match.token, hash((setting, *match[1:], "lookup"))) for match in lookup.matches()]
@@ -132,6 +149,7 @@ class Drafter:
         return DraftPosition(tuple(guess for guess in guesses if grammar.allows(state, guess.token)), situations)
 
     def _lookup(self, sequence: Sequence) -> PromptLookup:
+        """Bring a sequence's index of its own text up to date."""
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = PromptLookup(
                 self._vocabulary.tokens, GrammarCache.of(self._vocabulary).masks.trie

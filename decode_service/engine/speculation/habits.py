@@ -1,4 +1,4 @@
-"""What drafts learn from the traffic: what the model writes in each grammar state, and how often guesses hold.
+"""Learns from the traffic what the model writes in each grammar state, and how often guesses hold.
 
 Every key is a hash that includes the request's salt, so nothing learned under one salt is ever found under another.
 """
@@ -18,6 +18,8 @@ _Value = TypeVar("_Value")
 
 
 class Guess(NamedTuple):
+    """A token that may come next, with two keys by which its odds are learned."""
+
     token: int
     kind: int  # Guesses of one kind are taken to be right about equally often,
     context: int  # and more so if they share this.
@@ -48,7 +50,7 @@ class Habits:
 
     @staticmethod
     def situations(salt: str, snapshot: str, state: GrammarState, previous: int) -> tuple[int, ...]:
-        """Three keys for a point in a reply: its place after this token, its place, and its lexemes after this token.
+        """Hash a point in a reply three ways: its place after this token, its place, its lexemes after this token.
 
         The last is the same in every grammar. Lengths and counts are left out, so all items of a list are alike.
         """
@@ -59,6 +61,7 @@ class Habits:
         return hash((here, previous)), hash(here), hash((salt, state.signature[0], previous))
 
     def guesses(self, situations: tuple[int, ...], setting: int) -> Iterator[Guess]:
+        """Yield the token that is remembered for each situation."""
         for level, situation in enumerate(situations):
             if habit := self._streaks.get(situation):
                 yield Guess(habit[0], hash((setting, level, habit[1])), hash((setting, situation)))

@@ -14,6 +14,8 @@ _LENGTHS = (1, 2, 3, 5, 8)  # In tokens.
 
 
 class Match(NamedTuple):
+    """The token that followed an earlier occurrence of the text's ending."""
+
     token: int
     length: int  # Of the ending that matched, in tokens.
     rank: int  # How many shorter matches are more recent.
@@ -21,6 +23,8 @@ class Match(NamedTuple):
 
 
 class PromptLookup:
+    """A sequence's prompt and reply as bytes, to be searched for its own ending."""
+
     def __init__(self, texts: Sequence[bytes], trie: Trie) -> None:
         self._texts, self._trie = texts, trie
         self._tokens: list[int] = []
@@ -40,7 +44,7 @@ class PromptLookup:
         del self._text[self._starts[count] :], self._starts[count + 1 :], self._tokens[count:]
 
     def matches(self) -> Iterator[Match]:
-        """From the most recent match of the last token, back to the most recent of the longest ending."""
+        """Yield matches, from the most recent of the last token back to the most recent of the longest ending."""
         text, starts, lengths, end = self._text, self._starts, {}, len(self._text) - 1
         for length in _LENGTHS:
             ending = text[starts[max(len(self) - length, 0)] :]

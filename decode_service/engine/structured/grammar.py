@@ -1,4 +1,4 @@
-"""A snapshot as the engine uses it. States never change, so looking ahead needs no fork and no rollback."""
+"""Answers the engine's questions about a snapshot. States never change, so looking ahead needs no fork or rollback."""
 
 import codecs
 from collections import Counter
@@ -26,13 +26,16 @@ _NO_JUMP = Jump((), ())
 
 
 def plain_encoder(tokenizer: Tokenizer) -> Encode:
-    """Changes the tokenizer, to spell out the name of a special token like any other text."""
+    """Make the encoder for forced text. It changes the tokenizer, to spell a special token's name as plain text."""
     tokenizer.encode_special_tokens = True
     return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
 
 
 class EngineGrammar:
-    """Without `encode`, nothing is forced. `counts` gathers figures for the metrics."""
+    """Gives the mask, the forced text and the closing of any state of one snapshot.
+
+    Without `encode`, nothing is forced. `counts` gathers figures for the metrics.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class EngineGrammar:
         return self._states.start()
 
     def after(self, state: GrammarState, tokens: Iterable[int]) -> GrammarState | None:
-        """None if a token is banned."""
+        """Return the state that these tokens lead to, or None if one is banned."""
         for token in tokens:
             if (following := state.onward.get(token)) is None:
                 following = self._states.after(state, token)
@@ -70,20 +73,22 @@ class EngineGrammar:
         return state
 
     def mask(self, state: GrammarState) -> Mask:
-        """For a row that is about to be sampled."""
+        """Return the mask of a row that is about to be sampled, and count the look-up."""
         self._counts["state_hit"] += state.mask is not None
         return self._mask(state)
 
     def redirect(self, state: GrammarState, previous: int | None) -> Redirect | None:
-        """Which banned tokens to sample as well, after the reply's `previous` token."""
+        """Find the banned tokens to sample as well, after the reply's `previous` token."""
         run = 0 if previous is None else run_of(self._texts[previous])
         return self._redirects.of(self._mask(state), self._states.intent(state, run))
 
     def allows(self, state: GrammarState, token: int) -> bool:
         return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)
 
-    def meant(self, state: GrammarState, intent: Intent, token: int, ending: int, bias: Mapping[int, float]) -> int:
-        """The allowed token that a sample stands for. `ending` is the likeliest of the state's endings."""
+    def resolve_redirect(
+        self, state: GrammarState, intent: Intent, token: int, ending: int, bias: Mapping[int, float]
+    ) -> int:
+        """Return the allowed token that a sample stands for. `ending` is the likeliest that ends the value."""
         if self.allows(state, token):
             return token
         candidates = self._redirects.candidates(token, intent)
@@ -93,17 +98,18 @@ class EngineGrammar:
         return best
 
     def _reopens(self, state: GrammarState, intent: Intent, token: int) -> bool:
-        """Whether a token leaves a value unfinished that was whole, as the point of `.\\n` does after `40`."""
+        """Tell whether a token leaves a whole value unfinished, as the point of `.\\n` does after `40`."""
         is_whole, goes_on = intent.enders >> STOP & 1, not intent.enders >> self._texts[token][0] & 1
         there = self.after(state, [token]) if is_whole and goes_on else None
         return there is not None and not (there.row.threads or there.row.specials or there.row.complete)
 
     def count_sample(self, state: GrammarState) -> None:
+        """Count a state's banned tokens, for the metrics."""
         self._counts["masked_tokens"] += len(self._texts)
         self._counts["banned_tokens"] += len(self._texts) - self._pool.sizes[self._pool.index(self._mask(state))]
 
     def closing(self, state: GrammarState, budget: int) -> tuple[int, ...] | None:
-        """Tokens that complete the text within the budget, if such are known. May raise `PostponedError`."""
+        """Find tokens that complete the text within the budget, or return None. May raise `PostponedError`."""
         tokens = state.closing
         if tokens is None:
             self._cache.count_miss()
@@ -111,7 +117,7 @@ class EngineGrammar:
         return tokens if tokens is not None and len(tokens) <= budget else None
 
     def jump(self, state: GrammarState, previous: int | None) -> Jump:
-        """The text that is forced after the `previous` token.
+        """Find the tokens that are forced after the `previous` one, for jump-forward decoding.
 
         It stops short of ending a string or a number, since only the logits there show whether a bound has cut it.
         """
@@ -119,7 +125,7 @@ class EngineGrammar:
             return _NO_JUMP
         if (jump := state.jump) is None:
             text = forced_text(self._states.parser, state.threads, state.row, _JUMP_BYTES, ends_strings=False)
-            jump = self._split(state, self._natural(text, self._encode)) if text else _NO_JUMP
+            jump = self._split(state, self._tokenize(text, self._encode)) if text else _NO_JUMP
             self._states.remember(state, jump)
         is_number_over = jump.tokens and self._texts[jump.tokens[0]][0] in b",]}"
         return (
@@ -137,8 +143,8 @@ class EngineGrammar:
             self._cache.count_miss()
         return mask
 
-    def _natural(self, text: bytes, encode: Encode) -> list[int]:
-        """The tokenizer's spelling of the whole characters that a text starts with. Empty if it would alter them."""
+    def _tokenize(self, text: bytes, encode: Encode) -> list[int]:
+        """Spell the whole characters that a text starts with. It gives nothing if the tokenizer alters them."""
         try:
             characters = codecs.getincrementaldecoder("utf-8")().decode(text)
         except UnicodeDecodeError:  # The last token ended inside a character.

@@ -1,4 +1,4 @@
-"""The distinct masks in use, as the rows of one array. States of any grammar that allow the same tokens share a row."""
+"""Keeps the distinct masks in use as the rows of one array. States of any grammar share a row if their masks agree."""
 
 from collections import OrderedDict
 
@@ -12,7 +12,7 @@ _FEWEST_ROWS = 1024
 
 
 class MaskPool:
-    """It holds the masks of a step of `rows` rows at once, which are two for each."""
+    """An LRU cache of bitmasks, large enough for a step of `rows` rows, each of which may need two."""
 
     def __init__(self, tokens: int, rows: int = 0) -> None:
         self.tokens, rows = tokens, max(2 * rows, _FEWEST_ROWS)
@@ -23,7 +23,7 @@ class MaskPool:
         self._rows: OrderedDict[tuple[int, bytes], tuple[int, Mask]] = OrderedDict()
 
     def index(self, mask: Mask) -> int:
-        """The mask's row. When the pool is full, a new mask takes that of the one unused for longest."""
+        """Return a mask's row. When the pool is full, a new mask takes that of the one unused for longest."""
         key = id(mask.many), mask.few
         if key in self._rows:
             self._rows.move_to_end(key)

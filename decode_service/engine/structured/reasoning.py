@@ -1,4 +1,4 @@
-"""The free text that a reasoning model writes before its answer. It ends within its budget, and in time for that."""
+"""Follows the free text that a reasoning model writes before its answer, and ends it in time for that answer."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,10 @@ from decode_service.engine.messages import OutputToken, ReasoningParams, ReplyPa
 
 
 class ReasoningState:
-    """`spare` is how many tokens the answer can do without. If the prompt has opened it, they cover its ending."""
+    """Counts down one reply's thinking budget, and forces the closing mark when it is spent.
+
+    `spare` is how many tokens the answer can do without. If the prompt has opened the thought, they cover its ending.
+    """
 
     def __init__(self, reasoning: ReasoningParams, spare: int, stop_tokens: Collection[int]) -> None:
         self.is_over = False
@@ -15,10 +18,11 @@ class ReasoningState:
         self._left = min(reasoning.budget, spare - len(self._ending) - (self._start is not None))
 
     def open(self) -> list[OutputToken]:
+        """Return the tokens that are forced at once: the ending of a thought that is open and has no room."""
         return [] if self._start is not None else self._ending_if_due()
 
     def take(self, sample: OutputToken) -> list[OutputToken]:
-        """The tokens that a sample leads to. There are none if the model does not think, or has no room to."""
+        """Return the tokens that a sample leads to. There are none if the model does not think, or has no room."""
         if self._start is not None:
             self.is_over, self._start = sample.id != self._start or self._left < 0, None
             return [] if self.is_over else [sample._replace(part=ReplyPart.MARK), *self._ending_if_due()]

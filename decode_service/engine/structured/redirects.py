@@ -1,6 +1,6 @@
 """Gives a banned token's probability to the allowed token that the model meant by it.
 
-The sampler draws under a mask that is *widened* by each banned token whose meaning is known. If it draws one, the reply
+The sampler picks under a mask that is *widened* by each banned token whose meaning is known. If it picks one, the reply
 gets what that token stands for, so the probabilities add up exactly, and a likeliest token that is allowed still wins.
 
     after             the model wants    it stands for
@@ -31,7 +31,7 @@ _CACHE_BYTES = 32 << 20
 
 
 class Redirect(NamedTuple):
-    """What it takes to sample in one state."""
+    """The widened mask of one state, and what it takes to map a sample back to an allowed token."""
 
     mask: Mask  # The allowed tokens, and the banned ones that stand for one of those.
     endings: Mask  # The allowed tokens that end the value, or all of them if none does.
@@ -39,7 +39,7 @@ class Redirect(NamedTuple):
 
 
 class Redirects:
-    """What all grammars share over one vocabulary."""
+    """Widens masks, for all grammars over one vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._texts = vocabulary.tokens
@@ -59,14 +59,14 @@ class Redirects:
         )
 
     def of(self, mask: Mask, intent: Intent) -> Redirect | None:
-        """None if no banned token stands for anything."""
+        """Widen a mask by the banned tokens that stand for an allowed one. Returns None if there are none."""
         key = id(mask.many), mask.few, intent
         if (entry := self._widened.get(key)) is None:
             entry = self._widened[key] = self._widen(mask, intent), mask
         return entry[0]
 
     def candidates(self, token: int, intent: Intent) -> list[int]:
-        """What a banned token may stand for, best first: its starts, or for a stop or a bracket, the closers."""
+        """List what a banned token may stand for, best first: its starts, or for a stop or a bracket, closers."""
         text = self._texts[token]
         if starts := list(self._starts_of(text, anywhere=bool(intent.overflows))):
             return starts[::-1]
@@ -74,7 +74,7 @@ class Redirects:
         return [self._ids[closer] for closer in closers if closer in self._ids]
 
     def _starts_of(self, text: bytes, *, anywhere: bool = False) -> Iterator[int]:
-        """The shorter tokens that a text starts with, shortest first. `anywhere` lets them split a word."""
+        """Yield the shorter tokens that a text starts with, shortest first. `anywhere` lets them split a word."""
         first = len(text) - len(text.lstrip()) + 1
         for end in range(first, len(text)) if anywhere else (piece.end() for piece in _PIECE.finditer(text)):
             is_whole = text[end - 1 : end] != b"\\"  # A backslash would make the model pick an escape it never meant.

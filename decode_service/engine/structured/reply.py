@@ -1,7 +1,13 @@
 """Decides a reply's tokens: those that are sampled, those that its grammar forces, and those that close it in time.
 
 Unless it may be cut, a constrained reply always holds a *closing*: tokens that complete its text within its budget. A
-sample is taken only if a closing is known from there too. If not, the one in hand ends the reply.
+sample is taken only if a closing is known from there too. If not, the one in hand ends the reply. With a token for each
+character, and a budget of 6, an array of strings goes:
+
+    text    room   closing   sample
+    ["      4      "]        a        taken, since "] then fits in the 3 that are left
+    ["a     3      "]        b        taken
+    ["ab    2      "]        c        refused, since "] would not fit in 1. The reply is ["ab"]
 """
 
 from collections import deque
@@ -18,7 +24,10 @@ MOST_POSTPONEMENTS = 1_000  # Of the search for a closing. Past this much work, 
 
 
 class ReplyState:
-    """A method that raises `PostponedError` has decided nothing."""
+    """Follows one reply through its thoughts, its grammar and any prose after that.
+
+    A method that raises `PostponedError` has decided nothing.
+    """
 
     def __init__(self, request: EngineRequest, grammar: EngineGrammar | None = None) -> None:
         self.due: deque[OutputToken] = deque()  # Decided, and not yet taken by the sequence.
@@ -30,7 +39,7 @@ class ReplyState:
         self._stop_tokens = request.sampling.stop_tokens
         self._has_prose = request.has_prose
         self._reasoning, self._reports_wishes = request.reasoning, request.reports_wishes
-        self._thinking: ReasoningState | None = None
+        self._reasoning_state: ReasoningState | None = None
         self._answer: tuple[list[OutputToken], GrammarState | None, FinishReason | None] = (
             [],
             None,
@@ -43,7 +52,10 @@ class ReplyState:
             assert self._closing is not None and len(self._closing) <= self.room
 
     def is_masked(self, state: GrammarState | None) -> bool:
-        """Where prose may begin, any token may come, and the first that the grammar cannot read is prose."""
+        """Tell whether a sample in this state needs a mask.
+
+        Where prose may begin, any token may come, and the first that the grammar cannot read is prose.
+        """
         return state is not None and not (self._has_prose and state.row.complete)
 
     def open(self) -> None:
@@ -55,29 +67,34 @@ class ReplyState:
             self._steer(lambda: self._follow([]))
         self.room += reserved
         if reasoning:
-            self._thinking = ReasoningState(reasoning, self.room - len(self._closing or ()), self._stop_tokens)
+            self._reasoning_state = ReasoningState(reasoning, self.room - len(self._closing or ()), self._stop_tokens)
             self._answer = [*self.due], self.state, self.finish
             self.due, self.state, self.finish = deque(), None, None
-            self._think(self._thinking.open())
+            self._think(self._reasoning_state.open())
 
     def extend(self, choose: Callable[[GrammarState | None], OutputToken]) -> None:
-        """`choose` gives the sample under a state's mask, or under none. If it raises, nothing is decided."""
-        if self._thinking:
-            self._think(tokens := self._thinking.take(choose(None)))
-            if tokens or self.grammar:  # A sample that was drawn under no mask cannot start a structure.
+        """Add the next sample, and whatever it forces.
+
+        `choose` gives the sample under a state's mask, or under none. If it raises, nothing is decided.
+        """
+        if self._reasoning_state:
+            self._think(tokens := self._reasoning_state.take(choose(None)))
+            if tokens or self.grammar:  # A sample that was taken under no mask cannot start a structure.
                 return
         self._steer(lambda: self._take(choose))
 
     def _think(self, tokens: list[OutputToken]) -> None:
+        """Add tokens of a thought, and begin the answer if they end it."""
         self._add(tokens)
-        if self._thinking and self._thinking.is_over:
+        if self._reasoning_state and self._reasoning_state.is_over:
             opening, self.state, finish = self._answer
             self.due += opening
-            self._thinking, self.finish = None, finish
+            self._reasoning_state, self.finish = None, finish
             if not finish:
                 self._steer(lambda: True)
 
     def _steer(self, attempt: Callable[[], bool]) -> None:
+        """Try to extend the reply. Close it if the `attempt` does not fit, and finish it if nothing can follow."""
         try:
             fits = attempt()
         except PostponedError:
@@ -99,11 +116,12 @@ class ReplyState:
             self.is_closed = self._closing is not None and self.state is not None and not self.state.is_finished
 
     def _may_be_cut(self) -> bool:
-        """Whether the text ends in a number, and one more pass can show if the model would have gone on with it."""
+        """Tell whether the text ends in a number, and one more pass can show if the model would have gone on."""
         grammar, due = self.grammar, self.due
         return bool(self._reports_wishes and self.room and grammar and due and grammar.ends_in_digit(due[-1].id))
 
     def _take(self, choose: Callable[[GrammarState | None], OutputToken]) -> bool:
+        """Sample a token and file it under its part. Returns whether it fits."""
         is_masked = self.is_masked(self.state)
         if self.grammar and self.state and is_masked:
             self.grammar.count_sample(self.state)

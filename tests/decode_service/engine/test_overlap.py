@@ -25,9 +25,9 @@ class Recording(HostExecutor):
 
     def launch(self, batch):
         launched, number, self.passes = super().launch(batch), self.passes, self.passes + 1
-        draw = launched.draw
+        sample = launched.sample
         self.calls.append(f"launch {number}")
-        launched.draw = lambda draws: self.calls.append(f"draw {number}") or draw(draws)
+        launched.sample = lambda rows: self.calls.append(f"sample {number}") or sample(rows)
         launched.wait = lambda: self.calls.append(f"wait {number}")
         return launched
 
@@ -35,8 +35,8 @@ class Recording(HostExecutor):
 @pytest.mark.parametrize(
     ("overlap", "calls"),
     [
-        (None, "launch 0, draw 0, wait 0, launch 1, draw 1, wait 1, launch 2, draw 2, wait 2"),
-        (Always(), "launch 0, draw 0, launch 1, wait 0, draw 1, launch 2, wait 1, draw 2, wait 2"),
+        (None, "launch 0, sample 0, wait 0, launch 1, sample 1, wait 1, launch 2, sample 2, wait 2"),
+        (Always(), "launch 0, sample 0, launch 1, wait 0, sample 1, launch 2, wait 1, sample 2, wait 2"),
     ],
 )
 def test_each_step_has_one_wait_and_with_overlap_the_next_is_queued_before_it(overlap, calls):

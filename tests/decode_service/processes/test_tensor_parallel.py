@@ -23,7 +23,7 @@ def sizes_of(heads, kv_heads):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "count"), [(32, 8, 1), (32, 8, 8), (9, 3, 2), (14, 2, 4), (8, 1, 3)])
 def test_the_ranks_share_out_every_head_with_its_own_keys(heads, kv_heads, count):
-    shares = [TensorParallelGroup(rank, count).share(sizes_of(heads, kv_heads)) for rank in range(count)]
+    shares = [TensorParallelGroup(rank, count).shard(sizes_of(heads, kv_heads)) for rank in range(count)]
     assert [head for share in shares for head in share.heads] == list(range(heads))
     assert [unit for share in shares for unit in share.inner] == list(range(101))
     assert all({head * kv_heads // heads for head in share.heads} == set(share.kv_heads) for share in shares)
@@ -32,7 +32,7 @@ def test_the_ranks_share_out_every_head_with_its_own_keys(heads, kv_heads, count
 @pytest.mark.parametrize(("heads", "kv_heads", "count"), [(9, 3, 4), (4, 2, 6)])
 def test_ranks_that_cannot_share_the_heads_are_refused(heads, kv_heads, count):
     with pytest.raises(StartupError, match=f"--tp {count} cannot"):
-        TensorParallelGroup(0, count).share(sizes_of(heads, kv_heads))
+        TensorParallelGroup(0, count).shard(sizes_of(heads, kv_heads))
 
 
 @pytest.mark.parametrize(

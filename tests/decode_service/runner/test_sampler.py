@@ -24,7 +24,7 @@ MASKS, BATCH = MaskPool(257), ForwardBatch.pack([SequenceRows([0], np.zeros(1, n
 def pick(prompt=(0,), generated=(), regex=None, choice=0, **options):
     mask = regex and Mask(Matcher(compile_grammar(regex, "regex"), BYTES).mask().copy(), b"")
     launched = HostExecutor(lambda _: LOGITS[None].copy(), MASKS).launch(BATCH)
-    launched.draw(
+    launched.sample(
         [
             SamplingRow.of(
                 EngineRequest(0, list(prompt), SamplingParams(9, **options), choice=choice),
@@ -35,7 +35,7 @@ def pick(prompt=(0,), generated=(), regex=None, choice=0, **options):
             )
         ]
     )
-    return launched.outcome(0).token
+    return launched.result(0).token
 
 
 @pytest.mark.parametrize(

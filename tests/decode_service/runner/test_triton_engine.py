@@ -80,7 +80,7 @@ def test_triton_graphs_drafts_and_overlap_change_no_token_and_upload_each_mask_o
 def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "BUCKETS", (4,))
     engine, executor = device_engine(Checkpoint.find(str(tiny_model)), TRITON)
-    model, capacity = executor._forward.model, engine.scheduler._capacity
+    model, capacity = executor._runner.model, engine.scheduler._capacity
     cuda_graphs.CudaGraphs(model, capacity, capture_again).check()
     with pytest.raises(ArithmeticError, match="graph of 4 rows"):
         cuda_graphs.CudaGraphs(model, capacity, lambda run: run().clone).check()

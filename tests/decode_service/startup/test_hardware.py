@@ -23,6 +23,8 @@ CPU, CARD = torch.device("cpu"), torch.device("cuda")
         ("llama", HardwareConfig("numba"), ["overlap"], "--enable-overlap needs a GPU, and --kernels numba"),
         ("llama", HardwareConfig("numba", "bfloat16"), [], "numba computes in float32"),
         ("llama", HardwareConfig(tensor_parallel_size=33), [], "--tp 33 cannot share out 32 heads"),
+        ("llama", HardwareConfig("torch", cpu_matmul="onednn"), [], "--cpu-matmul needs --kernels numba"),
+        ("llama", HardwareConfig(dtype="bfloat16", cpu_matmul="torch"), [], "--cpu-matmul needs --kernels numba"),
         ("gemma2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs a Llama"),
         ("gemma2", HardwareConfig(dtype="float16"), [], "gemma2 overflows"),
     ],
@@ -48,6 +50,32 @@ def test_a_cpu_computes_in_the_dtype_that_was_asked_for():
     assert (
         choose_kernels(HardwareConfig(dtype="bfloat16"), CPU, TensorParallelGroup(), config, 1).dtype == torch.bfloat16
     )
+
+
+def kernels_with(matmul):
+    hardware = HardwareConfig("numba", cpu_matmul=matmul)
+    return choose_kernels(hardware, CPU, TensorParallelGroup(), SimpleNamespace(model_type="llama"), 1)
+
+
+@pytest.mark.parametrize(
+    ("flag", "dtype", "has_onednn", "chosen"),
+    [
+        ("auto", torch.bfloat16, True, "widening"),
+        ("auto", torch.float16, True, "onednn"),
+        ("auto", torch.float32, False, "torch"),
+        ("torch", torch.bfloat16, True, "torch"),
+    ],
+)
+def test_the_matrix_product_follows_the_weights_unless_it_is_pinned(flag, dtype, has_onednn, chosen, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: has_onednn)
+    kernels = kernels_with(flag)
+    assert kernels.matmul(torch.full((3, 5), 2, dtype=dtype))(torch.ones(1, 5)).tolist() == [[10, 10, 10]]
+    assert kernels.name.endswith(f"--cpu-matmul {chosen}")
+
+
+def test_a_pinned_matrix_product_never_rounds_the_weights():
+    with pytest.raises(StartupError, match="widening needs weights in bfloat16"):
+        kernels_with("widening").matmul(torch.ones(3, 5))
 
 
 @pytest.mark.parametrize(
