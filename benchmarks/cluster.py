@@ -34,7 +34,7 @@ class Cluster(NamedTuple):
 
 @contextmanager
 def cluster(model: Path, pairs: int, postgres_bin: Path | None, *decoder_flags: object) -> Iterator[Cluster]:
-    """On SQLite, unless it is given the folder of PostgreSQL's programs."""
+    """Start compilers and decoders on SQLite, or on PostgreSQL if given the folder of its programs."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guiderail-")))
         server, url = stack.enter_context(postgres(postgres_bin)) if postgres_bin else (None, f"sqlite:///{folder}/db")
@@ -54,7 +54,7 @@ def cluster(model: Path, pairs: int, postgres_bin: Path | None, *decoder_flags: 
 
 
 def schema_of(mark: int) -> Json:
-    """No reply fits two of these, and none fits by chance. Each has automata of its own."""
+    """Make a numbered schema with automata of its own. No reply fits two of these, and none fits by chance."""
     properties = {
         "mark": {"const": mark},
         "count": {"type": "integer", "minimum": mark, "maximum": mark + 500},
@@ -78,7 +78,7 @@ def registered(reference: str) -> Json:
 
 
 async def send(http: aiohttp.ClientSession, method: str, url: str, body: object = None) -> tuple[int, Any]:
-    """The status and the reply. The status is 0 if the connection failed."""
+    """Send a request, and return the status and the reply. The status is 0 if the connection failed."""
     with suppress(aiohttp.ClientError):
         async with http.request(method, url, json=body) as response:
             return response.status, await response.json(content_type=None)
@@ -86,7 +86,7 @@ async def send(http: aiohttp.ClientSession, method: str, url: str, body: object 
 
 
 async def metrics(http: aiohttp.ClientSession, decoder: Service) -> dict[str, float]:
-    """By name. Of a metric with labels, only the last sample is kept."""
+    """Fetch a decoder's metrics by name. Of a metric with labels, only the last sample is kept."""
     async with http.get(f"{decoder.url}/metrics") as response:
         families = text_string_to_metric_families(await response.text())
     return {sample.name.removeprefix("guiderail_"): sample.value for one in families for sample in one.samples}

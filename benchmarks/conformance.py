@@ -32,7 +32,7 @@ def files(archive: Path) -> Iterator[tuple[str, list[Any]]]:
 
 
 def run(groups: list[Any], *, verbose: bool = False) -> Counts:
-    """A refused schema allows nothing."""
+    """Count the instances that the compiler allows and blocks. A refused schema allows nothing."""
     counts = Counter(dict.fromkeys(("valid", "valid_allowed", "invalid", "invalid_allowed"), 0))
     for group in groups:
         snapshot, refusal = None, ""
@@ -51,7 +51,7 @@ def run(groups: list[Any], *, verbose: bool = False) -> Counts:
 
 
 def failures(results: Mapping[str, Counts], baseline: Mapping[str, int]) -> Iterator[str]:
-    """The baseline holds each file's count of valid instances allowed."""
+    """List the ways in which results fall short. The baseline holds each file's count of valid instances allowed."""
     for name, counts in results.items():
         if counts["invalid_allowed"]:
             yield f"{name}: {counts['invalid_allowed']} invalid allowed"

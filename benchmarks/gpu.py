@@ -1,4 +1,4 @@
-"""Runs the parity tests on a card, and then times the engine on random weights beside transformers' `generate_batch`.
+"""Runs the parity tests on a card, and then times the engine on random weights.
 
 Drafts and jump-forward are off, so that every step gives each request one token, constrained or not.
 """
@@ -8,21 +8,19 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
 from random import Random
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
 from rich.console import Console
 from rich.table import Table
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks import tickets
-from benchmarks.shapes import SHAPES, RandomCheckpoint, config_of, vocabulary_of
+from benchmarks.shapes import SHAPES, RandomCheckpoint, vocabulary_of
 from benchmarks.snapshots import snapshot_of
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
@@ -31,7 +29,6 @@ from decode_service.engine.messages import EngineRequest, KeyedSnapshot, Request
 from decode_service.startup import loading
 from decode_service.startup.setup import RankSetup
 
-T = TypeVar("T")
 _PROMPT, _REPLY, _TIMED_STEPS = 128, 128, 60
 _TESTS = "tests/decode_service/kernels/test_triton_kernels.py", "tests/decode_service/runner/test_triton_engine.py"
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -46,7 +43,7 @@ class Figures(NamedTuple):
 
 
 def _prompts(batch: int, size: int) -> list[list[int]]:
-    """No prompt is ever repeated, so none comes from a cache."""
+    """Make random prompts. None is ever repeated, so none comes from a cache."""
     return [Random(next(_ids)).choices(range(1, size), k=_PROMPT) for _ in range(batch)]
 
 
@@ -98,14 +95,14 @@ def _bandwidth() -> float:
 
 
 def _step_bytes(config: Any, batch: int) -> int:
-    """The layers and the head, and the keys and values halfway through the timed steps, all in 16 bits."""
+    """Count what a step reads: the layers, the head, and the KV halfway through the timed steps, in 16 bits."""
     sizes = ModelDimensions.of(config)
     layer = sizes.hidden * (3 * sizes.inner + 2 * sizes.head * (sizes.heads + sizes.kv_heads))
     cached = 2 * sizes.kv_heads * sizes.head * batch * (_PROMPT + _TIMED_STEPS // 2)
     return int(2 * (sizes.layers * (layer + cached) + config.vocab_size * sizes.hidden))
 
 
-def _ours(shape: str, batches: list[int]) -> tuple[str, list[Figures]]:
+def _measure(shape: str, batches: list[int]) -> tuple[str, list[Figures]]:
     checkpoint, bandwidth = RandomCheckpoint.of(shape), _bandwidth()
     vocabulary = vocabulary_of(size := checkpoint.config.vocab_size)
     options = (
@@ -124,27 +121,10 @@ def _ours(shape: str, batches: list[int]) -> tuple[str, list[Figures]]:
     return f"{loading.describe(loaded, 1)}; copies run at {bandwidth / 1e9:,.0f} GB/s", figures
 
 
-def _theirs(shape: str, batches: list[int]) -> list[float]:
-    config = config_of(shape)
-    with torch.device(_DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
-
-    def rate(batch: int, tokens: int) -> float:
-        """It is timed by its own requests' clocks, so that setting up its cache does not count."""
-        options = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
-        outputs = model.generate_batch(_prompts(batch, config.vocab_size), options, progress_bar=False).values()
-        assert [len(output.generated_tokens) for output in outputs] == [tokens] * batch
-        starts, ends = zip(*(output.lifespan for output in outputs), strict=True)
-        return float(batch * tokens / (max(ends) - min(starts)))
-
-    rate(2, 4)
-    return [rate(batch, _REPLY) for batch in batches]
-
-
-def _apart(function: Callable[[str, list[int]], T], shape: str, batches: list[int]) -> T:
-    """In a process of its own, which has the whole card."""
+def _measure_apart(shape: str, batches: list[int]) -> tuple[str, list[Figures]]:
+    """Measure a shape in a process of its own, which has the whole card."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, shape, batches).result()
+        return pool.submit(_measure, shape, batches).result()
 
 
 def main(
@@ -158,22 +138,12 @@ def main(
         raise typer.Exit(1)
     batches = batch or [1, 32, 256]
     for name in shape or ["1B", "8B"]:
-        description, ours = _apart(_ours, name, batches)
+        description, figures = _measure_apart(name, batches)
         print(f"{name}: {description}", flush=True)
-        headings = (
-            "floor ms",
-            "step ms",
-            "to floor",
-            "constrained to plain",
-            "tok/s",
-            "generate_batch",
-            "to generate_batch",
-        )
-        table = Table("batch", *headings, box=None)
-        for size, own, theirs in zip(batches, ours, _apart(_theirs, name, batches), strict=True):
+        table = Table("batch", "floor ms", "step ms", "to floor", "constrained to plain", "tok/s", box=None)
+        for size, own in zip(batches, figures, strict=True):
             steps = 1e3 * own.floor, 1e3 * own.plain, own.plain / own.floor, own.constrained / own.plain
-            rates = f"{own.rate:,.0f}", f"{theirs:,.0f}", f"{own.rate / theirs:.2f}"
-            table.add_row(str(size), *(f"{cell:.2f}" for cell in steps), *rates)
+            table.add_row(str(size), *(f"{cell:.2f}" for cell in steps), f"{own.rate:,.0f}")
         Console(width=120).print(table)
 
 

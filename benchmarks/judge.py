@@ -66,7 +66,7 @@ def _is_date_time(text: str) -> bool:
 
 
 def _format_checker() -> FormatChecker:
-    """That of `jsonschema`, and common formats for which it needs further packages."""
+    """Make `jsonschema`'s format checker, with common formats for which it would need further packages."""
     checker = FormatChecker(())
     checker.checkers.update(Draft202012Validator.FORMAT_CHECKER.checkers)
 

@@ -79,7 +79,7 @@ class _Run:
         self.counts[f"kills of {victim}"] += 1
 
     async def _recover(self) -> None:
-        """Every decoder must come to hold a version that is registered now, and generate with it."""
+        """Wait until every decoder holds a version that is registered now, and generates with it."""
         for service in (*self._parts.compilers, *self._parts.decoders):
             await asyncio.to_thread(service.wait)
         async with asyncio.timeout(120):

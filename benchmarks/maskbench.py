@@ -18,7 +18,7 @@ class Case(NamedTuple):
 
 
 def cases(path: Path, every: int = 1) -> Iterator[Case]:
-    """Each line of the file, compressed with xz, is `{"id", "schema", "tests": [{"valid", "data"}]}`."""
+    """Read the corpus: an xz file with `{"id", "schema", "tests": [{"valid", "data"}]}` on each line."""
     with lzma.open(path) as lines:
         for case in map(json.loads, islice(lines, 0, None, every)):
             texts = [(test["valid"], json.dumps(test["data"], ensure_ascii=False)) for test in case["tests"]]

@@ -40,7 +40,7 @@ _FREE_ROWS = 200  # About what a large card computes in the time that it takes t
 
 
 class StandIn:
-    """It knows a row's request by the token at the position `tag`, and answers from that request's script."""
+    """A device of fixed latency. It knows a request by its token at the position `tag`, and follows its script."""
 
     def __init__(self, latency: float, scripts: Ints, tag: int, masks: MaskPool) -> None:
         self.masks, self.busy = masks, 0.0

@@ -67,7 +67,7 @@ class Program:
         return found
 
     def kill(self) -> None:
-        """SIGKILL to all of its processes, as when a container is killed."""
+        """Send SIGKILL to all of its processes, as when a container is killed."""
         for member in self.family():
             with suppress(psutil.NoSuchProcess):
                 member.kill()

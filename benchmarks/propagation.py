@@ -53,7 +53,7 @@ async def _use(http: aiohttp.ClientSession, url: str, reference: str, mark: int)
 
 
 async def _propagation(parts: Cluster, http: aiohttp.ClientSession, marks: range) -> Json:
-    """Times run from the registration's answer. A reply's includes generating all of it."""
+    """Time new versions, from the registration's answer. A reply's time includes generating all of it."""
     registering, replied, held = [], [], []
     for mark in marks:
         subject = f"{parts.compilers[mark % len(parts.compilers)].url}/subjects/new"
@@ -73,7 +73,7 @@ async def _propagation(parts: Cluster, http: aiohttp.ClientSession, marks: range
 
 
 def _fill(change: Change, marks: range) -> None:
-    """Straight into the database, so the snapshots are built on first use, as after an upgrade."""
+    """Write versions straight into the database, so that snapshots are built on first use, as after an upgrade."""
     for mark in marks:
         change.add_version(f"s{mark // _PER_SUBJECT}", Content(Source.of_schema(schema_of(mark))), {}, ("NONE", []))
 

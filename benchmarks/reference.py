@@ -92,7 +92,7 @@ async def run_round(url: str, traffic: Traffic, numbers: range, concurrency: int
 
 
 def summarize(rounds: Sequence[Round], traffic: Traffic, tokenizer: Any) -> dict[str, float]:
-    """Throughput counts the tokens of the reply text, so that every server is counted alike."""
+    """Work out a server's figures. Throughput counts the reply text's tokens, so that all are counted alike."""
     replies = [reply for done in rounds for reply in done.replies]
     rates = [
         sum(len(tokenizer.encode(reply.text, add_special_tokens=False)) for reply in done.replies) / done.seconds

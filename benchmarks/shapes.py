@@ -36,7 +36,7 @@ def config_of(shape: str) -> Any:
 
 
 def vocabulary_of(size: int) -> Vocabulary:
-    """End-of-text, every byte, and then words, of which some run into JSON's punctuation as real tokens do."""
+    """Make up a vocabulary: end-of-text, every byte, and words, of which some run into JSON's punctuation."""
     random, tokens = Random(0), dict.fromkeys([b"", *(bytes([byte]) for byte in range(256))])
     while len(tokens) < size:
         word = "".join(random.choices(ascii_lowercase, k=random.randint(2, 9)))

@@ -99,7 +99,7 @@ async def run(parts: Cluster, seconds: float, clients: int, pause: float, seed: 
 
 
 async def _leaks(parts: Cluster, http: aiohttp.ClientSession) -> list[str]:
-    """The pool is as large as the context, so a prompt of that length needs every slot."""
+    """Look for leaked slots. The pool is as large as the context, so a prompt of that length needs every slot."""
     decoder = parts.decoders[0]
     context = (await send(http, "GET", f"{decoder.url}/v1/models"))[1]["data"][0]["max_model_len"]
     body = {"prompt": [7] * (context - 1), "max_tokens": 1}

@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 async def ask(server: Server, cases: Sequence[Case], concurrency: int) -> Run:
-    """A new salt keeps the run from finding the prompts of an earlier one in the server's cache."""
+    """Send a task's cases to one server. A new salt keeps an earlier run's prompts out of its cache."""
     gate, timeout = asyncio.Semaphore(concurrency), aiohttp.ClientTimeout(total=1800)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True), timeout=timeout) as session:
         async with session.get(f"{server.url}/models", raise_for_status=True) as response:
@@ -56,7 +56,7 @@ async def ask(server: Server, cases: Sequence[Case], concurrency: int) -> Run:
 
 
 def _text(reply: Json) -> str:
-    """A refusal is a wrong answer."""
+    """Fetch the text of one reply. A refusal is a wrong answer."""
     match reply.get("choices"):
         case [{"text": str(text)}]:
             return text

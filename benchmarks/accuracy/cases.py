@@ -22,7 +22,7 @@ class Score(NamedTuple):
 
 
 class Case(NamedTuple):
-    """It has a `schema`, or else `tools`. The value of a call is `{"name", "arguments"}`."""
+    """One labelled prompt, with a `schema` or else `tools`. The value of a call is `{"name", "arguments"}`."""
 
     task: str
     id: str

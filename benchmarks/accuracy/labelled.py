@@ -18,7 +18,7 @@ _INSTRUCTION = (
 
 
 def cases(path: Path) -> Iterator[Case]:
-    """The first sentences of each intent are its examples, and are never scored."""
+    """Read the labelled file. The first sentences of each intent are its examples, and are never scored."""
     examples: dict[str, list[Json]] = defaultdict(list)
     with lzma.open(path) as lines:
         for row in map(json.loads, lines):
@@ -42,7 +42,7 @@ def _slots(task: str, row: Json, examples: list[Json]) -> Case:
 
 
 def _score_slots(row: Json, value: Any) -> Score:
-    """An empty value or an unknown key counts as left out, and a number as its text."""
+    """Score a reply's slots. An empty value or an unknown key counts as left out, and a number as its text."""
     members = value.items() if isinstance(value, dict) else ()
     given = {(name, plain(str(member))) for name, member in members if member and name in row["names"]}
     return Score(len(given & plain(row["fields"]).items()), len(given), len(row["fields"]))
@@ -54,7 +54,7 @@ def _score_call(row: Json, value: Any) -> Score:
 
 
 def _is_accepted(value: Any, accepted: Any) -> bool:
-    """An accepted object lists the choices for each member, where `""` lets it be left out."""
+    """Tell whether a value is accepted. An object lists each member's choices, where `""` lets it be left out."""
     if isinstance(accepted, dict):
         return isinstance(value, dict) and all(
             any(_is_accepted(value.get(name, ""), choice) for choice in _choices(accepted.get(name, [])))

@@ -16,7 +16,7 @@ HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 
 
 def capture_again(run):
-    """Like a CUDA graph, it sees only the tensors that it was captured with, and always fills the same one."""
+    """Stand in for a CUDA graph, which sees only the tensors that it was captured with, and always fills one."""
     out = run()
     return lambda: out.copy_(run())
 

@@ -58,13 +58,13 @@ def as_bytes(text):
 
 
 def engine_of(model, vocabulary=BYTES, capacity=None, **options):
-    """Its clock stands still, so that a busy machine cannot change what is scheduled."""
+    """Make an engine whose clock stands still, so that a busy machine cannot change what is scheduled."""
     executor = HostExecutor(model, MaskPool(len(vocabulary)))
     return Engine(executor, vocabulary, capacity or Capacity(4096, 8192), **{"clock": lambda: 0, **options})
 
 
 def compiled(source, kind="regex", vocabulary=BYTES, **options):
-    """As a compile worker makes it for a decoder."""
+    """Compile a grammar as a worker does for a decoder."""
     source = Source.of_schema(source, kind) if kind in ("json_schema", "choice") else Source(kind=kind, text=source)
     snapshot = run_job(
         CompileJob(source, CompileOptions(**options), vocabulary=vocabulary.to_bytes(), warm_masks=1)

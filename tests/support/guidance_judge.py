@@ -22,7 +22,7 @@ _TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
 
 
 class Judge:
-    """`error` is why it refuses the grammar, if it does."""
+    """Judges texts by llguidance. `error` is why it refuses the grammar, if it does."""
 
     def __init__(self, source):
         # Where a terminal can never end, llguidance would force its bytes for ever.

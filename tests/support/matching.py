@@ -28,7 +28,7 @@ def accepts(snapshot, text):
 
 
 def one_by_one(matcher, vocabulary):
-    """`accept` steps through bytes, and shares neither the trie nor any cached mask with `mask`."""
+    """Build a mask with `accept`, which steps through bytes and shares no trie or cached mask with `mask`."""
     return {token for token in range(len(vocabulary)) if takes(matcher, token)}
 
 

@@ -37,10 +37,7 @@ def random_value(random, depth=2, of=None):
 
 
 def random_schema(random, depth=3, inside=False, draft=2020, of=None):
-    """`inside` says that a value lies between here and the root, so that `$ref` may recurse.
-
-    With `of`, all keywords are about that type, in the branches of combinators too, so that they bear on each other.
-    """
+    """Make a random schema. `inside` says that a value lies between here and the root, so `$ref` may recurse."""
     if depth < 3 and draft > 4 and random.random() < 0.1:
         return random.random() < 0.7
     return _keywords(random, depth, inside, draft, of)
@@ -141,5 +138,5 @@ def _makers(random, depth, inside, draft, of):
 
 
 def is_valid(schema, text):
-    """Numbers are read as exact decimals, and a repeated key is a fault."""
+    """Judge a text by `jsonschema`. Numbers are read as exact decimals, and a repeated key is a fault."""
     return Judge(schema).fault(text) is None

@@ -59,10 +59,7 @@ def encode(text):
 
 
 class Scripted:
-    """A prompt is the index of a script. Its next token leads by a little, so that all others together outweigh it.
-
-    The runner-up is always `0`, as with a model that pads. Off its script, the model wants to close what it has opened.
-    """
+    """A model whose prompt is the index of a script. Its next token leads by less than all others together."""
 
     def __init__(self, *scripts, lead=1):
         self.scripts, self.lead, self.passes = [script.encode() for script in scripts], lead, 0
