@@ -36,8 +36,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServiceConfig:
+    """Everything that the command line sets for a decoder."""
+
     model: str
-    names: Sequence[str]  # In the API. Replies have the first.
+    names: Sequence[str]  # The model's names in the API. Replies carry the first.
     model_options: ModelOptions
     template_kwargs: Mapping[str, Any]  # For a request that does not set them.
     limits: CapacityConfig
@@ -53,24 +55,28 @@ class ServiceConfig:
     style: CompileOptions = SERVED  # How JSON is written where a request does not say.
 
 
-def decode_service(settings: ServiceConfig) -> AbstractAsyncContextManager[web.Application]:
-    """Any download happens here, before the event loop starts, where Ctrl-C can interrupt it."""
+def decode_service(config: ServiceConfig) -> AbstractAsyncContextManager[web.Application]:
+    """Find the checkpoint, and return a context manager that runs the service.
+
+    Any download happens here, before the event loop starts, where Ctrl-C can interrupt it.
+    """
     try:
-        disk = DiskCache(settings.data_dir / "grammars")
+        disk = DiskCache(config.data_dir / "grammars")
     except (OSError, sqlite3.Error) as error:
         raise StartupError(f"cannot use the data folder: {error}") from None
-    return _running(settings, Checkpoint.find(settings.model, settings.model_options, partial(_check, settings)), disk)
+    checkpoint = Checkpoint.find(config.model, config.model_options, partial(_check_before_download, config))
+    return _running(config, checkpoint, disk)
 
 
-def _check(settings: ServiceConfig, checkpoint: Checkpoint) -> None:
-    """Refuse now what would otherwise be refused after a long download."""
-    check_flags(checkpoint, settings.hardware, settings.required)
+def _check_before_download(config: ServiceConfig, checkpoint: Checkpoint) -> None:
+    """Refuse at once what would otherwise be refused after a long download."""
+    check_flags(checkpoint, config.hardware, config.required)
     tokenizer_file(checkpoint.tokenizer_folder or checkpoint.folder)
     sampling_defaults(checkpoint)
 
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
-    """The generation config's, held to the limits of a request's own fields."""
+    """Return the generation config's sampling defaults, checked against the limits of a request's own fields."""
     given = checkpoint.sampling_defaults()
     try:
         defaults = Body.model_validate(given).model_dump(include=set(given))
@@ -82,34 +88,44 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 @asynccontextmanager
-async def _running(settings: ServiceConfig, checkpoint: Checkpoint, disk: DiskCache) -> AsyncIterator[web.Application]:
-    metrics, (name, *aliases), defaults = Metrics(), settings.names, sampling_defaults(checkpoint)
+async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCache) -> AsyncIterator[web.Application]:
+    """Start the engine and the link to the compiler, and yield the application once the model is loaded."""
+    metrics, (name, *aliases), defaults = Metrics(), config.names, sampling_defaults(checkpoint)
     if defaults:
         _log.info("sampling defaults from the generation config: %s", defaults)
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(
-            EngineClient.start(settings.hardware.tensor_parallel_size, metrics.count_step)
+            EngineClient.start(config.hardware.tensor_parallel_size, metrics.count_step)
         )
         tokenizer, vocabulary = checkpoint.tokenizer()
-        revision, snapshot_bytes = checkpoint.folder.name, settings.limits.grammar_cache_bytes // 4
-        identity = DecoderIdentity(f"{socket.gethostname()}/{settings.address}", name, revision, vocabulary)
+        revision, snapshot_bytes = checkpoint.folder.name, config.limits.grammar_cache_bytes // 4
+        identity = DecoderIdentity(f"{socket.gethostname()}/{config.address}", name, revision, vocabulary)
         stack.callback(disk.close)
         snapshots = SnapshotStore(
-            settings.link,
-            settings.link_key,
-            disk,
-            identity,
-            metrics.count_snapshot_lookup,
-            snapshot_bytes,
-            settings.style,
+            endpoint=config.link,
+            link_key=config.link_key,
+            disk=disk,
+            identity=identity,
+            on_lookup=metrics.count_snapshot_lookup,
+            memory_bytes=snapshot_bytes,
+            defaults=config.style,
         )
         stack.push_async_callback(snapshots.link.stop)
         metrics.compiler_connected.set_function(snapshots.link.up.is_set)
-        options = settings.limits, settings.hardware, settings.features, settings.required
+        options = config.limits, config.hardware, config.features, config.required
         capacity = await engine.load(RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
-        prompts = PromptTokenizer(tokenizer, vocabulary, capacity.max_model_len, settings.template_kwargs)
-        backend = ServedModel(name, vocabulary, prompts, snapshots, engine, metrics, defaults, aliases)
-        app = InferenceApi(backend, settings.most_queued).application()
-        protect(app, settings.access, open_paths={"/health"})
+        prompt_tokenizer = PromptTokenizer(tokenizer, vocabulary, capacity.max_model_len, config.template_kwargs)
+        model = ServedModel(
+            name=name,
+            vocabulary=vocabulary,
+            tokenizer=prompt_tokenizer,
+            snapshots=snapshots,
+            engine=engine,
+            metrics=metrics,
+            sampling_defaults=defaults,
+            aliases=aliases,
+        )
+        app = InferenceApi(model, config.most_queued).application()
+        protect(app, config.access, open_paths={"/health"})
         app[FAILURE] = engine.failure
         yield app

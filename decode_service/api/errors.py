@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class Problem(BaseModel):
+    """What went wrong, in OpenAI's shape. `param` names the field at fault."""
+
     message: str
     type: str
     param: str | None
@@ -23,11 +25,13 @@ class Problem(BaseModel):
 
 
 class ErrorBody(BaseModel):
+    """The body of every error response."""
+
     error: Problem
 
 
 class HttpError(RequestError):
-    """A failure as a client is told of it."""
+    """A failure as the client sees it: a message with an HTTP status."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int, code: str | None = None) -> None:
         super().__init__(message, param, code=code)
@@ -38,30 +42,31 @@ class HttpError(RequestError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def as_http_error(error: Exception, request: web.Request) -> HttpError:
-    """Translate whatever a route raised. An error that nothing foresaw is logged, and its text is kept back."""
+def as_http_error(error: Exception, http_request: web.Request) -> HttpError:
+    """Translate whatever a route raised. An unexpected error is logged, and its text is hidden from the client."""
     match error:
         case HttpError():
             return error
         case RequestError():
             return HttpError(str(error), error.param, status=_STATUSES.get(error.code or "", 400), code=error.code)
         case RefusedError():
-            return as_http_error(RequestError.of_refusal(error), request)
+            return as_http_error(RequestError.of_refusal(error), http_request)
         case GenerationError():
             return HttpError(str(error), status=503 if isinstance(error, EngineDeadError) else 500)
         case web.HTTPError():
             return HttpError(error.text or error.reason, status=error.status)
         case web.RequestPayloadError():
             return HttpError("the body does not match its Content-Encoding or its length", status=400)
-    _log.error("%s %s failed", request.method, request.path, exc_info=error)
+    _log.error("%s %s failed", http_request.method, http_request.path, exc_info=error)
     return HttpError("the server failed; its log has the cause", status=500)
 
 
 @web.middleware
 async def as_openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answer any exception from a route with an error body in OpenAI's shape."""
     try:
         return await handler(request)
     except Exception as error:
-        failure = as_http_error(error, request)
-    headers = {"Retry-After": "1"} if failure.status == 429 else None
-    return web.json_response(failure.body(), status=failure.status, headers=headers)
+        http_error = as_http_error(error, request)
+    headers = {"Retry-After": "1"} if http_error.status == 429 else None
+    return web.json_response(http_error.body(), status=http_error.status, headers=headers)

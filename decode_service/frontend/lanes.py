@@ -14,14 +14,17 @@ _Result = TypeVar("_Result")
 
 
 class ThreadLane:
-    """Threads for blocking work. Work that was given up still holds its thread, so its memory stays bounded too."""
+    """A pool of threads for blocking work, shared fairly.
+
+    Work that was cancelled holds its thread until it ends, so the memory that it takes stays bounded too.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._pool, self._turns = ThreadPoolExecutor(threads), FairSemaphore(threads)
+        self._pool, self._semaphore = ThreadPoolExecutor(threads), FairSemaphore(threads)
 
     async def run(
         self, work: Callable[_Arguments, _Result], *arguments: _Arguments.args, **options: _Arguments.kwargs
     ) -> _Result:
-        async with self._turns.take():
+        async with self._semaphore.take():
             call = partial(work, *arguments, **options)
             return await asyncio.get_running_loop().run_in_executor(self._pool, copy_context().run, call)

@@ -1,4 +1,7 @@
-"""From what a route asks for to the engine's requests. Whatever could make it a 4xx shows here, before any stream."""
+"""Turns each `GenerationRequest` into one `EngineRequest` for each of its choices.
+
+Whatever could make a request a 4xx is raised by the time this is done, before any stream begins.
+"""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,7 @@ from decode_service.frontend.request.bodies import Body, ChatBody
 from decode_service.frontend.served_model import ServedModel
 from decode_service.grammars.store import ResolvedGrammar
 
-_MAX_PROMPT_TOKENS = 1 << 21  # Of all of a request's prompts.
+_MAX_PROMPT_TOKENS = 1 << 21  # In all of an API request's prompts together.
 
 
 class GenerationRequest(NamedTuple):
@@ -25,112 +28,136 @@ class GenerationRequest(NamedTuple):
     body: Body
     prompt: ChatBody | str | list[int]
     max_tokens: int | None = None
-    plain_tokens: int | None = None  # The default for a reply with no constraint. It would cut a document short.
+    default_max_tokens: int | None = None  # Only for an unconstrained reply, since it would cut a document short.
     top_logprobs: int | None = None
     scored_after: int | None = None  # Prompt tokens after the one at this index get log-probabilities too.
     ignored: Sequence[str] = ()  # The request's fields that have no effect.
 
 
 async def prepare(
-    backend: ServedModel, asks: Sequence[GenerationRequest], caller: str, salt: str, lane: ThreadLane
+    model: ServedModel, requests: Sequence[GenerationRequest], caller: str, cache_salt: str, lane: ThreadLane
 ) -> list[ChoiceBuilder]:
-    """Compile and tokenize, a prompt at a time, so that other requests get their turns in between."""
-    owner, choices, tokens = Owner(caller, next(backend.engine.ids)), list[ChoiceBuilder](), 0
-    for _, run in groupby(asks, lambda ask: id(ask.body)):
-        alike = list(run)
-        guide = await backend.guide(alike[0].body)
-        for ask in alike:
-            choices += await lane.run(list, _choices(backend, ask, guide, salt, owner, len(choices)))
-            if (tokens := tokens + len(choices[-1].request.prompt)) > _MAX_PROMPT_TOKENS:
+    """Compile and tokenize an API request's prompts, and return a builder for each choice.
+
+    It takes one prompt at a time, so that other requests get their turns in between.
+    """
+    owner, choices, tokens = Owner(caller, next(model.engine.ids)), list[ChoiceBuilder](), 0
+    for _, run in groupby(requests, lambda request: id(request.body)):
+        group = list(run)  # They share a body, and so its constraints.
+        constraints = await model.compile_constraints(group[0].body)
+        for request in group:
+            builders = _build_choices(model, request, constraints, cache_salt, owner, len(choices))
+            choices += await lane.run(list, builders)
+            if (tokens := tokens + len(choices[-1].engine_request.prompt)) > _MAX_PROMPT_TOKENS:
                 raise RequestError(f"the prompts are past the limit of {_MAX_PROMPT_TOKENS:,} tokens in all", "prompt")
     return choices
 
 
-def _choices(
-    backend: ServedModel, ask: GenerationRequest, guide: OutputConstraints, salt: str, owner: Owner, first: int
+def _build_choices(
+    model: ServedModel,
+    request: GenerationRequest,
+    constraints: OutputConstraints,
+    cache_salt: str,
+    owner: Owner,
+    first_index: int,
 ) -> Iterator[ChoiceBuilder]:
-    body, prompts, grammar = ask.body, backend.prompts, guide.whole
-    text, prompt = _prompt(prompts, ask, guide)
-    sampling = _sampling(backend, ask, guide, len(prompt))
-    reasoning = prompts.template.reasoning(body, text, sampling.max_tokens) if isinstance(body, ChatBody) else None
-    if reasoning and guide.requires(reasoning.ending[0]):  # The grammar shapes the thought itself.
+    """Yield a builder, with its engine request, for each choice of one prompt. Blocks."""
+    body, tokenizer, grammar = request.body, model.tokenizer, constraints.grammar
+    text, prompt = _tokenize_prompt(tokenizer, request, constraints)
+    sampling = _sampling_params(model, request, constraints, len(prompt))
+    reasoning = None
+    if isinstance(body, ChatBody):
+        reasoning = tokenizer.template.reasoning_params(body, text, sampling.max_tokens)
+    if reasoning and constraints.requires_token(reasoning.ending[0]):  # The grammar shapes the reasoning itself.
         reasoning = None
     if closes := grammar is not None and body.on_budget != "cut":
         assert grammar
-        _check_budget(grammar, 0 if ask.max_tokens == 0 else sampling.max_tokens, reasoning)
-    if ask.scored_after is not None and ask.scored_after >= len(prompt):
+        _check_budget(grammar, 0 if request.max_tokens == 0 else sampling.max_tokens, reasoning)
+    if request.scored_after is not None and request.scored_after >= len(prompt):
         raise RequestError(f"logprob_start_len is past the prompt's {len(prompt)} tokens", "logprob_start_len")
     for choice in range(body.n):
-        request = EngineRequest(
-            next(backend.engine.ids),
-            prompt,
-            sampling,
-            grammar.snapshot if grammar else None,
-            choice,
-            f"{salt} {body.cache_salt}",
-            owner.group,
-            guide.mode,
-            closes,
+        engine_request = EngineRequest(
+            id=next(model.engine.ids),
+            prompt=prompt,
+            sampling=sampling,
+            snapshot=grammar.snapshot if grammar else None,
+            choice=choice,
+            cache_salt=f"{cache_salt} {body.cache_salt}",
+            group=owner.group,
+            mode=constraints.mode,
+            closes=closes,
             has_prose=grammar is None or body.tail is not None,
             reasoning=reasoning,
-            scored_from=None if ask.scored_after is None else ask.scored_after + 1,
-            reports_wishes=body.overruled_fields and guide.holds_json,
+            scored_from=None if request.scored_after is None else request.scored_after + 1,
+            reports_wishes=body.overruled_fields and constraints.has_json,
             caller=owner.caller,
         )
         yield ChoiceBuilder(
-            first + choice, request, body, guide, backend.vocabulary, ask.ignored, is_mute=ask.max_tokens == 0
+            index=first_index + choice,
+            engine_request=engine_request,
+            body=body,
+            constraints=constraints,
+            vocabulary=model.vocabulary,
+            ignored=request.ignored,
+            is_prompt_only=request.max_tokens == 0,
         )
 
 
-def _prompt(prompts: PromptTokenizer, ask: GenerationRequest, guide: OutputConstraints) -> tuple[str, list[int]]:
-    prompt, text, param, must_fit = ask.prompt, "", "prompt", ask.body.truncate_prompt_tokens is None
+def _tokenize_prompt(
+    tokenizer: PromptTokenizer, request: GenerationRequest, constraints: OutputConstraints
+) -> tuple[str, list[int]]:
+    """Render, tokenize and truncate a prompt. Return its text, if it has one, and its token ids."""
+    prompt, text, param, must_fit = request.prompt, "", "prompt", request.body.truncate_prompt_tokens is None
     if isinstance(prompt, ChatBody):
-        text, param = prompts.template.render(prompt, guide), "messages"
-        prompt = prompts.encode(text, param, add_special_tokens=False, must_fit=must_fit)
+        text, param = tokenizer.template.render(prompt, constraints), "messages"
+        prompt = tokenizer.encode(text, param, add_special_tokens=False, must_fit=must_fit)
     elif isinstance(prompt, str):
-        text = f"{schema_instruction(guide)}\n\n{prompt}" if ask.body.schema_in_prompt else prompt
-        prompt = prompts.encode(text, param, add_special_tokens=True, must_fit=must_fit)
-    elif ask.body.schema_in_prompt:
+        text = f"{schema_instruction(constraints)}\n\n{prompt}" if request.body.schema_in_prompt else prompt
+        prompt = tokenizer.encode(text, param, add_special_tokens=True, must_fit=must_fit)
+    elif request.body.schema_in_prompt:
         raise RequestError("schema_in_prompt needs a prompt that is text", "schema_in_prompt")
-    if len(kept := truncated(prompt, ask, prompts.context)) < len(prompt):
-        text, prompt = prompts.decode(kept, param), kept
-    prompts.check(prompt, param)
+    if len(kept := truncated(prompt, request, tokenizer.max_model_len)) < len(prompt):
+        text, prompt = tokenizer.decode(kept, param), kept
+    tokenizer.check_prompt(prompt, param)
     return text, prompt
 
 
-def truncated(tokens: list[int], ask: GenerationRequest, context: int) -> list[int]:
-    """What `truncate_prompt_tokens` leaves of a prompt. With -1, that is as much as fits beside the reply."""
-    if (most := ask.body.truncate_prompt_tokens) is None:
+def truncated(tokens: list[int], request: GenerationRequest, max_model_len: int) -> list[int]:
+    """Apply `truncate_prompt_tokens` to a prompt. With -1, it keeps as much as fits beside the reply."""
+    if (limit := request.body.truncate_prompt_tokens) is None:
         return tokens
-    if not most:
+    if not limit:
         raise RequestError("truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
-    most = most if most > 0 else max(context - (ask.max_tokens or 1), 1)
-    return tokens[-most:] if ask.body.truncation_side == "left" else tokens[:most]
+    limit = limit if limit > 0 else max(max_model_len - (request.max_tokens or 1), 1)
+    return tokens[-limit:] if request.body.truncation_side == "left" else tokens[:limit]
 
 
 def _check_budget(grammar: ResolvedGrammar, budget: int, reasoning: ReasoningParams | None) -> None:
+    """Refuse a request whose `budget` of tokens cannot hold the grammar's shortest known reply."""
     shortest = grammar.preface.shortest
-    least = len(shortest or ()) + (len(reasoning.ending) if reasoning and reasoning.start is None else 0)
-    if shortest is None or least > budget:
-        found = "none was found" if shortest is None else f"the shortest that was found takes {least}"
+    needed = len(shortest or ()) + (len(reasoning.ending) if reasoning and reasoning.start is None else 0)
+    if shortest is None or needed > budget:
+        found = "none was found" if shortest is None else f"the shortest that was found takes {needed}"
         message = f"no valid reply fits in {budget} tokens: {found}. Raise max_tokens, or set on_budget to 'cut'"
         raise RequestError(message, "max_tokens", code="budget_too_small")
 
 
-def _sampling(
-    backend: ServedModel, ask: GenerationRequest, guide: OutputConstraints, prompt_tokens: int
+def _sampling_params(
+    model: ServedModel, request: GenerationRequest, constraints: OutputConstraints, prompt_tokens: int
 ) -> SamplingParams:
-    body, prompts = ask.body.with_defaults(backend.sampling_defaults), backend.prompts
-    room = prompts.context - prompt_tokens
-    if ask.max_tokens is None:
-        max_tokens = min((None if guide.whole else ask.plain_tokens) or room, body.max_tokens or room, room)
-    elif (max_tokens := ask.max_tokens) > room:
+    """Build the engine's sampling parameters from the request and the model's defaults."""
+    body, tokenizer = request.body.with_defaults(model.sampling_defaults), model.tokenizer
+    remaining = tokenizer.max_model_len - prompt_tokens
+    if request.max_tokens is None:
+        default = None if constraints.grammar else request.default_max_tokens
+        max_tokens = min(default or remaining, body.max_tokens or remaining, remaining)
+    elif (max_tokens := request.max_tokens) > remaining:
         amount = f"the prompt has {prompt_tokens} and max_tokens asks for {max_tokens} more"
-        raise prompts.too_long(amount, "max_tokens")
-    prompts.check_ids(body.logit_bias, "logit_bias")
-    prompts.check_ids(body.stop_token_ids, "stop_token_ids")
-    stop_tokens = backend.vocabulary.stop_tokens
-    if not guide.whole or body.tail:  # Only its grammar ends a structure.
+        raise tokenizer.too_long(amount, "max_tokens")
+    tokenizer.check_ids(body.logit_bias, "logit_bias")
+    tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
+    stop_tokens = model.vocabulary.stop_tokens
+    if not constraints.grammar or body.tail:  # Only its grammar ends a structure.
         stop_tokens = frozenset(body.stop_token_ids).union(() if body.ignore_eos else stop_tokens)
     return SamplingParams(
         max_tokens=max(max_tokens, 1),  # The engine computes a prompt only for the sake of a token.
@@ -145,5 +172,5 @@ def _sampling(
         repetition_penalty=body.repetition_penalty,
         logit_bias=body.logit_bias,
         stop_tokens=stop_tokens,
-        top_logprobs=ask.top_logprobs,
+        top_logprobs=request.top_logprobs,
     )

@@ -13,17 +13,20 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class ServedModel(NamedTuple):
+    """The parts that all requests share: the tokenizer, the snapshots, the engine and the metrics."""
+
     name: str
     vocabulary: Vocabulary
-    prompts: PromptTokenizer
+    tokenizer: PromptTokenizer
     snapshots: SnapshotStore
     engine: EngineClient
     metrics: Metrics
-    sampling_defaults: Mapping[str, float] = {}  # By the names of a body's fields, for a request that is silent.
+    sampling_defaults: Mapping[str, float] = {}  # By field name, for the fields that a request leaves out.
     aliases: Sequence[str] = ()  # Other names that a request may call the model by.
 
-    async def guide(self, body: Body) -> OutputConstraints:
-        return await compile_constraints(body, self.snapshots, self.prompts.template.call_format, self.vocabulary)
+    async def compile_constraints(self, body: Body) -> OutputConstraints:
+        return await compile_constraints(body, self.snapshots, self.tokenizer.template.call_format, self.vocabulary)
 
-    def shown(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
+        """Return a token's text as log-probabilities show it. A special token shows as its name."""
         return self.vocabulary.tokens[token].decode(errors="replace") or self.vocabulary.names.get(token, "")

@@ -1,6 +1,7 @@
-"""What references name, and the snapshots of those versions, on disk: they outlast both a restart and the compiler.
+"""Keeps on disk the version that each reference names, and those versions' snapshots.
 
-It is only a cache: what is missing, damaged or unwritable is a miss. The methods block.
+They outlast both a restart and the compiler. It is only a cache: what is missing, damaged or unwritable is a miss. The
+methods block.
 """
 
 import fcntl
@@ -33,10 +34,12 @@ _log = logging.getLogger(__name__)
 
 
 class DiskCache:
+    """One decoder's folder: a SQLite table of bindings, and a file for each snapshot."""
+
     def __init__(self, folder: Path) -> None:
         self._snapshots = folder / "snapshots"
         self._snapshots.mkdir(parents=True, exist_ok=True)
-        self._claim = _claim(folder)
+        self._folder_lock = _lock_folder(folder)
         self._lock = threading.Lock()
         try:
             self._database = _open(folder / "bindings.db")
@@ -49,14 +52,15 @@ class DiskCache:
     def close(self) -> None:
         with self._lock:
             self._database.close()
-        self._claim.close()
+        self._folder_lock.close()
 
-    def held(self, key_of: Callable[[str], str]) -> list[str]:
-        """The digests whose snapshot with this key is here. A power cut can leave an empty file."""
+    def held_digests(self, key_of: Callable[[str], str]) -> list[str]:
+        """List the digests whose snapshot `key_of(digest)` is here. An empty file, as after a power cut, is not."""
         paths = {digest: self._snapshots / digest / key_of(digest) for digest in self._digests()}
         return [digest for digest, path in paths.items() if path.exists() and path.stat().st_size]
 
     def snapshot(self, digest: str, key: str) -> bytes | None:
+        """Read a snapshot. Return None if it is missing or fails its seal."""
         try:
             data = (self._snapshots / digest / key).read_bytes()
             check_seal(data)
@@ -65,6 +69,7 @@ class DiskCache:
         return data
 
     def put_snapshot(self, digest: str, key: str, data: bytes) -> bool:
+        """Write a snapshot atomically, and tell whether that succeeded."""
         partial = self._snapshots / digest / f"{uuid.uuid4().hex}.partial"
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
@@ -78,22 +83,27 @@ class DiskCache:
         return True
 
     def version(self, reference: str) -> Version | None:
+        """Return the version that a reference was last known to name, if any."""
         with self._lock, suppress(sqlite3.Error, ValueError):
             for (text,) in self._rows("SELECT version FROM bindings WHERE reference = ?", reference):
                 return Version.model_validate_json(text) if text else None
         return None
 
     def bind(self, bindings: Sequence[Binding], is_whole: bool = False) -> list[str]:
-        """Returns the digests that nothing names any more, whose snapshots it removes. Raises `sqlite3.Error`."""
+        """Record what references name. With `is_whole`, these bindings replace all others.
+
+        Remove the snapshots of the digests that nothing names any more, and return those digests. Raises
+        `sqlite3.Error`.
+        """
         with self._lock, self._database:
             if is_whole:
                 self._rows("DELETE FROM bindings")
-                doubtful = self._digests()
+                candidates = self._digests()
             else:
                 query, gone = "SELECT digest FROM bindings WHERE reference = ?", (b for b in bindings if not b.version)
-                doubtful = [digest for one in gone for (digest,) in self._rows(query, one.reference) if digest]
+                candidates = [digest for one in gone for (digest,) in self._rows(query, one.reference) if digest]
             self._database.executemany(_BIND, map(_row, bindings))
-            unused = [one for one in set(doubtful) if not self._rows("SELECT 1 FROM bindings WHERE digest = ?", one)]
+            unused = [one for one in set(candidates) if not self._rows("SELECT 1 FROM bindings WHERE digest = ?", one)]
         for digest in unused:
             shutil.rmtree(self._snapshots / digest, ignore_errors=True)
         return unused
@@ -105,8 +115,11 @@ class DiskCache:
         return self._database.execute(statement, values).fetchall()
 
 
-def _claim(folder: Path) -> BinaryIO:
-    """Another decoder may follow another registry, in which the same references name other grammars."""
+def _lock_folder(folder: Path) -> BinaryIO:
+    """Lock the folder for this decoder alone, until the file that is returned is closed.
+
+    Another decoder may follow another registry, in which the same references name other grammars.
+    """
     file = (folder / "lock").open("wb")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,6 +12,8 @@ _CACHES = ("plan", "state")  # As the label was released: `plan` is the cache of
 
 
 class Metrics:
+    """All of a decoder's metrics, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.requests = self._counter("requests", "Finished choices.", "mode", "finish_reason")
@@ -42,14 +44,15 @@ class Metrics:
             **{f"{cache}_{result}": lookups.labels(cache, result) for cache in _CACHES for result in ("hit", "miss")},
         }
         self._recent, self._latencies = RecentCounts(), {mode: RecentSamples() for mode in MODES}
-        self._watch_recent()
+        self._add_recent_gauges()
 
-    def count_step(self, report: StepOutput) -> None:
-        self._count(report.counts)
-        self._running.set(report.running)
-        self._waiting.set(report.waiting)
-        self._pool_usage.set(report.pool_usage)
-        self._grammar_bytes.set(report.grammar_bytes)
+    def count_step(self, output: StepOutput) -> None:
+        """Record the counts of one engine step, and the state that it leaves."""
+        self._count(output.counts)
+        self._running.set(output.running)
+        self._waiting.set(output.waiting)
+        self._pool_usage.set(output.pool_usage)
+        self._grammar_bytes.set(output.grammar_bytes)
 
     def count_snapshot_lookup(self, hit: bool) -> None:
         self._count({"plan_hit" if hit else "plan_miss": 1})
@@ -63,7 +66,7 @@ class Metrics:
         for name, count in counts.items():
             self._counters[name].inc(count)
 
-    def _watch_recent(self) -> None:
+    def _add_recent_gauges(self) -> None:
         share, lately = self._recent.share, ", over the last five minutes."
         hit_rate = self._gauge("grammar_cache_hit_rate", f"Share of look-ups that hit{lately}", "cache")
         for cache in _CACHES:

@@ -71,12 +71,12 @@ async def register(http, subject, schema):
 
 
 async def allows(store, grammar, text, **options):
-    enforced = await store.get(
+    resolved = await store.get(
         Constraint(
             grammar if isinstance(grammar, str) else Source.of_schema(grammar), SERVED.model_copy(update=options)
         )
     )
-    return accepts(Snapshot.from_bytes(enforced.snapshot.data), text)
+    return accepts(Snapshot.from_bytes(resolved.snapshot.data), text)
 
 
 async def test_pushed_versions_outlast_the_compiler_and_a_restart_of_the_decoder(folder):

@@ -1,1 +1,1 @@
-"""Each wire format that asks for text: a thin translation to `Ask`, and back from `Delta`."""
+"""The wire formats. Each is a thin translation to `GenerationRequest`, and back from `ChoiceDelta`."""

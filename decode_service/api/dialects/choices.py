@@ -18,73 +18,81 @@ from decode_service.frontend.request.unread import ignored_fields, unread
 from decode_service.frontend.served_model import ServedModel
 
 
-class Choices(ABC):
-    asks: Sequence[GenerationRequest]
+class ChoicesDialect(ABC):
+    """The base of the dialects that reply with a list of choices. A subclass supplies each choice's fields."""
 
-    def __init__(self, backend: ServedModel, body: ChoicesBody, id_prefix: str, kind: str) -> None:
+    requests: Sequence[GenerationRequest]
+
+    def __init__(self, model: ServedModel, body: ChoicesBody, id_prefix: str, object_type: str) -> None:
         if body.stream and body.prompt_logprobs:
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-        self._backend, self._has_usage = backend, body.stream_options.include_usage
-        self._returns_ids, self._prompt_top = body.return_token_ids, None if body.stream else body.prompt_logprobs
-        self._ignored = ignored_fields(unread(body, backend.prompts.template.names))
+        self._model, self._includes_usage = model, body.stream_options.include_usage
+        self._returns_ids, self._prompt_logprobs = body.return_token_ids, None if body.stream else body.prompt_logprobs
+        self._ignored = ignored_fields(unread(body, model.tokenizer.template.names))
         self._envelope = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
-            "object": kind,
+            "object": object_type,
             "created": int(time.time()),
-            "model": backend.name,
+            "model": model.name,
         }
 
-    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
-        written = [self._choice(generation, choice) for choice in choices]
+    def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
+        written = [self._choice_json(generation, choice) for choice in choices]
         return {**self._envelope, "choices": written, "usage": _usage(generation)}
 
-    async def events(self, generation: Generation) -> AsyncGenerator[Json]:
+    async def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
         for index in range(len(generation.choices)):  # Clients need the indexes to appear in order.
-            if fields := self._opening():
-                prompt = {} if index else self._about_prompt(generation, ChoiceDelta(index))
+            if fields := self._first_chunk_fields():
+                prompt = {} if index else self._prompt_fields(generation, ChoiceDelta(index))
                 yield {**self._envelope, "choices": [{"index": index, **fields, "finish_reason": None}], **prompt}
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
-                yield {**self._envelope, "choices": [self._choice(generation, delta)]}
-        if self._has_usage:
+                yield {**self._envelope, "choices": [self._choice_json(generation, delta)]}
+        if self._includes_usage:
             yield {**self._envelope, "choices": [], "usage": _usage(generation)}
 
-    def failure(self, error: HttpError) -> Json:
+    def error_event(self, error: HttpError) -> Json:
         return error.body()
 
-    def _opening(self) -> Json | None:
-        """The fields of a chunk that precedes a streamed choice."""
+    def _first_chunk_fields(self) -> Json | None:
+        """Return the fields of the chunk that opens a streamed choice, if the dialect sends one."""
         return None
 
     @abstractmethod
-    def _fields(self, generation: Generation, delta: ChoiceDelta) -> Json:
-        """Those that hold a whole choice or, in a stream, a piece of one."""
+    def _choice_fields(self, generation: Generation, delta: ChoiceDelta) -> Json:
+        """Return the fields that hold a choice's content or, in a stream, a piece of it."""
 
-    def _scoring_prompt(self, ask: GenerationRequest) -> GenerationRequest:
-        """The same, with what `prompt_logprobs` needs of the engine."""
-        if self._prompt_top is None:
-            return ask
-        return ask._replace(top_logprobs=max(ask.top_logprobs or 0, self._prompt_top), scored_after=0)
+    def _with_prompt_logprobs(self, request: GenerationRequest) -> GenerationRequest:
+        """Extend a request with what `prompt_logprobs` needs of the engine, if that was asked for."""
+        if self._prompt_logprobs is None:
+            return request
+        return request._replace(top_logprobs=max(request.top_logprobs or 0, self._prompt_logprobs), scored_after=0)
 
-    def _about_prompt(self, generation: Generation, delta: ChoiceDelta) -> Json:
-        """vLLM's fields for a choice's prompt, if they were asked for. Its first token has no log-probability."""
-        ids = {"prompt_token_ids": generation.choices[delta.index].request.prompt} if self._returns_ids else {}
-        if self._prompt_top is None:
+    def _prompt_fields(self, generation: Generation, delta: ChoiceDelta) -> Json:
+        """Return vLLM's fields about a choice's prompt, if asked for. Its first token has no log-probability."""
+        ids = {"prompt_token_ids": generation.choices[delta.index].engine_request.prompt} if self._returns_ids else {}
+        if self._prompt_logprobs is None:
             return ids
-        return {**ids, "prompt_logprobs": [None, *map(self._ranked, delta.scored)]}
+        return {**ids, "prompt_logprobs": [None, *map(self._ranked_logprobs, delta.scored_prompt)]}
 
-    def _ranked(self, token: OutputToken) -> Json:
-        likeliest = ((*top, rank) for rank, top in enumerate(token.alternatives[: self._prompt_top], 1))
+    def _ranked_logprobs(self, token: OutputToken) -> Json:
+        """Build one entry of `prompt_logprobs`: the token and its likeliest alternatives, by their ids."""
+        likeliest = ((*top, rank) for rank, top in enumerate(token.alternatives[: self._prompt_logprobs], 1))
         return {
-            str(one): {"logprob": logprob, "rank": rank, "decoded_token": self._backend.shown(one)}
+            str(one): {"logprob": logprob, "rank": rank, "decoded_token": self._model.token_text(one)}
             for one, logprob, rank in ((token.id, token.logprob, token.rank), *likeliest)
         }
 
-    def _choice(self, generation: Generation, delta: ChoiceDelta) -> Json:
+    def _choice_json(self, generation: Generation, delta: ChoiceDelta) -> Json:
         details = delta.details | delta.notes
-        own: Json = {"token_ids": delta.token_ids} if self._returns_ids else {}
-        own |= {"guiderail": details} if details else {}
-        return {"index": delta.index, **self._fields(generation, delta), "finish_reason": delta.finish, **own}
+        extension: Json = {"token_ids": delta.token_ids} if self._returns_ids else {}
+        extension |= {"guiderail": details} if details else {}
+        return {
+            "index": delta.index,
+            **self._choice_fields(generation, delta),
+            "finish_reason": delta.finish_reason,
+            **extension,
+        }
 
 
 def _usage(generation: Generation) -> Json:

@@ -1,4 +1,4 @@
-"""What a route needs of a dialect."""
+"""The interface between the route that generates and each wire format."""
 
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
@@ -12,15 +12,17 @@ from decode_service.frontend.served_model import ServedModel
 
 
 class Dialect(Protocol):
-    """One request in it. Reading the request blocks."""
+    """Translates one HTTP request to `requests`, and their output back. The constructor validates, and blocks."""
 
-    asks: Sequence[GenerationRequest]
+    requests: Sequence[GenerationRequest]
 
-    def __init__(self, backend: ServedModel, fields: Json) -> None: ...
+    def __init__(self, model: ServedModel, fields: Json) -> None: ...
 
-    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Any: ...
+    def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Any:
+        """Build the body of a response that is not streamed, from the finished choices."""
 
-    def events(self, generation: Generation) -> AsyncGenerator[Json]: ...
+    def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
+        """Run the generation, and yield the events of a streamed response."""
 
-    def failure(self, error: HttpError) -> Json:
-        """The event that ends a stream which cannot go on."""
+    def error_event(self, error: HttpError) -> Json:
+        """Build the event that ends a stream which has failed."""

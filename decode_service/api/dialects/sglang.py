@@ -22,22 +22,24 @@ from decode_service.frontend.served_model import ServedModel
 
 T = TypeVar("T")
 
-_PLAIN_TOKENS = 128
+_DEFAULT_MAX_TOKENS = 128
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _UNSUPPORTED = ("token_ids_logprob", "image_data", "input_embeds", "custom_logit_processor")
 # The front end's regexes for a number count on a stop string to end it, which here never cuts a structure.
-_NUMBERS = {rf"{digits}[ \n]*": rf"{digits}[ \n]?" for digits in ("[-+]?[0-9]+", r"[-+]?[0-9]*\.?[0-9]+")}
-_REST = 4  # After an event, none is sent for so many times as long as that took, unless it is the last.
+_NUMBER_REGEXES = {rf"{digits}[ \n]*": rf"{digits}[ \n]?" for digits in ("[-+]?[0-9]+", r"[-+]?[0-9]*\.?[0-9]+")}
+_PAUSE_FACTOR = 4  # After an event, none is sent for so many times as long as that took, unless it is the last.
 
 Start = Annotated[int, Field(ge=-1)]
 
 
 class SamplingParams(Body):
+    """One prompt's `sampling_params` under OpenAI's names, merged with the unknown fields beside it."""
+
     max_tokens: int | None = Field(None, ge=0)
 
 
 class GenerateBody(Fields):
-    """Guiderail's own fields may stand here, or in `sampling_params`."""
+    """The body of SGLang's `/generate`. Guiderail's own fields may stand here, or in `sampling_params`."""
 
     text: str | Items[str] | None = None
     input_ids: Items[StrictInt] | Items[Items[StrictInt]] | None = None
@@ -50,41 +52,42 @@ class GenerateBody(Fields):
 
 
 class Generate:
-    def __init__(self, backend: ServedModel, fields: Json) -> None:
-        self._backend, self._id, self._arrived = backend, uuid.uuid4().hex, time.monotonic()
+    def __init__(self, model: ServedModel, fields: Json) -> None:
+        self._model, self._id, self._arrived = model, uuid.uuid4().hex, time.monotonic()
         self._body = body = GenerateBody.of(fields)
         if (body.text is None) == (body.input_ids is None):
             raise RequestError("a request takes either text or input_ids", "text")
         given = body.input_ids if body.text is None else body.text
         prompts = as_batch(given)
         names = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"
-        params, *columns = (_each(getattr(body, name), len(prompts), name) for name in names)
-        bodies = {key: self._settings(one) for key, one in {id(one): one for one in params}.items()}
+        params, *columns = (_per_prompt(getattr(body, name), len(prompts), name) for name in names)
+        bodies = {key: self._sampling_params(one) for key, one in {id(one): one for one in params}.items()}
         ignored = ignored_fields(self._unread(bodies.values()))
         rows = zip(prompts, (bodies[id(one)] for one in params), *columns, strict=True)
-        self.asks: Sequence[GenerationRequest] = [_ask(*row)._replace(ignored=ignored) for row in rows]
-        self._owners = [ask for ask in self.asks for _ in range(ask.body.n)]
-        self._is_list = prompts == given or len(self._owners) > 1
+        self.requests: Sequence[GenerationRequest] = [_request_of(*row)._replace(ignored=ignored) for row in rows]
+        self._request_by_choice = [request for request in self.requests for _ in range(request.body.n)]
+        self._is_list = prompts == given or len(self._request_by_choice) > 1
 
-    def whole(self, generation: Generation, choices: list[ChoiceDelta]) -> Json | list[Json]:
+    def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Json | list[Json]:
         replies = [self._reply(generation, choice) for choice in choices]
         return replies if self._is_list else replies[0]
 
-    async def events(self, generation: Generation) -> AsyncGenerator[Json]:
-        """Each repeats all that came before it, so they get rarer as they grow."""
-        wholes, due = [ChoiceDelta(index) for index in range(len(generation.choices))], 0.0
+    async def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
+        """Yield cumulative events. Each repeats all that came before it, so they get rarer as they grow."""
+        outputs, due = [ChoiceDelta(index) for index in range(len(generation.choices))], 0.0
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
-                (whole := wholes[delta.index]).extend(delta)
-                if (start := time.monotonic()) >= due or whole.finish:
-                    reply = await asyncio.to_thread(self._reply, generation, whole)
+                (output := outputs[delta.index]).extend(delta)
+                if (start := time.monotonic()) >= due or output.finish_reason:
+                    reply = await asyncio.to_thread(self._reply, generation, output)
                     yield reply | ({"index": delta.index} if self._is_list else {})
-                    due = start + (1 + _REST) * (time.monotonic() - start)
+                    due = start + (1 + _PAUSE_FACTOR) * (time.monotonic() - start)
 
-    def failure(self, error: HttpError) -> Json:
+    def error_event(self, error: HttpError) -> Json:
         return error.body()
 
-    def _settings(self, params: Json) -> SamplingParams:
+    def _sampling_params(self, params: Json) -> SamplingParams:
+        """Validate one `sampling_params` object, together with the fields that were given beside it."""
         outer = self._body.others
         inner = {_RENAMED.get(name, name): value for name, value in params.items() if value is not None}
         if both := [name for name in outer if inner.get(name, outer[name]) != outer[name]]:
@@ -93,12 +96,15 @@ class Generate:
         for name in _UNSUPPORTED:
             if fields.get(name):
                 raise unsupported(name)
-        if isinstance(stop := fields.get("stop"), list) and " " in stop and str(fields.get("regex")) in _NUMBERS:
-            fields["regex"] = _NUMBERS[fields["regex"]]
+        if isinstance(stop := fields.get("stop"), list) and " " in stop and str(fields.get("regex")) in _NUMBER_REGEXES:
+            fields["regex"] = _NUMBER_REGEXES[fields["regex"]]
         return SamplingParams.of(fields | {"stream": self._body.stream})
 
     def _unread(self, bodies: Iterable[SamplingParams]) -> Iterator[Unread]:
-        """Each field under the path at which it was given. Those beside `sampling_params` are in every body."""
+        """Yield each unread field under the path at which it was given.
+
+        Those beside `sampling_params` are in every body, and are yielded once.
+        """
         for index, body in enumerate(bodies):
             within = (
                 ("sampling_params", index) if isinstance(self._body.sampling_params, list) else ("sampling_params",)
@@ -109,44 +115,54 @@ class Generate:
                 elif not index:
                     yield one
 
-    def _reply(self, generation: Generation, whole: ChoiceDelta) -> Json:
-        ask, choice = self._owners[whole.index], generation.choices[whole.index]
-        prompt, text = choice.request.prompt, whole.text
+    def _reply(self, generation: Generation, output: ChoiceDelta) -> Json:
+        request, choice = self._request_by_choice[output.index], generation.choices[output.index]
+        prompt, text = choice.engine_request.prompt, output.text
         info: Json = {
-            "id": f"{self._id}-{whole.index}",
+            "id": f"{self._id}-{output.index}",
             "finish_reason": None,
             "prompt_tokens": len(prompt),
-            "completion_tokens": choice.generated,
+            "completion_tokens": choice.completion_tokens,
             "cached_tokens": choice.cached_tokens,
         }
-        if ask.top_logprobs is not None:
-            first = OutputToken(prompt[-1 if ask.scored_after is None else ask.scored_after])
-            for side, tokens in (("input", [first, *whole.scored]), ("output", whole.tokens)):
-                info[f"{side}_token_logprobs"] = [self._entry(token.id, token.logprob) for token in tokens]
-                if ask.top_logprobs:
-                    tops = ([self._entry(*top) for top in token.alternatives] or None for token in tokens)
+        if request.top_logprobs is not None:
+            first = OutputToken(prompt[-1 if request.scored_after is None else request.scored_after])
+            for side, tokens in (("input", [first, *output.scored_prompt]), ("output", output.tokens)):
+                info[f"{side}_token_logprobs"] = [self._logprob_entry(token.id, token.logprob) for token in tokens]
+                if request.top_logprobs:
+                    tops = ([self._logprob_entry(*top) for top in token.alternatives] or None for token in tokens)
                     info[f"{side}_top_logprobs"] = list(tops)
-        if whole.finish:
-            is_cut = whole.finish == FinishReason.LENGTH
-            reason = {"length": choice.generated} if is_cut else {"matched": whole.stopped_by}
-            info["finish_reason"] = {"type": whole.finish, **reason}
-            info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": whole.details}
-        if ask.body.regex in _NUMBERS.values():
+        if output.finish_reason:
+            is_cut = output.finish_reason == FinishReason.LENGTH
+            reason = {"length": choice.completion_tokens} if is_cut else {"matched": output.stopped_by}
+            info["finish_reason"] = {"type": output.finish_reason, **reason}
+            info |= {"e2e_latency": time.monotonic() - self._arrived, "guiderail": output.details}
+        if request.body.regex in _NUMBER_REGEXES.values():
             text = text.rstrip(" \n")
-        return {"text": text, "output_ids": [token.id for token in whole.tokens], "meta_info": info}
+        return {"text": text, "output_ids": [token.id for token in output.tokens], "meta_info": info}
 
-    def _entry(self, token: int, logprob: float | None) -> list[Any]:
-        return [logprob, token, self._backend.shown(token) if self._body.return_text_in_logprobs else None]
+    def _logprob_entry(self, token: int, logprob: float | None) -> list[Any]:
+        return [logprob, token, self._model.token_text(token) if self._body.return_text_in_logprobs else None]
 
 
-def _ask(prompt: str | list[int], body: Body, is_scored: bool, start: int | None, top: int) -> GenerationRequest:
+def _request_of(
+    prompt: str | list[int], body: Body, return_logprob: bool, start: int | None, top: int
+) -> GenerationRequest:
     if start is None:  # A request for no new tokens can only be after the prompt's scores.
         start = 0 if body.max_tokens == 0 else -1
-    scored_after = start if is_scored and start >= 0 else None
-    return GenerationRequest(body, prompt, body.max_tokens, _PLAIN_TOKENS, top if is_scored else None, scored_after)
+    scored_after = start if return_logprob and start >= 0 else None
+    return GenerationRequest(
+        body,
+        prompt,
+        max_tokens=body.max_tokens,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        top_logprobs=top if return_logprob else None,
+        scored_after=scored_after,
+    )
 
 
-def _each(value: T | list[T], count: int, name: str) -> list[T]:
+def _per_prompt(value: T | list[T], count: int, name: str) -> list[T]:
+    """Return a field's value for each of `count` prompts, from a list or by repeating a single value."""
     if not isinstance(value, list):
         return [value] * count
     if len(value) != count:

@@ -18,18 +18,20 @@ _DIALECTS = {"lark": "Lark", "guidance": "llguidance's Lark"}
 _FELL_BACK = LRUCache[str, bool](4_096)
 
 
-async def compile_stated(asked: StatedConstraint, snapshots: SnapshotStore, vocabulary: Vocabulary) -> ResolvedGrammar:
-    grammar = asked.grammar
+async def compile_stated(stated: StatedConstraint, snapshots: SnapshotStore, vocabulary: Vocabulary) -> ResolvedGrammar:
+    """Get the snapshot that enforces a constraint. Raises `RefusedError` or `RequestError` if there is none."""
+    grammar = stated.grammar
     if isinstance(grammar, StructuralTag):
-        return await _compile_tag(await asyncio.to_thread(TagFrame, grammar, asked.options, vocabulary), snapshots)
-    if isinstance(grammar, Source) and asked.fallback:
-        return await _compile_either(grammar, asked.fallback, asked.options, snapshots)
-    return await snapshots.get(Constraint(grammar, asked.options))
+        return await _compile_tag(await asyncio.to_thread(TagFrame, grammar, stated.options, vocabulary), snapshots)
+    if isinstance(grammar, Source) and stated.fallback:
+        return await _compile_with_fallback(grammar, stated.fallback, stated.options, snapshots)
+    return await snapshots.get(Constraint(grammar, stated.options))
 
 
-async def _compile_either(
+async def _compile_with_fallback(
     source: Source, fallback: Kind, options: CompileOptions, snapshots: SnapshotStore
 ) -> ResolvedGrammar:
+    """Compile a text in its own dialect of Lark or, if it is invalid there, in the other."""
     digest, other = source.digest({}), Constraint(Source(kind=fallback, text=source.text), options)
     if _FELL_BACK.get(digest):
         return await snapshots.get(other)
@@ -38,26 +40,27 @@ async def _compile_either(
     except RefusedError as error:
         if error.reason != "invalid_grammar":
             raise
-        first = str(error)
+        first_error = str(error)
     try:
-        enforced = await snapshots.get(other)
+        resolved = await snapshots.get(other)
     except RefusedError as error:
-        if error.reason != "invalid_grammar" or str(error) == first:
+        if error.reason != "invalid_grammar" or str(error) == first_error:
             raise
-        both = f"as {_DIALECTS[source.kind]}: {first}\nAs {_DIALECTS[fallback]}: {error}"
+        both = f"as {_DIALECTS[source.kind]}: {first_error}\nAs {_DIALECTS[fallback]}: {error}"
         raise RefusedError(error.reason, both) from None
     _FELL_BACK[digest] = True
-    return enforced
+    return resolved
 
 
-async def _compile_tag(tag: TagFrame, snapshots: SnapshotStore) -> ResolvedGrammar:
+async def _compile_tag(tag_frame: TagFrame, snapshots: SnapshotStore) -> ResolvedGrammar:
+    """Compile each part of a structural tag, and then the frame that joins them."""
     parts: dict[str, ResolvedGrammar] = {}
-    for place, constraint in tag.parts.items():  # One at a time, so as to take no more than one compile worker.
+    for path, constraint in tag_frame.parts.items():  # One at a time, so as to take no more than one compile worker.
         try:
-            parts[place] = await snapshots.get(constraint)
+            parts[path] = await snapshots.get(constraint)
         except RefusedError as error:
-            raise RequestError.of_refusal(error, f"{place}: ", place) from None
-    source = await asyncio.to_thread(tag.source, {place: part.snapshot.key for place, part in parts.items()})
-    whole = await snapshots.get(Constraint(source, CompileOptions(), tuple(part.snapshot for part in parts.values())))
-    warnings = tuple(f"{place}: {text}" for place, part in parts.items() for text in part.preface.warnings)
-    return whole._replace(preface=whole.preface._replace(warnings=warnings))
+            raise RequestError.of_refusal(error, f"{path}: ", path) from None
+    source = await asyncio.to_thread(tag_frame.source, {path: part.snapshot.key for path, part in parts.items()})
+    joined = await snapshots.get(Constraint(source, CompileOptions(), tuple(part.snapshot for part in parts.values())))
+    warnings = tuple(f"{path}: {text}" for path, part in parts.items() for text in part.preface.warnings)
+    return joined._replace(preface=joined.preface._replace(warnings=warnings))

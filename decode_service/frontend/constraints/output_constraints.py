@@ -1,4 +1,4 @@
-"""All that holds a reply to a shape: its constraint and its tools, compiled apart and then joined."""
+"""Compiles all that constrains a reply: the request's constraint and each of its tools apart, joined by a frame."""
 
 import asyncio
 import json
@@ -23,108 +23,125 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class CompiledTools(NamedTuple):
-    form: CallFormat
-    demand: ToolPolicy
+    """What the prompt and the output parser need to know of a request's tools."""
+
+    call_format: CallFormat
+    policy: ToolPolicy
     functions: list[Json]  # As the model is shown them.
-    custom: frozenset[str]
+    custom_names: frozenset[str]  # Of the tools whose type is `custom`.
     warnings: tuple[str, ...]
     outlines: dict[str, str]  # Of each tool's arguments, by its name.
 
 
 class OutputConstraints(NamedTuple):
+    """The compiled constraints of one request. With the defaults, the reply is free text."""
+
     mode: Mode = "plain"
-    whole: ResolvedGrammar | None = None  # What the engine follows.
-    answer: ResolvedGrammar | None = None  # The request's own constraint.
-    toolbox: CompiledTools | None = None
+    grammar: ResolvedGrammar | None = None  # What the engine follows: the answer or, with tools, their frame.
+    answer: ResolvedGrammar | None = None  # The request's own constraint, such as its `response_format`.
+    tools: CompiledTools | None = None
 
     @property
-    def spells_tokens(self) -> bool:
+    def allows_special_tokens(self) -> bool:
         """Whether the answer may ask for a special token, which is then written as its name."""
         return bool(self.answer and not self.answer.is_json)
 
-    def requires(self, token: int) -> bool:
-        """Whether the answer's own grammar has this token even in its shortest reply."""
-        return bool(self.spells_tokens and self.whole and token in (self.whole.preface.shortest or ()))
+    def requires_token(self, token: int) -> bool:
+        """Tell whether the answer's own grammar has this token even in its shortest reply."""
+        return bool(self.allows_special_tokens and self.grammar and token in (self.grammar.preface.shortest or ()))
 
     @property
-    def holds_json(self) -> bool:
-        return bool(self.toolbox or (self.answer and self.answer.is_json))
+    def has_json(self) -> bool:
+        """Whether the reply may hold JSON: an answer under a schema, or a tool's arguments."""
+        return bool(self.tools or (self.answer and self.answer.is_json))
 
 
 async def compile_constraints(
-    body: Body, snapshots: SnapshotStore, form: CallFormat, vocabulary: Vocabulary
+    body: Body, snapshots: SnapshotStore, call_format: CallFormat, vocabulary: Vocabulary
 ) -> OutputConstraints:
-    demand = _demand(body) if isinstance(body, ChatBody) else None
-    constraint = await asyncio.to_thread(constraint_of, body, snapshots.defaults, has_tools=bool(demand))
-    answer = await compile_stated(constraint, snapshots, vocabulary) if constraint else None
-    mode: Mode = "relaxed" if constraint and (body.tail or constraint.options.tail) else "strict"
-    if not (demand and isinstance(body, ChatBody)):
-        return OutputConstraints(mode, answer, answer) if answer else OutputConstraints()
+    """Get the snapshots of a body's constraint and tools, and of the frame that joins them."""
+    policy = _tool_policy(body) if isinstance(body, ChatBody) else None
+    stated = await asyncio.to_thread(constraint_of, body, snapshots.defaults, has_tools=bool(policy))
+    answer = await compile_stated(stated, snapshots, vocabulary) if stated else None
+    mode: Mode = "relaxed" if stated and (body.tail or stated.options.tail) else "strict"
+    if not (policy and isinstance(body, ChatBody)):
+        return OutputConstraints(mode, grammar=answer, answer=answer) if answer else OutputConstraints()
     # One at a time, so that a request with many new tools takes no more than one compile worker.
-    tools = {
-        tool.content.name: await _compile(tool, index, body, snapshots, vocabulary)
+    compiled = {
+        tool.content.name: await _compile_tool(tool, index, body, snapshots, vocabulary)
         for index, tool in enumerate(body.tools)
     }
-    form = form.marked() if answer and not demand.is_required else form
-    arguments = {name: (tool.reads, tool.enforced.snapshot.key) for name, tool in tools.items()}
-    frame = frames.frame(form, demand, arguments, answer.snapshot.key if answer else None, vocabulary)
-    parts = [tools[name].enforced.snapshot for name in demand.names] + ([answer.snapshot] if answer else [])
-    whole = await snapshots.get(
+    call_format = call_format.with_marker() if answer and not policy.is_required else call_format
+    arguments = {name: (tool.reads, tool.grammar.snapshot.key) for name, tool in compiled.items()}
+    frame = frames.build_frame(call_format, policy, arguments, answer.snapshot.key if answer else None, vocabulary)
+    parts = [compiled[name].grammar.snapshot for name in policy.names] + ([answer.snapshot] if answer else [])
+    joined = await snapshots.get(
         Constraint(Source(kind="frame", text=frame.model_dump_json()), CompileOptions(), tuple(parts))
     )
-    custom = frozenset(tool.content.name for tool in body.tools if tool.type == "custom")
-    warnings = (f"tool '{name}': {text}" for name in demand.names for text in tools[name].enforced.preface.warnings)
-    outlines = {name: tools[name].enforced.preface.outline for name in demand.names}
-    toolbox = CompiledTools(form, demand, [tool.function for tool in tools.values()], custom, tuple(warnings), outlines)
-    return OutputConstraints(mode, whole, answer, toolbox)
+    custom_names = frozenset(tool.content.name for tool in body.tools if tool.type == "custom")
+    warnings = (f"tool '{name}': {text}" for name in policy.names for text in compiled[name].grammar.preface.warnings)
+    outlines = {name: compiled[name].grammar.preface.outline for name in policy.names}
+    tools = CompiledTools(
+        call_format=call_format,
+        policy=policy,
+        functions=[tool.function for tool in compiled.values()],
+        custom_names=custom_names,
+        warnings=tuple(warnings),
+        outlines=outlines,
+    )
+    return OutputConstraints(mode, grammar=joined, answer=answer, tools=tools)
 
 
-def _demand(body: ChatBody) -> ToolPolicy | None:
+def _tool_policy(body: ChatBody) -> ToolPolicy | None:
+    """Work out which tools may or must be called. Return None if the reply is to call none."""
     choice, names = body.tool_choice, Counter(tool.content.name for tool in body.tools)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise RequestError(f"two tools are named '{repeated[0]}'", "tools")
     if choice == "none" or (choice == "auto" and not names):
         return None
     if not isinstance(choice, ToolChoice):
-        demand = ToolPolicy(tuple(names), choice != "auto", body.parallel_tool_calls)
+        policy = ToolPolicy(tuple(names), is_required=choice != "auto", is_parallel=body.parallel_tool_calls)
     elif choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         chosen = dict.fromkeys(tool.content.name for tool in allowed.tools)
-        demand = ToolPolicy(tuple(chosen), allowed.mode == "required", body.parallel_tool_calls)
+        policy = ToolPolicy(tuple(chosen), is_required=allowed.mode == "required", is_parallel=body.parallel_tool_calls)
     else:
-        demand = ToolPolicy((choice.content.name,), is_required=True, is_parallel=False, is_named=True)
-    if unknown := [name for name in demand.names if name not in names]:
+        policy = ToolPolicy((choice.content.name,), is_required=True, is_parallel=False, is_named=True)
+    if unknown := [name for name in policy.names if name not in names]:
         raise RequestError(f"tool_choice names '{unknown[0]}', which is not among the tools", "tool_choice")
-    if not demand.names:
+    if not policy.names:
         raise RequestError("tool_choice leaves no tool to call", "tool_choice")
-    return demand
+    return policy
 
 
-class _Compiled(NamedTuple):
-    enforced: ResolvedGrammar
+class _CompiledTool(NamedTuple):
+    grammar: ResolvedGrammar
     reads: Reads
     function: Json
 
 
-async def _compile(
+async def _compile_tool(
     tool: Tool, index: int, body: ChatBody, snapshots: SnapshotStore, vocabulary: Vocabulary
-) -> _Compiled:
+) -> _CompiledTool:
     content, param = tool.content, f"tools.{index}"
     if (style := style_of(body, snapshots.defaults)).key_order == "auto":  # No argument is reasoning for a later one.
         style = style.model_copy(update={"key_order": "any"})
-    parameters, constraint = await asyncio.to_thread(_parameters, content, param, style)
+    parameters, stated = await asyncio.to_thread(_parameters, content, param, style)
     try:
-        enforced = await compile_stated(constraint, snapshots, vocabulary)
+        resolved = await compile_stated(stated, snapshots, vocabulary)
     except RefusedError as error:
         raise RequestError.of_refusal(error, f"the tool '{content.name}': ", param) from None
-    if isinstance(content, Function) and not enforced.is_json:
+    if isinstance(content, Function) and not resolved.is_json:
         raise RequestError(f"the tool '{content.name}': its parameters are not a JSON Schema", param)
-    shown = json.loads(enforced.preface.shown) if enforced.preface.shown else parameters
+    shown = json.loads(resolved.preface.shown) if resolved.preface.shown else parameters
     function = {"name": content.name, "description": content.description, "parameters": shown}
-    return _Compiled(enforced, Reads.PART if enforced.is_json else Reads.QUOTED, function)
+    return _CompiledTool(resolved, Reads.PART if resolved.is_json else Reads.QUOTED, function)
 
 
 def _parameters(content: Function | Custom, param: str, style: CompileOptions) -> tuple[Json, StatedConstraint]:
-    """To a model, a custom tool is a function of one string."""
+    """Return the schema that the model is shown for a tool, and the constraint on its arguments or input.
+
+    To a model, a custom tool is a function of one string.
+    """
     if isinstance(content, Function):
         schema = content.parameters
         grammar: Source | str | None = schema_source(param, schema)

@@ -12,7 +12,7 @@ _NULL_IS_A_VALUE = ("const", "default")
 
 
 def parsed(param: str, value: Any) -> Any:
-    """The value of a field that takes JSON, or the text of that."""
+    """Return the value of a field that takes JSON, parsing it if it was given as text."""
     try:
         return parse_json(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -20,7 +20,7 @@ def parsed(param: str, value: Any) -> Any:
 
 
 def schema_source(param: str, schema: Any) -> Source | str:
-    """The source of a schema, or the reference that is all of it. A keyword whose value is null is absent."""
+    """Return a schema's source, or its reference if it is only a `$ref` to the registry. Null keywords are dropped."""
     try:
         source = Source.of_schema(schema)
         if ":null" in source.text:
@@ -35,7 +35,7 @@ def schema_source(param: str, schema: Any) -> Source | str:
 
 
 def object_source(param: str, schema: Any) -> Source | str | None:
-    """The source for the objects among a schema's values. None if its `type` rules them out."""
+    """Return the source of a schema, narrowed to objects. Return None if its `type` rules them out."""
     if not isinstance(schema, dict):
         return schema_source(param, {"type": "object"} if schema is True else schema)
     kinds = schema.get("type") or "object"
@@ -45,7 +45,7 @@ def object_source(param: str, schema: Any) -> Source | str | None:
 
 
 def _drop_nulls(schema: Any) -> None:
-    """Change a schema in place. A lone `"type": null` is left to be refused: it likely meant "null", not anything."""
+    """Delete null keywords in place. A lone `"type": null` is left to be refused: it likely meant "null", not any."""
     pending = [schema]
     while pending:
         value = pending.pop()

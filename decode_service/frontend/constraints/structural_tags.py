@@ -140,14 +140,15 @@ class _Structures(_Strict):
 
 
 class StructuralTag(NamedTuple):
-    """A tree of formats. For messages: where its root stands in the request, and what a list of tags is called."""
+    """A tree of formats. For error messages, `path` locates its root and `list_name` names its lists of tags."""
 
     root: Format
-    place: str
+    path: str
     list_name: str = "tags"
 
 
-def read(value: Any, param: str) -> StructuralTag:
+def parse_tag(value: Any, param: str) -> StructuralTag:
+    """Validate a structural tag. The older form, of structures and triggers, is converted to a tree."""
     if not isinstance(fields := parsed(param, value), dict):
         raise RequestError(f"{param} must be an object, or the text of one", param)
     if "structures" not in fields:

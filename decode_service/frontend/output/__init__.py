@@ -1,1 +1,1 @@
-"""Turns a choice's tokens into text, thoughts and calls, and reports what the constraint did to them."""
+"""Turns a choice's tokens into text, reasoning and tool calls, and reports what the constraint did to them."""

@@ -1,4 +1,4 @@
-"""One choice, from the engine's tokens to its thoughts, text and calls, and its `guiderail` object."""
+"""Builds one choice from the engine's tokens: its reasoning, text and tool calls, and its `guiderail` object."""
 
 import asyncio
 from collections import Counter
@@ -21,7 +21,7 @@ from decode_service.frontend.output.stream_notes import StreamNotes
 from decode_service.frontend.output.text_stream import TextStream
 from decode_service.frontend.request.bodies import Body
 from decode_service.frontend.request.parsing import Json
-from decode_service.frontend.tools.call_format import spelled, token_as_read
+from decode_service.frontend.tools.call_format import marked_token, unmarked
 from decode_service.frontend.tools.call_parser import ToolCall, ToolCallParser
 from decode_service.grammars.store import ResolvedGrammar
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -31,30 +31,31 @@ _DROPPED = "the call was dropped because the reply's budget ended inside it; rai
 
 @dataclass
 class ChoiceDelta:
-    """A piece of one choice, or all of it. The last piece has `details`."""
+    """A piece of one choice, or all of it. The last piece has `finish_reason` and `details`."""
 
     index: int
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
-    tokens: list[OutputToken] = field(default_factory=list)  # Not those of calls, nor the one that ends it.
-    token_ids: list[int] = field(default_factory=list)  # Of all that was generated.
-    scored: list[OutputToken] = field(default_factory=list)  # Of the prompt.
+    tokens: list[OutputToken] = field(default_factory=list)  # Neither the stop token nor those of tool calls.
+    token_ids: list[int] = field(default_factory=list)  # Of every generated token.
+    scored_prompt: list[OutputToken] = field(default_factory=list)  # The prompt's tokens, if it was scored.
     notes: dict[str, list[Json]] = field(default_factory=dict)  # What `stream_options` asked for.
-    finish: FinishReason | Literal["tool_calls"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stopped_by: str | int | None = None
-    details: Json = field(default_factory=dict)
+    details: Json = field(default_factory=dict)  # The choice's `guiderail` object.
 
     def extend(self, later: "ChoiceDelta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
         self.token_ids += later.token_ids
-        self.scored += later.scored
+        self.scored_prompt += later.scored_prompt
         self.add_calls(later.calls)
-        self.finish, self.stopped_by, self.details = later.finish, later.stopped_by, later.details
+        self.finish_reason, self.stopped_by, self.details = later.finish_reason, later.stopped_by, later.details
 
     def add_calls(self, pieces: list[ToolCall]) -> None:
+        """Add pieces of tool calls, merging those of the same call."""
         for piece in pieces:
             if self.calls and self.calls[-1].index == piece.index:
                 self.calls[-1].arguments += piece.arguments
@@ -63,147 +64,155 @@ class ChoiceDelta:
 
 
 class ChoiceBuilder:
-    """One that `is_mute` asked for no tokens. Its prompt is computed, and what the engine draws is dropped."""
+    """Detokenizes the output of one `EngineRequest`, and sorts it into reasoning, text and tool calls.
+
+    A choice that `is_prompt_only` asked for no tokens. Its prompt is computed, and the token that the engine samples is
+    dropped.
+    """
 
     def __init__(
         self,
         index: int,
-        request: EngineRequest,
+        engine_request: EngineRequest,
         body: Body,
-        guide: OutputConstraints,
+        constraints: OutputConstraints,
         vocabulary: Vocabulary,
         ignored: Sequence[str],
         *,
-        is_mute: bool = False,
+        is_prompt_only: bool = False,
     ) -> None:
-        self.request, self._ignored = request, ignored
+        self.engine_request, self._ignored = engine_request, ignored
         self.cached_tokens = self.reasoning_tokens = 0
-        self._index, self._body, self._guide, self._vocabulary, self._is_mute = index, body, guide, vocabulary, is_mute
+        self._index, self._body, self._is_prompt_only = index, body, is_prompt_only
+        self._constraints, self._vocabulary = constraints, vocabulary
         self._origins = Counter[TokenOrigin]()
-        self._stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
-        self._thoughts = TextStream(())
-        self._structure, self._own = bytearray(), 0  # The answer, and how much of it came before any closing.
-        self._read, self._wishes = bytearray(), list[Wish]()  # All that follows the thoughts, calls included.
+        self._text_stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
+        self._reasoning_stream = TextStream(())
+        self._answer, self._closed_at = bytearray(), 0  # The answer, and how much came before any closing.
+        self._reply, self._wishes = bytearray(), list[Wish]()  # All that follows the reasoning, calls too.
         options = body.stream_options
-        is_watched = body.stream and (options.include_fields or options.include_tokens)
-        self._watcher = StreamNotes(options, guide) if is_watched else None
-        self._reader = None
-        if toolbox := guide.toolbox:
-            follows_text = bool(toolbox.form.marker) and not guide.answer
+        wants_notes = body.stream and (options.include_fields or options.include_tokens)
+        self._stream_notes = StreamNotes(options, constraints) if wants_notes else None
+        self._call_parser = None
+        if tools := constraints.tools:
+            follows_text = bool(tools.call_format.marker) and not constraints.answer
             keeps_closed = body.on_budget != "close"
-            self._reader = ToolCallParser(
-                toolbox.form, vocabulary, toolbox.custom, follows_text=follows_text, keeps_closed=keeps_closed
+            self._call_parser = ToolCallParser(
+                tools.call_format, vocabulary, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
             )
 
     @property
-    def generated(self) -> int:
+    def completion_tokens(self) -> int:
         return self._origins.total()
 
-    async def advance(self, progress: RequestOutput) -> ChoiceDelta:
-        self.cached_tokens = progress.cached_tokens
-        delta = ChoiceDelta(self._index, finish=progress.finish)
-        for token in progress.tokens:
+    async def advance(self, output: RequestOutput) -> ChoiceDelta:
+        """Turn one step's tokens into a delta. A stop string can finish the choice before the engine does."""
+        self.cached_tokens = output.cached_tokens
+        delta = ChoiceDelta(self._index, finish_reason=output.finish)
+        for token in output.tokens:
             if token.part == ReplyPart.PROMPT:
-                delta.scored.append(token)
-            elif not self._is_mute:
-                self._take(token, delta)
-            if self._stream.stopped_by:
-                delta.finish, delta.stopped_by = FinishReason.STOP, self._stream.stopped_by
+                delta.scored_prompt.append(token)
+            elif not self._is_prompt_only:
+                self._add_token(token, delta)
+            if self._text_stream.stopped_by:
+                delta.finish_reason, delta.stopped_by = FinishReason.STOP, self._text_stream.stopped_by
                 break
-        if delta.finish:
-            await self._finish(delta, progress.is_closed and not self._stream.stopped_by)
-        delta.notes = self._watcher.notes() if self._watcher else {}
+        if delta.finish_reason:
+            await self._finish(delta, output.is_closed and not self._text_stream.stopped_by)
+        delta.notes = self._stream_notes.drain() if self._stream_notes else {}
         return delta
 
-    def _take(self, token: OutputToken, delta: ChoiceDelta) -> None:
+    def _add_token(self, token: OutputToken, delta: ChoiceDelta) -> None:
         self._origins[token.origin] += 1
         delta.token_ids.append(token.id)
         if token.wish is not None:
-            self._wishes.append(Wish(len(self._read), self._vocabulary.tokens[token.wish]))
+            self._wishes.append(Wish(len(self._reply), self._vocabulary.tokens[token.wish]))
         if token.part == ReplyPart.STOP:
             delta.stopped_by = token.id
             return
-        if not (self._reader and self._reader.has_calls):
+        if not (self._call_parser and self._call_parser.has_calls):
             delta.tokens.append(token)
         data = self._vocabulary.tokens[token.id]
-        if self._watcher:
-            self._watcher.see_token(token, data)
+        if self._stream_notes:
+            self._stream_notes.see_token(token, data)
         if token.part in (ReplyPart.REASONING, ReplyPart.MARK):
             self.reasoning_tokens += 1
-            delta.reasoning += self._thoughts.push(data) if token.part == ReplyPart.REASONING else ""
+            delta.reasoning += self._reasoning_stream.push(data) if token.part == ReplyPart.REASONING else ""
             return
-        self._read += (read := token_as_read(token.id, self._vocabulary) if self._reader else data)
-        if self._reader:
-            data, calls = self._reader.push(read, is_closing=token.part == ReplyPart.CLOSING)
+        self._reply += (marked := marked_token(token.id, self._vocabulary) if self._call_parser else data)
+        if self._call_parser:
+            data, calls = self._call_parser.push(marked, is_closing=token.part == ReplyPart.CLOSING)
             delta.add_calls(calls)
-        if self._guide.spells_tokens and token.part != ReplyPart.PROSE:
-            data = spelled(data if self._reader else token_as_read(token.id, self._vocabulary))
-        self._say(data, token.part, delta)
-        if self._reader and self._reader.has_calls:
-            delta.text += self._stream.flush()
+        if self._constraints.allows_special_tokens and token.part != ReplyPart.PROSE:
+            data = unmarked(data if self._call_parser else marked_token(token.id, self._vocabulary))
+        self._add_text(data, token.part, delta)
+        if self._call_parser and self._call_parser.has_calls:
+            delta.text += self._text_stream.flush()
 
-    def _say(self, data: bytes, part: ReplyPart, delta: ChoiceDelta) -> None:
-        is_answer = part != ReplyPart.PROSE and self._guide.answer is not None
-        delta.text += self._stream.push(data, may_stop=not is_answer and self.generated > self._body.min_tokens)
+    def _add_text(self, data: bytes, part: ReplyPart, delta: ChoiceDelta) -> None:
+        """Add bytes to the choice's text. A stop string never ends the constrained answer."""
+        is_answer = part != ReplyPart.PROSE and self._constraints.answer is not None
+        may_stop = not is_answer and self.completion_tokens > self._body.min_tokens
+        delta.text += self._text_stream.push(data, may_stop=may_stop)
         if is_answer:
-            self._structure += data
-            self._own = self._own if part == ReplyPart.CLOSING else len(self._structure)
-        if is_answer and self._watcher:
-            self._watcher.see_answer(data, is_closing=part == ReplyPart.CLOSING)
+            self._answer += data
+            self._closed_at = self._closed_at if part == ReplyPart.CLOSING else len(self._answer)
+        if is_answer and self._stream_notes:
+            self._stream_notes.see_answer(data, is_closing=part == ReplyPart.CLOSING)
 
     async def _finish(self, delta: ChoiceDelta, is_closed: bool) -> None:
-        reader, toolbox = self._reader, self._guide.toolbox
-        if reader and not self._stream.stopped_by:
-            data, calls = reader.push(b"", is_closing=is_closed, is_last=True)
+        """Flush what was held back, and set the last delta's details and final finish reason."""
+        parser, tools = self._call_parser, self._constraints.tools
+        if parser and not self._text_stream.stopped_by:
+            data, calls = parser.push(b"", is_closing=is_closed, is_last=True)
             delta.add_calls(calls)
-            self._say(data, ReplyPart.CLOSING if is_closed else ReplyPart.STRUCTURE, delta)
-        delta.text += self._stream.flush()
-        is_closed &= bool(self._guide.answer or (reader and reader.has_calls))  # Free text is merely cut.
+            self._add_text(data, ReplyPart.CLOSING if is_closed else ReplyPart.STRUCTURE, delta)
+        delta.text += self._text_stream.flush()
+        is_closed &= bool(self._constraints.answer or (parser and parser.has_calls))  # Free text is merely cut.
         delta.details = await self._details(is_closed)
-        if self._is_mute:
-            delta.finish = FinishReason.LENGTH
+        if self._is_prompt_only:
+            delta.finish_reason = FinishReason.LENGTH
         elif is_closed and self._body.on_budget == "close_as_stop":
-            delta.finish = FinishReason.STOP
-        if delta.finish == FinishReason.STOP and reader and reader.count and toolbox and not toolbox.demand.is_named:
-            delta.finish = "tool_calls"
+            delta.finish_reason = FinishReason.STOP
+        if delta.finish_reason == FinishReason.STOP and parser and parser.count and tools and not tools.policy.is_named:
+            delta.finish_reason = "tool_calls"
 
     async def _details(self, is_closed: bool) -> Json:
-        structure, reader = bytes(self._structure), self._reader
-        answer = None if reader and reader.has_calls else self._guide.answer
-        checks, closed = answer.preface.checks if answer else (), reader.closed_fields if reader else []
+        """Build the choice's `guiderail` object."""
+        text, parser = bytes(self._answer), self._call_parser
+        answer = None if parser and parser.has_calls else self._constraints.answer
+        checks, closed = answer.preface.checks if answer else (), parser.closed_fields if parser else []
         if is_closed and answer and answer.is_json:
-            closed = json_fields.closed_fields(structure, self._own)
+            closed = json_fields.closed_fields(text, self._closed_at)
         details = {
-            "grammar": self._grammar(is_answer=bool(answer)),
+            "grammar": self._grammar_details(is_answer=bool(answer)),
             "closed_early": is_closed,
             "closed_fields": closed,
-            "dropped_calls": [{"name": name, "reason": _DROPPED} for name in reader.dropped] if reader else [],
+            "dropped_calls": [{"name": name, "reason": _DROPPED} for name in parser.dropped] if parser else [],
             "ignored_fields": self._ignored,
-            "overruled_fields": await asyncio.to_thread(self._overruled, answer) if self._wishes else [],
-            "relaxed_violations": await asyncio.to_thread(json_fields.violations, structure, checks) if checks else [],
+            "overruled_fields": await asyncio.to_thread(self._overruled_fields, answer) if self._wishes else [],
+            "relaxed_violations": await asyncio.to_thread(json_fields.violations, text, checks) if checks else [],
             **{f"{origin}_tokens": self._origins[origin] for origin in TokenOrigin},
         }
         if not self._body.overruled_fields:
             details["overruled_fields"] = None
-        return details | {"structure_end": len(structure.decode(errors="ignore"))} if self._body.tail else details
+        return details | {"structure_end": len(text.decode(errors="ignore"))} if self._body.tail else details
 
-    def _overruled(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
-        text, toolbox = bytes(self._read), self._guide.toolbox
-        if answer or not (toolbox and self._reader):
+    def _overruled_fields(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
+        text, tools = bytes(self._reply), self._constraints.tools
+        if answer or not (tools and self._call_parser):
             return overruled_fields(text, self._wishes, answer.preface.outline if answer else "")
         return [
             {**one, "field": f"/tool_calls/{call}{one['field']}"}
-            for call, tool, start, end in self._reader.finished
-            for one in overruled_fields(text[:end], self._wishes, toolbox.outlines[tool], start)
+            for call, tool, start, end in self._call_parser.finished
+            for one in overruled_fields(text[:end], self._wishes, tools.outlines[tool], start)
         ]
 
-    def _grammar(self, is_answer: bool) -> Json | None:
-        guide = self._guide
-        if not (grammar := guide.answer if is_answer else guide.whole):
+    def _grammar_details(self, is_answer: bool) -> Json | None:
+        constraints = self._constraints
+        if not (grammar := constraints.answer if is_answer else constraints.grammar):
             return None
-        version, warnings = (
-            grammar.version,
-            grammar.preface.warnings + (guide.toolbox.warnings if guide.toolbox else ()),
-        )
+        version = grammar.version
+        warnings = grammar.preface.warnings + (constraints.tools.warnings if constraints.tools else ())
         registered = {"subject": version.subject, "version": version.version} if version else {}
         return {"hash": grammar.digest, **registered, **({"warnings": warnings} if warnings else {})}

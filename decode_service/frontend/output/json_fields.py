@@ -16,6 +16,8 @@ _MAX_DEPTH, _MAX_POINTER = 64, 1_024
 
 
 class ValueSpan(NamedTuple):
+    """A value's JSON Pointer, and its byte offsets in the text."""
+
     pointer: str
     start: int
     end: int
@@ -34,11 +36,11 @@ class JsonScanner:
         self.unnamed: list[tuple[int, int]] = []
         self._at, self._is_in_string = 0, False
         # The pointer and start of each open container, and an array's next indexes.
-        self._around: list[tuple[str | None, int, Iterator[int] | None]] = []
+        self._stack: list[tuple[str | None, int, Iterator[int] | None]] = []
         self._key: bytes | None = None
 
     def feed(self, data: bytes, *, is_last: bool = False) -> list[ValueSpan]:
-        """The values that end with these bytes. The root is the last of all."""
+        """Read more bytes, and return the values that they complete. The root is the last of all."""
         self.text += data
         if self._is_in_string and b'"' not in data:
             return []
@@ -54,33 +56,33 @@ class JsonScanner:
 
     def _read(self, lexeme: bytes, start: int) -> Iterator[ValueSpan]:
         if lexeme in (b"]", b"}"):
-            yield from self._end(*self._around.pop()[:2])
+            yield from self._end(*self._stack.pop()[:2])
             return
-        outer, _, indexes = self._around[-1] if self._around else ("", 0, None)
-        if self._around and not indexes and self._key is None:
+        outer, _, indexes = self._stack[-1] if self._stack else ("", 0, None)
+        if self._stack and not indexes and self._key is None:
             self._key = lexeme
-            self.member = json.loads(lexeme) if len(self._around) == 1 else self.member
+            self.member = json.loads(lexeme) if len(self._stack) == 1 else self.member
             return
         key, self._key = self._key, None
-        step = f"/{next(indexes)}" if indexes else _step(json.loads(key)) if key else ""
-        is_near = len(self._around) <= _MAX_DEPTH
+        step = f"/{next(indexes)}" if indexes else _pointer_step(json.loads(key)) if key else ""
+        is_near = len(self._stack) <= _MAX_DEPTH
         pointer = outer + step if outer is not None and is_near and len(outer + step) <= _MAX_POINTER else None
         if lexeme in (b"[", b"{"):
-            self._around.append((pointer, start, itertools.count() if lexeme == b"[" else None))
+            self._stack.append((pointer, start, itertools.count() if lexeme == b"[" else None))
         else:
             yield from self._end(pointer, start)
 
     def _end(self, pointer: str | None, start: int) -> Iterator[ValueSpan]:
         if pointer is not None:
             yield ValueSpan(pointer, start, self._at)
-        elif self._around[-1][0] is not None:
+        elif self._stack[-1][0] is not None:
             self.unnamed.append((start, self._at))
 
 
 def closed_fields(text: bytes, closed_at: int) -> list[str]:
-    """The values that were open when closing began, or came after. A number is open until something follows it.
+    """Return the pointers of the values that were open when closing began at `closed_at`, or that came after.
 
-    A root object always is, and so is left out.
+    A number is open until something follows it. A root object always is, and so is left out.
     """
     spans = JsonScanner().feed(text, is_last=True)
     spans = [span for span in spans if span.end + text[span.end - 1 : span.end].isdigit() > closed_at]
@@ -88,21 +90,24 @@ def closed_fields(text: bytes, closed_at: int) -> list[str]:
 
 
 def violations(text: bytes, checks: Sequence[RelaxedCheck]) -> list[dict[str, str]]:
-    """Blocks. In a text that was cut, only the fields that it finished are checked."""
+    """List the relaxed constraints that a reply's fields break. Blocks.
+
+    In a text that was cut, only the fields that it finished are checked.
+    """
     values = {span.pointer: text[span.start : span.end] for span in JsonScanner().feed(text)}
     return [
         {"field": pointer, "keyword": check.keyword, "schema": f"#{check.place}"}
         for check in checks
-        if (pointer := _step(check.field)) in values and not _keeps(check, values[pointer])
+        if (pointer := _pointer_step(check.field)) in values and not _satisfies(check, values[pointer])
     ]
 
 
-def _keeps(check: RelaxedCheck, value: bytes) -> bool:
+def _satisfies(check: RelaxedCheck, value: bytes) -> bool:
     if value.startswith(b'"'):  # A constant has this one spelling.
         value = json.dumps(json.loads(value), ensure_ascii=False).encode(errors="backslashreplace")
     parser = Parser(Snapshot.from_bytes(check.snapshot).rules)
     return UniqueItems(parser).read(ParseState((row := parser.start()).threads, row), value).row.complete
 
 
-def _step(key: str) -> str:
+def _pointer_step(key: str) -> str:
     return "/" + key.replace("~", "~0").replace("/", "~1")

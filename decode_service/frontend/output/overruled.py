@@ -1,8 +1,16 @@
-"""Names the values of a JSON reply that its schema ended or bent, and the keyword that did it.
+"""Names the values of a JSON reply in which the schema overruled the model, and the keyword that did it.
 
-The engine reports each token that the model wanted and the grammar banned. Where that *wish* parts from the reply, and
-what it goes on with, says what the model was about to do. The schema's outline then says which keyword stood in its
-way. A wish that concerns only layout, keys or quotation marks has overruled no value.
+The engine reports each *wish*: a token that the model wanted and the grammar banned. Where a wish diverges from the
+reply, and how it goes on, says what the model was about to do. The schema's outline, which lists the keywords that
+limit each value, then says which of them stood in its way.
+
+    schema of the value   reply           wish             reported
+    maxLength: 4          {"a": "Main"}   " street" at 11  /a, maxLength
+    maximum: 99           {"a": 15}       "0" at 8         /a, maximum
+    maxItems: 1           {"a": [1]}      "," at 8         /a, maxItems
+    maximum: 99           {"a": 15}       " " at 8         nothing
+
+A wish that concerns only layout, keys or quotation marks has overruled no value.
 """
 
 import json
@@ -31,7 +39,7 @@ class Wish(NamedTuple):
 
 
 def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: int = 0) -> list[dict[str, str]]:
-    """For the JSON value that begins at `start`, in the order of the text. Blocks."""
+    """List the overruled values of the JSON that begins at `start`, in the order of the text. Blocks."""
     if not outline:
         return []
     document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
@@ -44,6 +52,8 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
 
 
 class _Document:
+    """A JSON reply's values with their positions, and the entries of its schema's outline."""
+
     def __init__(self, text: bytes, entries: list[list[Json]]) -> None:
         self._text, self._entries = text, entries
         scanner = JsonScanner()
@@ -57,15 +67,15 @@ class _Document:
         self._indexes: dict[str, list[int]] = {"": [0]}
 
     def blame(self, offset: int, wanted: bytes, known: Container[str]) -> tuple[str, str]:
-        """The pointer and the keyword, if there is one, for a wish that parts from the text here.
+        """Return the pointer and the keyword to blame for a wish that diverges from the text at `offset`.
 
-        A string whose pointer is `known` is not looked at again.
+        The keyword is empty if none is to blame. A string whose pointer is `known` is not looked at again.
         """
         if (index := bisect_right(self._unnamed, (offset, inf))) and offset <= self._unnamed[index - 1][1]:
             return "", ""
         text, span = self._text, self._last_before(offset)
         if span and span.start < offset < span.end and self._type(span) == "string":
-            return self._listed_around(span) or (
+            return self._enclosing_enum(span) or (
                 span.pointer,
                 "" if span.pointer in known else self._in_string(span, offset, wanted),
             )
@@ -75,7 +85,7 @@ class _Document:
                 return span.pointer, "" if text[offset : offset + 1].isdigit() else "type"
             goes_on = wanted[:1].isdigit() or (wanted in (b".", b"e", b"E") and so_far.lstrip(b"-").isdigit())
             if offset < span.end or (goes_on and offset == span.end):
-                return self._listed_around(span) or (span.pointer, self._in_number(span, so_far + wanted))
+                return self._enclosing_enum(span) or (span.pointer, self._in_number(span, so_far + wanted))
         # Anywhere else, only the next thing that is not whitespace counts.
         offset += len(text[offset : offset + 64]) - len(text[offset : offset + 64].lstrip())
         wanted, written, span = wanted.lstrip(), text[offset : offset + 1], self._last_before(offset)
@@ -85,19 +95,20 @@ class _Document:
             return self._in_container(span, offset, wants_more=wanted[:1] == b",")
         if span.start != offset:
             return "", ""
-        return self._listed_around(span) or (span.pointer, self._at_start(span, wanted))
+        return self._enclosing_enum(span) or (span.pointer, self._at_start(span, wanted))
 
     def _at_start(self, span: ValueSpan, wanted: bytes) -> str:
-        own, other = self._type(span), _VALUE.match(wanted)
-        match own, other and other.lastgroup:
+        """Return the keyword to blame for a wish that would have begun this value differently."""
+        actual, wanted_value = self._type(span), _VALUE.match(wanted)
+        match actual, wanted_value and wanted_value.lastgroup:
             case "number", "number":
                 return self._in_number(span, wanted)
             case "string", "string":
                 return self._in_string(span, span.start + 1, wanted[1:])
             case "string", "number" | "boolean" if not self._text.startswith(wanted, span.start + 1):
-                return self._first(span, *_LISTED)
+                return self._first_keyword(span, *_LISTED)
             case "boolean", "boolean":
-                return self._first(span, *_LISTED)
+                return self._first_keyword(span, *_LISTED)
             case (_, "null") | ("number", "boolean") | ("boolean", "number"):
                 return "type"
             case "string" | "number" | "boolean" | "null", "object" if span.pointer:
@@ -105,6 +116,7 @@ class _Document:
         return ""  # Quotes that were added or dropped, or a list around one value, leave it what it was.
 
     def _in_string(self, span: ValueSpan, offset: int, wanted: bytes) -> str:
+        """Return the keyword to blame for a wish that would have continued or ended a string at `offset`."""
         written, more = self._text[offset : min(offset + len(wanted) + 1, span.end - 1)], wanted.partition(b'"')[0]
         is_escape = wanted in (b"\\", b"\\/") or wanted.startswith(b"\\u")
         if not (more or written) or (is_escape and (written[:1] == b"/" or not written[:1].isascii())):
@@ -114,12 +126,15 @@ class _Document:
             length = len(_ESCAPE.sub("_", (self._text[span.start + 1 : offset] + more).decode(errors="replace")))
             if length > bound if more else length < bound:
                 return keyword
-        if listed := self._first(span, *_LISTED):  # The same word in another case is the same answer.
+        if listed := self._first_keyword(span, *_LISTED):  # The same word in another case is the same answer.
             return "" if more and written.lower().startswith(more.lower()) else listed
-        return self._first(span, "format", "pattern", "not") or self._if_repeated(span)
+        return self._first_keyword(span, "format", "pattern", "not") or self._unique_items(span)
 
     def _in_number(self, span: ValueSpan, wanted: bytes) -> str:
-        """`wanted` is the model's number as far as it is known. If it may go on, it is taken to be as long as ours."""
+        """Return the keyword that ruled out the model's number, of which `wanted` is as much as is known.
+
+        If that may go on, it is taken to have as many digits as the reply's number.
+        """
         if wanted.lstrip(b"-").isdigit():
             wanted = wanted.ljust(len(self._text[span.start : span.end].partition(b".")[0]), b"0")
         found = _NUMBER.match(wanted)
@@ -134,20 +149,23 @@ class _Document:
             }
             if keyword := next(filter(broken.get, broken), None):
                 return keyword
-        others = self._first(span, *_LISTED, "multipleOf", "not") or self._if_repeated(span)
-        return others or self._first(span, "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum") or "type"
+        others = self._first_keyword(span, *_LISTED, "multipleOf", "not") or self._unique_items(span)
+        return (
+            others or self._first_keyword(span, "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum") or "type"
+        )
 
-    def _listed_around(self, span: ValueSpan) -> tuple[str, str] | None:
-        """The value around this one that an `enum` or a `const` gives whole, if there is one."""
+    def _enclosing_enum(self, span: ValueSpan) -> tuple[str, str] | None:
+        """Find the value around this one that an `enum` or a `const` gives whole. Return its pointer and keyword."""
         outer: ValueSpan | None = span
         while outer and not self._alternatives(outer):
-            outer = self._outer(outer)
-        keyword = self._first(outer, *_LISTED) if outer and outer is not span else ""
+            outer = self._parent(outer)
+        keyword = self._first_keyword(outer, *_LISTED) if outer and outer is not span else ""
         return (outer.pointer, keyword) if outer and keyword else None
 
     def _in_container(self, span: ValueSpan | None, offset: int, *, wants_more: bool) -> tuple[str, str]:
+        """Blame a wish to extend, or to end, the array or object that is open at `offset`."""
         while span and not span.start < offset < span.end:
-            span = self._outer(span)
+            span = self._parent(span)
         if not span:
             return "", ""
         count = bisect_right(self._members.get(span.pointer, ()), offset, key=lambda member: member.end)
@@ -158,36 +176,40 @@ class _Document:
             if not wants_more and count < limits.get(f"min{noun}", 0):
                 return span.pointer, f"min{noun}"
         keywords = ("uniqueItems", "items") if wants_more else ("contains",)
-        return span.pointer, self._first(span, *_LISTED, *keywords)
+        return span.pointer, self._first_keyword(span, *_LISTED, *keywords)
 
-    def _if_repeated(self, span: ValueSpan) -> str:
-        outer = self._outer(span)
-        return self._first(outer, "uniqueItems") if outer else ""
+    def _unique_items(self, span: ValueSpan) -> str:
+        """Return "uniqueItems" if the array around a value has that keyword, or else ""."""
+        outer = self._parent(span)
+        return self._first_keyword(outer, "uniqueItems") if outer else ""
 
-    def _first(self, span: ValueSpan, *keywords: str) -> str:
-        """The first of these keywords that the schema has for a value."""
+    def _first_keyword(self, span: ValueSpan, *keywords: str) -> str:
+        """Return the first of these keywords that the schema has for a value, or else ""."""
         return next((one for one in keywords if any(one in limits for limits in self._alternatives(span))), "")
 
     def _alternatives(self, span: ValueSpan) -> Sequence[Json]:
+        """Return the keywords of each alternative of the schema that has this value's type."""
         entries = (self._entries[index] for index in self._indexes_of(span.pointer))
         return [limits for entry in entries for limits in entry if limits["type"] == self._type(span)]
 
     def _indexes_of(self, pointer: str) -> list[int]:
-        """The entries that may describe a value. With a union in the schema, there are several."""
+        """Return the indexes of the entries that may describe a value. With a union, there are several."""
         outer = ""
         for step in pointer.split("/")[1:]:
             if (inner := f"{outer}/{step}") not in self._indexes:
                 name = step.replace("~1", "/").replace("~0", "~")
                 around = (limits for index in self._indexes[outer] for limits in self._entries[index])
-                self._indexes[inner] = list(dict.fromkeys(index for one in around for index in _inside(one, name)))
+                self._indexes[inner] = list(
+                    dict.fromkeys(index for one in around for index in _child_entries(one, name))
+                )
             outer = inner
         return self._indexes[pointer]
 
-    def _outer(self, span: ValueSpan) -> ValueSpan | None:
+    def _parent(self, span: ValueSpan) -> ValueSpan | None:
         return self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
 
     def _last_before(self, offset: int) -> ValueSpan | None:
-        """The last value that starts at or before an offset."""
+        """Return the last value that starts at or before an offset."""
         index = bisect_right(self._spans, offset, key=lambda span: span.start)
         return self._spans[index - 1] if index else None
 
@@ -195,7 +217,8 @@ class _Document:
         return _TYPES.get(self._text[span.start : span.start + 1], "number")
 
 
-def _inside(limits: Json, name: str) -> list[int]:
+def _child_entries(limits: Json, name: str) -> list[int]:
+    """Return the indexes of the outline's entries for one property of an object, or one item of an array."""
     indexes: list[int] = []
     if "properties" in limits:
         indexes = limits["properties"].get(name, limits["additionalProperties"])

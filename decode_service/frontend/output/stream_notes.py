@@ -1,4 +1,4 @@
-"""What a stream can be asked to say beside its text: each value as it is completed, and where each token came from."""
+"""Collects what `stream_options` can add to a stream: each JSON value as it is completed, and each token's origin."""
 
 import json
 
@@ -11,13 +11,16 @@ from decode_service.frontend.request.parsing import Json
 
 
 class StreamNotes:
-    def __init__(self, options: StreamOptions, guide: OutputConstraints) -> None:
-        self._options, self._guide = options, guide
-        self._scanner = JsonScanner() if guide.answer and guide.answer.is_json else None
+    """Gathers one choice's notes from one delta to the next."""
+
+    def __init__(self, options: StreamOptions, constraints: OutputConstraints) -> None:
+        self._options, self._constraints = options, constraints
+        self._scanner = JsonScanner() if constraints.answer and constraints.answer.is_json else None
         self._text = TextStream(())
         self._notes: dict[str, list[Json]] = {}
 
     def see_answer(self, data: bytes, *, is_closing: bool) -> None:
+        """Read more of the answer, and note each value inside it that these bytes complete."""
         if not (scanner := self._scanner):
             return
         for pointer, start, end in scanner.feed(data):
@@ -32,8 +35,8 @@ class StreamNotes:
         if self._options.include_tokens:
             self._note("tokens", text=self._text.push(data), origin=token.origin, part=self._part(token))
 
-    def notes(self) -> dict[str, list[Json]]:
-        """Those since the last call."""
+    def drain(self) -> dict[str, list[Json]]:
+        """Return the notes gathered since the last call, and forget them."""
         notes, self._notes = self._notes, {}
         return notes
 
@@ -43,7 +46,7 @@ class StreamNotes:
     def _part(self, token: OutputToken) -> str:
         if token.part in (ReplyPart.REASONING, ReplyPart.MARK):
             return "reasoning"
-        if not (answer := self._guide.answer):
-            return "core" if self._guide.whole else "text"
+        if not (answer := self._constraints.answer):
+            return "core" if self._constraints.grammar else "text"
         is_relaxed = self._scanner and self._scanner.member in answer.preface.relaxed
         return "tail" if is_relaxed or token.part == ReplyPart.PROSE else "core"

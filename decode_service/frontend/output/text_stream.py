@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class TextStream:
+    """An incremental UTF-8 decoder that watches for stop strings. `stopped_by` is the one that it found."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped_by = ""
         self._stops = [stop for stop in stops if stop]
@@ -12,6 +14,7 @@ class TextStream:
         self._held = ""
 
     def push(self, data: bytes, *, may_stop: bool = True) -> str:
+        """Decode more bytes, and return the text that is safe to send. It ends before any stop string."""
         text = self._held + self._decoder.decode(data)
         if not may_stop:
             self._held = ""
@@ -26,6 +29,6 @@ class TextStream:
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back. A character that the last token left unfinished is dropped."""
+        """Return the text that was held back. A character that the last token left unfinished is dropped."""
         held, self._held = self._held, ""
         return held

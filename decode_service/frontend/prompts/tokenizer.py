@@ -8,24 +8,30 @@ from decode_service.frontend.errors import RequestError
 from decode_service.frontend.prompts.chat_template import ChatTemplate
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
-_CHARACTERS_A_TOKEN = 16  # Prose has four or five.
-_ANY_TEXT = 1 << 20  # So many characters are looked at, however short the context.
+_MAX_CHARACTERS_PER_TOKEN = 16  # Prose has four or five.
+_MIN_CHARACTER_LIMIT = 1 << 20  # So many characters are looked at, however short the context.
 _COUNTED_TOKENS = 1 << 18
 _WINDOW = 1 << 15  # Characters.
 _SEAM = 64  # The most tokens that cutting a text in two is taken to add.
 
 
 class PromptTokenizer:
+    """The model's tokenizer and chat template, with checks on length and ids. `param` names the field at fault."""
+
     def __init__(
-        self, tokenizer: Any, vocabulary: Vocabulary, context: int, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        max_model_len: int,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self.context = context
+        self.max_model_len = max_model_len
         self.template = ChatTemplate(tokenizer, vocabulary, template_kwargs)
-        self._first = tokenizer.bos_token
+        self._bos_token = tokenizer.bos_token
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._tokens = len(vocabulary)
+        self._vocabulary_size = len(vocabulary)
 
     def encode(self, text: str, param: str, *, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
         """Tokenize a text. One that starts with the beginning-of-text token does not get a second.
@@ -33,44 +39,49 @@ class PromptTokenizer:
         The tokenizer takes nearly 200 bytes for each character, so a text that is far too long is refused first. Unless
         it `must_fit`, it may be well beyond the context: it is only to be counted, or cut.
         """
-        most = self.context if must_fit else max(2 * self.context, _COUNTED_TOKENS)
-        if len(text) > max(_CHARACTERS_A_TOKEN * most, _ANY_TEXT):
+        limit = self.max_model_len if must_fit else max(2 * self.max_model_len, _COUNTED_TOKENS)
+        if len(text) > max(_MAX_CHARACTERS_PER_TOKEN * limit, _MIN_CHARACTER_LIMIT):
             raise self.too_long(f"the prompt has {len(text)} characters", param)
         try:
             size = len(text.encode())
         except UnicodeEncodeError:
             raise RequestError(f"{param} holds a lone surrogate, which is not text", param) from None
-        if size > max(most, 8 * _WINDOW) and self._has_more(text, most):
-            raise self.too_long(f"the prompt has more than {most}", param)
-        return self._encode(text, add_special_tokens and not (self._first and text.startswith(self._first)))
+        if size > max(limit, 8 * _WINDOW) and self._surely_exceeds(text, limit):
+            raise self.too_long(f"the prompt has more than {limit}", param)
+        return self._encode(text, add_special_tokens and not (self._bos_token and text.startswith(self._bos_token)))
 
     def decode(self, tokens: list[int], param: str, *, skip_special_tokens: bool = False) -> str:
         self.check_ids(tokens, param)
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def piece(self, token: int) -> str:
+        """Return a token as the tokenizer's vocabulary spells it."""
         return self._backend.id_to_token(token) or ""
 
-    def check(self, tokens: list[int], param: str) -> None:
+    def check_prompt(self, tokens: list[int], param: str) -> None:
+        """Refuse a prompt that is empty, leaves no room for a reply, or has an unknown id."""
         if not tokens:
             raise RequestError("the prompt is empty", param)
-        if len(tokens) >= self.context:
+        if len(tokens) >= self.max_model_len:
             raise self.too_long(f"the prompt alone has {len(tokens)}", param)
         self.check_ids(tokens, param)
 
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
         for token in tokens:
-            if not 0 <= token < self._tokens:
-                raise RequestError(f"{param}: the model has no token {token}; its ids are below {self._tokens}", param)
+            if not 0 <= token < self._vocabulary_size:
+                raise RequestError(
+                    f"{param}: the model has no token {token}; its ids are below {self._vocabulary_size}", param
+                )
 
     def too_long(self, amount: str, param: str) -> RequestError:
-        message = f"the model's context length is {self.context} tokens, but {amount}"
+        """Make the error for a request that does not fit in the context."""
+        message = f"the model's context length is {self.max_model_len} tokens, but {amount}"
         return RequestError(message, param, code="context_length_exceeded")
 
-    def _has_more(self, text: str, most: int) -> bool:
-        """Whether a text surely has more than `most` tokens. It is counted in windows, only until that is plain."""
+    def _surely_exceeds(self, text: str, limit: int) -> bool:
+        """Tell whether a text surely has more than `limit` tokens. It is counted in windows, until that is plain."""
         windows = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
-        return any(count > most for count in accumulate(len(self._encode(one, False)) - _SEAM for one in windows))
+        return any(count > limit for count in accumulate(len(self._encode(one, False)) - _SEAM for one in windows))
 
     def _encode(self, text: str, adds_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.

@@ -20,13 +20,15 @@ Top = Annotated[int, Field(ge=0, le=20)]
 
 
 def check_is_text(kind: Any) -> Any:
-    """Refuse the type of a part of a message, unless it is one of text."""
+    """Refuse a content part whose type is not a kind of text."""
     if isinstance(kind, str) and not kind.endswith("text"):
         raise ValueError(f"content of type {kind[:40]!r} is not supported; only text is")
     return kind
 
 
 class StructuredOutputs(Fields):
+    """A constraint in any notation, and the options for how JSON is written. It extends vLLM's field of this name."""
+
     model_config = ConfigDict(extra="forbid")  # An unknown key here could be a constraint.
 
     json_schema: Schema | None = Field(default=None, alias="json")
@@ -47,7 +49,7 @@ class StructuredOutputs(Fields):
 
 
 class Named(Fields):
-    """What OpenAI requires beside a schema. Every schema is enforced, whatever `strict` says."""
+    """The fields that OpenAI requires beside a schema. Every schema is enforced, whatever `strict` says."""
 
     name: Any = None
     strict: Any = None
@@ -58,6 +60,8 @@ class NamedSchema(Named):
 
 
 class ResponseFormat(Named):
+    """OpenAI's way to state a constraint, extended with structural tags."""
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     bare_schema: Schema | None = Field(default=None, alias="schema")  # As llama.cpp and Fireworks take it.
@@ -73,7 +77,7 @@ class StreamOptions(Fields):
 
 
 class Body(Fields):
-    """What every route that generates takes."""
+    """The fields that every route which generates takes."""
 
     model: str | None = None
     stream: bool = False
@@ -116,7 +120,7 @@ class Body(Fields):
     structural_tag: Any = None
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        """A copy in which these values stand wherever the request gave none."""
+        """Return a copy in which `defaults` fill the fields that the request left out."""
         return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
 
 
@@ -126,7 +130,7 @@ class TextPart(Fields):
 
 
 class Message(Fields):
-    """Its other fields, such as `name`, go to the template."""
+    """One message of a conversation. Its other fields, such as `name`, go to the chat template."""
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
     content: str | Items[TextPart] = ""
@@ -143,12 +147,13 @@ class Message(Fields):
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
     def for_template(self) -> Json:
-        thoughts = dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning) if self.reasoning else {}
-        return {**thoughts, **self.others, "role": self.role, "content": self.text}
+        """Return the message as a chat template takes it, without its tool calls."""
+        reasoning = dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning) if self.reasoning else {}
+        return {**reasoning, **self.others, "role": self.role, "content": self.text}
 
 
 class Conversation(Body):
-    """What the routes that apply the chat template share."""
+    """The fields of the routes that apply the chat template."""
 
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -163,19 +168,23 @@ class Conversation(Body):
 
 
 class ChoicesBody(Body):
-    """What vLLM adds to both routes whose reply is a list of choices."""
+    """The fields that vLLM adds to both routes whose reply is a list of choices."""
 
     prompt_logprobs: Top | None = None
     return_token_ids: bool = False
 
 
 class ChatBody(Conversation, ChoicesBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: Items[Message] = Field(min_length=1)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
 
 
 class CompletionBody(ChoicesBody):
+    """The body of `/v1/completions`."""
+
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     max_tokens: int | None = Field(None, ge=0)
     logprobs: Top | None = None
@@ -183,7 +192,7 @@ class CompletionBody(ChoicesBody):
 
 
 def as_batch(prompts: Any) -> list[str | list[int]]:
-    """Of a text, token ids, or a list of either."""
+    """Return a list of prompts, given a text, token ids, or a list of either."""
     if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
         return [prompts]
     if len(prompts) > MAX_CHOICES:

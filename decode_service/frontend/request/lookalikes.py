@@ -34,7 +34,7 @@ _FIELDS = ("guidedchoice", "guidedgrammar", "guidedregex", "grammar", "regex", "
 _FORMAT_NAME = re.compile(r"(?i)(\w+/(x[.-])?)?(json|ya?ml|xml|csv|toml|enum|regex|grammar|structur)\w*")
 _GRAMMAR = re.compile(rf"\s*([\w-]+\s*::=|\??start\s*:.*[\"/]|%llguidance|{REGISTRY_SCHEME}[^/]+/|\^.*\$\Z)", re.DOTALL)
 _REGEX = re.compile(r"(\[[^][]*\w-\w[^][]*\]|\\[dws])[+*{]")  # A repeated class of characters.
-_IDLE: tuple[Any, ...] = (None, False, "", "text", "none", "auto", [], {}, {"type": "text"})
+_NO_OP_VALUES: tuple[Any, ...] = (None, False, "", "text", "none", "auto", [], {}, {"type": "text"})
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ANNOTATIONS = ("$schema", "$id", "$comment", "title", "description", "default", "examples")
@@ -45,8 +45,8 @@ _KEYWORD = re.compile(
 
 
 def is_named_as_constraint(name: str, value: Any) -> bool:
-    """Whether a field's name is that of a constraint, and its value is one that such a constraint could have."""
-    if is_idle(value):
+    """Tell whether a field has the name of a constraint, and a value that such a constraint could have."""
+    if is_no_op(value):
         return False
     words = _words(name[-_LONGEST_NAME:])
     if _SETTING.search(words):
@@ -62,14 +62,17 @@ def is_named_as_constraint(name: str, value: Any) -> bool:
 
 
 def is_constraint(value: Any) -> bool:
-    """Whether a value is a JSON Schema, a grammar, a regex or a reference to one, whatever its name."""
+    """Tell whether a value is a JSON Schema, a grammar, a regex or a reference to one, whatever its name."""
     if isinstance(value, str):
         return bool(_GRAMMAR.match(value) or _REGEX.search(value[:_LONGEST_REGEX]))
     return _is_schema(value)
 
 
 def wrapped_in(schema: Any) -> str | None:
-    """The key under which a schema with no keyword, which allows anything, seems to hold the one that was meant."""
+    """Find the key under which a wrapper seems to hold the schema that was meant.
+
+    A wrapper such as `{"schema": {...}}` has no keyword, so as a schema it would allow anything.
+    """
     if not isinstance(schema, dict) or any(_KEYWORD.fullmatch(key) for key in schema if key not in _ANNOTATIONS):
         return None
     members = ((key, value) for key, value in schema.items() if key not in _ANNOTATIONS and isinstance(value, dict))
@@ -77,16 +80,16 @@ def wrapped_in(schema: Any) -> str | None:
 
 
 def unquoted(value: Any) -> Any:
-    """The object that a string holds as JSON, or else the value itself."""
+    """Return the object that a string holds as JSON, or else the value itself."""
     if isinstance(value, str) and len(value) < _LONGEST_JSON and value.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 
 
-def is_idle(value: Any) -> bool:
-    """Whether a value asks for nothing under any name."""
-    return value in _IDLE
+def is_no_op(value: Any) -> bool:
+    """Tell whether a value asks for nothing, whatever its field is named."""
+    return value in _NO_OP_VALUES
 
 
 def _is_schema(value: Any) -> bool:
@@ -109,12 +112,12 @@ def _words(name: str) -> str:
 
 
 def _is_misspelt(words: str) -> bool:
-    return not _NEAR_FIELDS.isdisjoint(_shortened(words.replace(" ", "")))
+    return not _NEAR_FIELDS.isdisjoint(_deletions(words.replace(" ", "")))
 
 
-def _shortened(word: str) -> set[str]:
-    """A word, and all that lack one of its letters. Two words that are one slip apart have one of these in common."""
+def _deletions(word: str) -> set[str]:
+    """Return a word, and all that lack one of its letters. Two words one typo apart have one of these in common."""
     return {word[:at] + word[at + 1 :] for at in range(len(word) + 1)}
 
 
-_NEAR_FIELDS = {near for name in _FIELDS for near in _shortened(name)}
+_NEAR_FIELDS = {near for name in _FIELDS for near in _deletions(name)}

@@ -1,4 +1,4 @@
-"""How every body is read. A null is an absent field. An unknown field is kept, for `unread.py` to account for."""
+"""Parses and validates bodies. A null is an absent field. An unknown field is kept, for `unread.py` to account for."""
 
 from typing import Annotated, Any, Self, TypeVar
 
@@ -35,6 +35,8 @@ def read_object(data: bytes | bytearray) -> Json:
 
 
 class Fields(BaseModel):
+    """The base of every object in a body. It drops nulls, and keeps unknown fields."""
+
     model_config = ConfigDict(extra="allow")
 
     @property
@@ -44,7 +46,7 @@ class Fields(BaseModel):
 
     @property
     def is_history(self) -> bool:
-        """Whether it repeats what a model or a tool said, which asks for nothing whatever it holds."""
+        """Whether it repeats what a model or a tool said. A schema in such an object asks for nothing."""
         return False
 
     @model_validator(mode="before")

@@ -11,7 +11,7 @@ from decode_service.frontend.request.parsing import Fields
 
 Path = tuple[str | int, ...]
 
-_MOST_NAMED, _LONGEST_NAME, _MOST_SEARCHED = 100, 200, 50_000
+_MAX_REPORTED, _LONGEST_NAME, _MAX_SEARCHED = 100, 200, 50_000
 # Fields that would change the reply and cannot be honoured, each with the values under which it asks for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -24,14 +24,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
-_FOR_THE_TEMPLATE = ("documents", "reasoning_effort", "thinking_token_budget")
+_TEMPLATE_FIELDS = ("documents", "reasoning_effort", "thinking_token_budget")
 _CAPTIONS = ("description", "title")
-_OF_A_RESULT = re.compile(r"output|re(turn|sponse|sult)|.*examples")  # In a tool, these do not describe its arguments.
+_RESULT_FIELD = re.compile(r"output|re(turn|sponse|sult)|.*examples")  # In a tool, these do not describe its arguments.
 _ADVICE = "it seems to ask for a constraint, which goes in response_format, structured_outputs or a tool's parameters"
 
 
 class Unread(NamedTuple):
-    """A field that has no effect. `owner` is the object that it stands in, unless nothing about it can be refused."""
+    """A field that has no effect. `owner` is the object that holds it, or None if it is never to be refused."""
 
     path: Path
     value: Any
@@ -40,7 +40,7 @@ class Unread(NamedTuple):
 
 
 def unread(fields: Fields, template_names: Container[str] = (), path: Path = ()) -> Iterator[Unread]:
-    """The fields of a body, at any depth, that neither the server nor the chat template reads."""
+    """Yield the fields of a body, at any depth, that neither the server nor the chat template reads."""
     for name, value in fields.others.items():
         if not (isinstance(fields, Message) and name in template_names):
             yield Unread((*path, name), value, fields, fields.is_history)
@@ -48,27 +48,27 @@ def unread(fields: Fields, template_names: Container[str] = (), path: Path = ())
         for name, value in fields.chat_template_kwargs.items():
             if name not in template_names:
                 yield Unread(("chat_template_kwargs", name), value, fields)
-        for name in _FOR_THE_TEMPLATE:
+        for name in _TEMPLATE_FIELDS:
             if name in fields.model_fields_set and name not in template_names:
                 yield Unread((name,), None)
-    for steps, member in _members(fields):
+    for steps, member in _nested_models(fields):
         for one in unread(member, template_names, path + steps):
             yield one._replace(is_history=True) if fields.is_history else one
 
 
 def ignored_fields(fields: Iterable[Unread]) -> tuple[str, ...]:
-    """Name the fields that have no effect, or refuse one that should have had."""
+    """Return the dotted paths of these fields, or refuse one that should have had an effect."""
     named: dict[Path, str] = {}
-    search = _Search()
+    search = _ConstraintSearch()
     for field in fields:
         if found := field.owner and search.constraint_in(field):
             raise unsupported(_dotted(found), _ADVICE)
-        if len(named) < _MOST_NAMED:  # A field that each item of a list has is named once.
+        if len(named) < _MAX_REPORTED:  # A field that each item of a list has is named once.
             named.setdefault(tuple(step for step in field.path if isinstance(step, str)), _dotted(field.path))
     return tuple(named.values())
 
 
-def _members(fields: Fields) -> Iterator[tuple[Path, Fields]]:
+def _nested_models(fields: Fields) -> Iterator[tuple[Path, Fields]]:
     for name, value in vars(fields).items():
         if isinstance(value, Fields):
             yield (name,), value
@@ -76,27 +76,27 @@ def _members(fields: Fields) -> Iterator[tuple[Path, Fields]]:
             yield from (((name, index), item) for index, item in enumerate(value))
 
 
-class _Search:
-    """Looks into one request's unread fields, with a limit on the work for all of them together."""
+class _ConstraintSearch:
+    """Searches one request's unread fields for constraints, with one limit on the work for all of them."""
 
     def __init__(self) -> None:
-        self._room = _MOST_SEARCHED
+        self._budget = _MAX_SEARCHED
 
     def constraint_in(self, field: Unread) -> Path | None:
-        """The path of the first constraint at or under a field."""
+        """Return the path of the first constraint at or under a field. Refuse an unsupported field outright."""
         path, value, name = field.path, field.value, str(field.path[-1])
-        is_of_body = isinstance(field.owner, Body) and path[0] != "chat_template_kwargs"
-        if is_of_body and name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+        is_top_level = isinstance(field.owner, Body) and path[0] != "chat_template_kwargs"
+        if is_top_level and name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
             raise unsupported(_dotted(path))
         if field.is_history or name == "prediction":  # What was or may be said can be a schema too.
             return path if lookalikes.is_named_as_constraint(name, value) else None
-        if name in _CAPTIONS or (path[0] == "tools" and _OF_A_RESULT.match(name)):
+        if name in _CAPTIONS or (path[0] == "tools" and _RESULT_FIELD.match(name)):
             return None
-        if isinstance(field.owner, Named) and value is not True and not lookalikes.is_idle(value):
+        if isinstance(field.owner, Named) and value is not True and not lookalikes.is_no_op(value):
             return path  # Whatever else a format holds is what it asks for.
-        return self._under(path, value)
+        return self._search(path, value)
 
-    def _under(self, path: Path, value: Any) -> Path | None:
+    def _search(self, path: Path, value: Any) -> Path | None:
         pending = [(path, value)]
         self._spend(1, path)
         for path, value in pending:
@@ -116,9 +116,9 @@ class _Search:
         return None
 
     def _spend(self, work: int, path: Path) -> None:
-        self._room -= work
-        if self._room < 0:
-            message = f"fields that the server does not read may hold at most {_MOST_SEARCHED:,} values in all"
+        self._budget -= work
+        if self._budget < 0:
+            message = f"fields that the server does not read may hold at most {_MAX_SEARCHED:,} values in all"
             raise RequestError(f"{_dotted(path[:1])}: {message}", _dotted(path[:1]))
 
 

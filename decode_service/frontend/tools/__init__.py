@@ -1,1 +1,1 @@
-"""Tool calls: how they are offered, how a model writes them, the grammar that holds it to that, and their reader."""
+"""Tool calls: how tools are offered, how a model writes calls, the frame that enforces that, and their parser."""

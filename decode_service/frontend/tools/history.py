@@ -12,12 +12,13 @@ from decode_service.frontend.tools.call_format import FALLBACK, CallFormat
 Json = dict[str, Any]
 
 
-def messages_for(form: CallFormat, messages: Sequence[Message]) -> list[Json]:
-    return list(_native(messages, form.joins_calls) if form.is_native else _as_text(messages))
+def messages_for(call_format: CallFormat, messages: Sequence[Message]) -> list[Json]:
+    """Convert messages for the chat template. Without a native format, calls and results are written as text."""
+    return list(_native(messages, call_format.joins_calls) if call_format.is_native else _as_text(messages))
 
 
-def instruction(functions: Sequence[Json]) -> str:
-    """Offers tools to a model whose template cannot."""
+def tools_instruction(functions: Sequence[Json]) -> str:
+    """Write the instruction that offers tools to a model whose template cannot."""
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     example = f"{FALLBACK.opening}tool_name{FALLBACK.middle}{{...}}{FALLBACK.closing}"
     return f"You can use these tools:\n{listed}\n\nTo use one, write:\n{example}"
@@ -27,9 +28,9 @@ def _native(messages: Sequence[Message], joins_calls: bool) -> Iterator[Json]:
     for message in messages:
         fields = message.for_template()
         if message.tool_call_id is not None:
-            fields["tool_call_id"] = _short(message.tool_call_id)
+            fields["tool_call_id"] = _short_id(message.tool_call_id)
         calls = [
-            {"id": _short(one.id), "type": "function", "function": one.as_function()} for one in message.tool_calls
+            {"id": _short_id(one.id), "type": "function", "function": one.as_function()} for one in message.tool_calls
         ]
         if not calls:
             yield fields
@@ -50,6 +51,6 @@ def _as_text(messages: Sequence[Message]) -> Iterator[Json]:
             yield {**message.for_template(), "content": "\n".join(filter(None, [message.text, *calls]))}
 
 
-def _short(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+def _short_id(call_id: str) -> str:
+    """Hash a call's id to nine letters and digits, which Mistral's templates insist on."""
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]

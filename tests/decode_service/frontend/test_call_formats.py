@@ -16,9 +16,9 @@ from decode_service.frontend.output.choice import ChoiceDelta
 from decode_service.frontend.prompts.chat_template import ChatTemplate
 from decode_service.frontend.request.bodies import ChatBody
 from decode_service.frontend.request.tools import ToolPolicy
-from decode_service.frontend.tools.call_format import token_as_read
+from decode_service.frontend.tools.call_format import marked_token
 from decode_service.frontend.tools.call_parser import ToolCallParser
-from decode_service.frontend.tools.frames import frame
+from decode_service.frontend.tools.frames import build_frame
 from guiderail_shared.grammar.frame import Reads
 from shared import Matcher, Vocabulary
 from tests.support.matching import allowed, takes
@@ -42,19 +42,19 @@ def model(name):
 
 def linked(name, *, is_required=False, is_parallel=True, answer=None):
     _, vocabulary, template = model(name)
-    form = template.call_format.marked() if answer else template.call_format
+    call_format = template.call_format.with_marker() if answer else template.call_format
     parts = {"add": compile_grammar(ADD, **OPTIONS), "quote": compile_grammar(QUOTE, "regex"), "answer": answer}
-    demand = ToolPolicy(tuple(ARGUMENTS), is_required, is_parallel)
-    return form, join_frame(frame(form, demand, ARGUMENTS, answer and "answer", vocabulary), parts)
+    policy = ToolPolicy(tuple(ARGUMENTS), is_required, is_parallel)
+    return call_format, join_frame(build_frame(call_format, policy, ARGUMENTS, answer and "answer", vocabulary), parts)
 
 
-def read(form, vocabulary, pieces, *, closed_at=None, **options):
-    reader, whole, text = ToolCallParser(form, vocabulary, {"quote"}, **options), ChoiceDelta(0), b""
+def read(call_format, vocabulary, pieces, *, closed_at=None, **options):
+    parser, output, text = ToolCallParser(call_format, vocabulary, {"quote"}, **options), ChoiceDelta(0), b""
     for index, piece in enumerate([*pieces, b""]):
-        said, calls = reader.push(piece, is_closing=closed_at is not None and index >= closed_at, is_last=not piece)
+        said, calls = parser.push(piece, is_closing=closed_at is not None and index >= closed_at, is_last=not piece)
         text += said
-        whole.add_calls(calls)
-    return text.decode(), [(call.name, call.arguments) for call in whole.calls], reader.closed_fields
+        output.add_calls(calls)
+    return text.decode(), [(call.name, call.arguments) for call in output.calls], parser.closed_fields
 
 
 def turn(name, calls):
@@ -72,12 +72,12 @@ def test_the_frame_takes_calls_as_the_template_writes_them(name):
     assert template.call_format.is_native == (name != "none")
     calls = [{"n": 1}, {"n": -2, "s": "}\n"}]
     for is_required in (False, True):
-        form, snapshot = linked(name, is_required=is_required)
+        call_format, snapshot = linked(name, is_required=is_required)
         assert takes(Matcher(snapshot, vocabulary), *turn(name, calls), END)
         assert not takes(Matcher(snapshot, vocabulary), *turn(name, [{"n": "1"}]))
     assert not takes(Matcher(linked(name, is_parallel=False)[1], vocabulary), *turn(name, calls))
-    pieces = [token_as_read(token, vocabulary) for token in turn(name, calls)]
-    found = read(form, vocabulary, pieces, follows_text=False, keeps_closed=False)
+    pieces = [marked_token(token, vocabulary) for token in turn(name, calls)]
+    found = read(call_format, vocabulary, pieces, follows_text=False, keeps_closed=False)
     assert found == ("", [("add", json.dumps(one)) for one in calls], [])
 
 
@@ -101,18 +101,18 @@ def walked(snapshot, vocabulary, random, start=()):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_reply_is_valid_and_reads_the_same_however_it_is_split(name, has_answer):
     (tokenizer, vocabulary, _), random, kinds = model(name), Random(name), set()
-    form, snapshot = linked(name, answer=compile_grammar(ANSWER, **OPTIONS) if has_answer else None)
-    follows_text = bool(form.marker) and not has_answer
+    call_format, snapshot = linked(name, answer=compile_grammar(ANSWER, **OPTIONS) if has_answer else None)
+    follows_text = bool(call_format.marker) and not has_answer
     for _ in range(60):
-        start = tokenizer.encode(form.opening)[: random.choice([0, 0, 1, 3, 99])]
-        data = b"".join(token_as_read(token, vocabulary) for token in walked(snapshot, vocabulary, random, start))
-        text, calls, _ = whole = read(
-            form, vocabulary, [data][: len(data)], follows_text=follows_text, keeps_closed=False
+        start = tokenizer.encode(call_format.opening)[: random.choice([0, 0, 1, 3, 99])]
+        data = b"".join(marked_token(token, vocabulary) for token in walked(snapshot, vocabulary, random, start))
+        text, calls, _ = output = read(
+            call_format, vocabulary, [data][: len(data)], follows_text=follows_text, keeps_closed=False
         )
         for keeps_closed in (False, True):
             cuts = sorted({0, *random.choices(range(len(data) + 1), k=random.choice([2, 999])), len(data)})
             pieces = [data[low:high] for low, high in pairwise(cuts)]
-            assert read(form, vocabulary, pieces, follows_text=follows_text, keeps_closed=keeps_closed) == whole
+            assert read(call_format, vocabulary, pieces, follows_text=follows_text, keeps_closed=keeps_closed) == output
         for tool, arguments in calls:
             assert re.fullmatch(QUOTE, arguments) if tool == "quote" else is_valid(ADD, arguments)
         assert calls or text.encode() == data
@@ -122,16 +122,18 @@ def test_every_reply_is_valid_and_reads_the_same_however_it_is_split(name, has_a
 
 
 def test_a_call_that_closing_touched_is_left_out_or_else_reported():
-    (_, vocabulary, _), (form, _) = model("hermes"), linked("hermes")
-    first, second = (form.write([{"name": "add", "arguments": {"n": n, "s": "ab"}}]).encode() for n in (1, 2))
+    (_, vocabulary, _), (call_format, _) = model("hermes"), linked("hermes")
+    first, second = (call_format.write([{"name": "add", "arguments": {"n": n, "s": "ab"}}]).encode() for n in (1, 2))
     pieces, calls = (
         [b"Hm. \n", first, b"\n", *second.partition(b'b"}')],
         [("add", f'{{"n": {n}, "s": "ab"}}') for n in (1, 2)],
     )
-    assert read(form, vocabulary, pieces, closed_at=4, follows_text=True, keeps_closed=False) == ("Hm.", calls[:1], [])
-    kept = read(form, vocabulary, pieces, closed_at=4, follows_text=True, keeps_closed=True)
+    dropped = read(call_format, vocabulary, pieces, closed_at=4, follows_text=True, keeps_closed=False)
+    assert dropped == ("Hm.", calls[:1], [])
+    kept = read(call_format, vocabulary, pieces, closed_at=4, follows_text=True, keeps_closed=True)
     assert kept == ("Hm.", calls, ["/tool_calls/1/s"])
-    assert read(form, vocabulary, pieces, closed_at=5, follows_text=True, keeps_closed=False) == ("Hm.", calls, [])
+    untouched = read(call_format, vocabulary, pieces, closed_at=5, follows_text=True, keeps_closed=False)
+    assert untouched == ("Hm.", calls, [])
 
 
 def test_an_answer_that_could_pass_for_a_call_is_refused():
@@ -143,8 +145,8 @@ def test_a_template_without_tools_is_told_of_them_and_of_their_results_in_text()
     template, function = model("none")[2], {"name": "add", "description": "Adds.", "parameters": ADD}
     call = {"id": "1", "function": {"name": "add", "arguments": '{"n": 1}'}}
     messages = [{"role": "assistant", "tool_calls": [call]}, *({"role": "tool", "content": text} for text in "ab")]
-    toolbox = CompiledTools(template.call_format, ToolPolicy(("add",), False, True), [function], frozenset(), (), {})
-    system, *turns = template.render(ChatBody.of({"messages": messages}), OutputConstraints(toolbox=toolbox)).split(
+    tools = CompiledTools(template.call_format, ToolPolicy(("add",), False, True), [function], frozenset(), (), {})
+    system, *turns = template.render(ChatBody.of({"messages": messages}), OutputConstraints(tools=tools)).split(
         "<turn>"
     )
     assert system.startswith("system: ") and json.dumps(function) in system

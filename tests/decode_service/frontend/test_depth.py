@@ -17,10 +17,10 @@ def test_closed_fields_end_at_the_limits_on_a_pointer():
 
 
 def test_a_value_that_is_too_deep_to_parse_is_announced_as_text():
-    watcher = StreamNotes(StreamOptions(include_fields=True), SimpleNamespace(answer=SimpleNamespace(is_json=True)))
+    notes = StreamNotes(StreamOptions(include_fields=True), SimpleNamespace(answer=SimpleNamespace(is_json=True)))
     for byte in b'{"a": ' + DEEP + b', "b": [1]}':
-        watcher.see_answer(bytes([byte]), is_closing=False)
-    *inner, whole, one, ones = watcher.notes()["fields"]
+        notes.see_answer(bytes([byte]), is_closing=False)
+    *inner, whole, one, ones = notes.drain()["fields"]
     assert (len(inner), whole["pointer"], whole["text"]) == (63, "/a", DEEP.decode())
     assert [(field["pointer"], field["value"]) for field in (one, ones)] == [("/b/0", 1), ("/b", [1])]
 

@@ -8,7 +8,7 @@ import pytest
 
 from compiler_service import compile_grammar
 from compiler_service.compile.frames import join_frame
-from decode_service.frontend.constraints.structural_tags import read
+from decode_service.frontend.constraints.structural_tags import parse_tag
 from decode_service.frontend.constraints.tag_frames import TagFrame
 from decode_service.frontend.errors import RequestError
 from guiderail_shared.grammar.frame import Frame
@@ -30,7 +30,7 @@ def model():
 
 
 def compiled(fields):
-    tag = TagFrame(read(fields, "tag"), CompileOptions(), model()[1])
+    tag = TagFrame(parse_tag(fields, "tag"), CompileOptions(), model()[1])
     parts = {
         place: compile_grammar(part.grammar.parsed(), part.grammar.kind, whitespace="spaced")
         for place, part in tag.parts.items()

@@ -22,13 +22,13 @@ REQUIRED = {Chat: {"messages": [{"role": "user", "content": "a"}]}, Responses: {
 
 
 @cache
-def backend():
-    prompts = PromptTokenizer(tokenizer := byte_tokenizer(), Vocabulary.from_tokenizer(tokenizer), 512)
-    return SimpleNamespace(name="tiny", prompts=prompts, sampling_defaults={})
+def served_model():
+    prompt_tokenizer = PromptTokenizer(tokenizer := byte_tokenizer(), Vocabulary.from_tokenizer(tokenizer), 512)
+    return SimpleNamespace(name="tiny", tokenizer=prompt_tokenizer, sampling_defaults={})
 
 
 def ignored(dialect, fields):
-    return list(dialect(backend(), REQUIRED[dialect] | fields).asks[0].ignored)
+    return list(dialect(served_model(), REQUIRED[dialect] | fields).requests[0].ignored)
 
 
 def refused(dialect, fields):
