@@ -4,6 +4,7 @@ The HTTP library is imported on first use, since it would double the time of `gu
 """
 
 import json
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -41,7 +42,7 @@ class Http:
             "timeout": timeout,
             "limits": httpx2.Limits(max_keepalive_connections=128),
         }
-        self._client = cache(lambda: httpx2.Client(**settings))
+        self._blocking_client, self._lock = cache(lambda: httpx2.Client(**settings)), threading.Lock()
         self._async_client = cache(lambda: httpx2.AsyncClient(**settings))
 
     def call(self, method: str, url: str, **request: Any) -> Any:
@@ -60,6 +61,8 @@ class Http:
         with _reaching(url), self._client().stream("POST", url, json=body) as response, _events_of(response) as read:
             for line in response.iter_lines():
                 yield from read(line)
+                if line == _DONE:
+                    break
 
     async def aevents(self, url: str, body: Json) -> AsyncIterator[Json]:
         with _reaching(url):
@@ -68,12 +71,18 @@ class Http:
                     async for line in response.aiter_lines():
                         for event in read(line):
                             yield event
+                        if line == _DONE:
+                            break
 
     def close(self) -> None:
         self._client().close()
 
     async def aclose(self) -> None:
         await self._async_client().aclose()
+
+    def _client(self) -> "httpx2.Client":
+        with self._lock:  # The threads of a batch start together, and each would make a client of its own.
+            return self._blocking_client()
 
 
 @contextmanager
