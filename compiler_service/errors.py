@@ -1,4 +1,4 @@
-"""The one error that a grammar can cause."""
+"""Defines `GrammarError`, the one error that a grammar can cause, and how it names a place in the source."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,17 +29,18 @@ class GrammarError(ValueError):
 
 
 def place_in(text: str, offset: int) -> tuple[int, int]:
-    """The line and column, from 1."""
+    """Return the line and column of an offset, both counted from 1."""
     return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
 
 
 def describe_place(place: Location) -> str:
+    """Write a location as messages show it: `#/properties/name`, or `line 3, column 1`."""
     return f"#{escape_surrogates(place)}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 
 
 @contextmanager
 def located(place: Location | None) -> Iterator[None]:
-    """Give this place to errors that have none."""
+    """Give this place to any `GrammarError` from the block that has none."""
     try:
         yield
     except GrammarError as error:
@@ -50,6 +51,7 @@ def located(place: Location | None) -> Iterator[None]:
 
 @contextmanager
 def refusing_ambiguity() -> Iterator[None]:
+    """Turn the parser's `AmbiguityError` into a `GrammarError`."""
     try:
         yield
     except AmbiguityError as error:

@@ -1,4 +1,4 @@
-"""Every limit on a grammar's size, its nesting and the work of compiling it."""
+"""Holds every limit on a grammar's size, its nesting and the work of compiling it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,13 @@ from compiler_service.errors import GrammarError
 
 
 class Limit(NamedTuple):
+    """An upper bound, with the words by which an error names what it counts."""
+
     most: int
     of: str
 
     def check(self, amount: int) -> None:
+        """Raise a `GrammarError` if the amount is past the limit."""
         if amount > self.most:
             raise self.error()
 
@@ -110,7 +113,7 @@ def budget(limit: Limit) -> Iterator[None]:
 
 
 def spend(steps: int) -> None:
-    """A step is about what it takes to visit one state or transition."""
+    """Charge work to the current budget, if there is one. A step is about one visit to a state or transition."""
     if current := _budget.get():
         current.spent += steps
         current.limit.check(current.spent)

@@ -31,6 +31,10 @@ async def compiler_service(
     access: Access = NO_KEYS,
     inference_url: str | None = None,
 ) -> AsyncIterator[web.Application]:
+    """Open the database, start the compile workers and the publisher, and yield the registry's HTTP application.
+
+    Raises `StartupError` if one of them cannot start. All are stopped when the block ends.
+    """
     async with AsyncExitStack() as stack:
         store = _open_store(data_dir, database_url)
         stack.callback(store.close)

@@ -1,4 +1,4 @@
-"""What can be said of a grammar without a model: its width, sample texts, and where a given text stops matching."""
+"""Reports on a grammar without a model: its width, sample texts, and where a given text stops matching."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from itertools import groupby
 from random import Random
 from typing import Any
 
-from compiler_service.analysis.samples import draw
+from compiler_service.analysis.samples import sample_text
 from compiler_service.compile.compiler import compile_source
 from compiler_service.errors import place_in, refusing_ambiguity
 from compiler_service.rules.speller import END, Speller
@@ -39,7 +39,7 @@ def inspect(
     documents = {uri: json.loads(other) for uri, other in (references or {}).items()}
     snapshot = compile_source(source.parsed(), source.kind, options, documents)
     speller, random = Speller(snapshot), Random(seed)
-    drawn = (draw(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
+    drawn = (sample_text(speller, random, is_json=source.kind == "json_schema") for _ in range(samples))
     found = {"report": snapshot.report.as_json(), "samples": [one for one in drawn if one is not None], "match": None}
     if text is not None and lenient != options and source.kind in _KINDS_WITH_JSON:
         speller = Speller(compile_source(source.parsed(), source.kind, lenient, documents))
@@ -47,6 +47,7 @@ def inspect(
 
 
 def _match(speller: Speller, text: str) -> dict[str, Any]:
+    """Read as much of the text as the grammar allows, and say where that ends and what could come next."""
     state, offset = speller.start, 0
     while offset < len(text) and (onward := speller.read(state, text, offset)):
         state, offset = onward
@@ -56,6 +57,7 @@ def _match(speller: Speller, text: str) -> dict[str, Any]:
 
 
 def _expected(speller: Speller, state: GrammarState) -> str:
+    """Describe in words what may come next in a state."""
     if forced := speller.forced(state, _SHOWN_BYTES).decode(errors="ignore"):
         return repr(forced)
     allowed = speller.allowed(state)

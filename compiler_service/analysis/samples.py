@@ -13,14 +13,14 @@ _WORDS = (
 _LETTERS, _DIGITS, _SPACES = (frozenset(text.encode()) for text in (ascii_lowercase, digits, whitespace))
 _OPENERS, _CLOSERS = frozenset(b"[{("), frozenset((*b"]})", END))
 _SPACE, _TIGHT = ord(" "), frozenset((*b" (),.;:", *_CLOSERS))
-_COMFORTABLE = 25  # Choices after which a text would rather end than grow.
-_MOST = 400  # Choices after which it is closed in the shortest way.
+_SOFT_LIMIT = 25  # Choices after which a text would rather end than grow.
+_HARD_LIMIT = 400  # Choices after which it is closed in the shortest way.
 _LONGEST = 4_000  # Bytes after which a least length is filled by the closing, not with words.
 _FEW_MARKS = 20  # Where more punctuation than this is allowed, it is the text's own and not the grammar's.
 
 
-def draw(speller: Speller, random: Random, *, is_json: bool) -> str | None:
-    """None if no way to finish the text was found."""
+def sample_text(speller: Speller, random: Random, *, is_json: bool) -> str | None:
+    """Draw a random text of the grammar, or return None if no way to finish it was found."""
     try:
         return _Sample(speller, random, is_json).finish()
     except PostponedError:
@@ -28,16 +28,18 @@ def draw(speller: Speller, random: Random, *, is_json: bool) -> str | None:
 
 
 class _Sample:
+    """One random text, as it is written byte by byte."""
+
     def __init__(self, speller: Speller, random: Random, is_json: bool) -> None:
         self._speller, self._random, self._is_json = speller, random, is_json
         self._state, self._tokens = speller.start, list[int]()
         self._choices = 0
 
     def finish(self) -> str | None:
-        while self._choices < _MOST and self._tokens[-1:] != [END]:
+        while self._choices < _HARD_LIMIT and self._tokens[-1:] != [END]:
             allowed = self._speller.allowed(self._state)
             if self._is_json and _LETTERS.issubset(allowed):
-                allowed = sorted(self._speller.spelled_out(self._state).intersection(allowed)) or allowed
+                allowed = sorted(self._speller.literal_bytes(self._state).intersection(allowed)) or allowed
             self._choices += len(allowed) > 1
             if not (_LETTERS.issubset(allowed) and self._write_words()):
                 self._step(allowed)
@@ -45,7 +47,7 @@ class _Sample:
         return None if closing is None else self._speller.text([*self._tokens, *closing])
 
     def _write_words(self) -> bool:
-        """Write whole words, and then the byte that leads on. False if no word fits."""
+        """Write whole words, and then the byte that leads on. Return False if no word fits."""
         if not self._add_word(b""):
             return False
         for _ in range(self._random.randrange(3) if self._is_free_text() else 0):
@@ -59,7 +61,7 @@ class _Sample:
         return True
 
     def _fill_least_length(self) -> tuple[int, ...] | None:
-        """Add words for as long as they bring the end nearer. Returns the closing from there."""
+        """Add words for as long as they bring the end nearer, and return the closing from there."""
         before = None
         while (closing := self._speller.closing(self._state)) and _is_alphanumeric(closing[0]) and self._is_free_text():
             if len(self._tokens) > _LONGEST or (before and len(closing) >= len(before)) or not self._add_word(b" "):
@@ -75,6 +77,7 @@ class _Sample:
         return any(self._take(*before, *word.encode()) for word in self._random.sample(_WORDS, 6))
 
     def _step(self, allowed: list[int]) -> None:
+        """Append one random token of those allowed, or a space where a reader would expect one."""
         last = self._tokens[-1] if self._tokens else _SPACE
         is_between_lexemes = bool(self._state.row.threads)
         is_before_value = is_between_lexemes or ord('"') in allowed
@@ -94,7 +97,7 @@ class _Sample:
             self._take(token)
 
     def _weight(self, token: int, numerals: int) -> float:
-        is_long = self._choices > _COMFORTABLE * (2 if self._is_json else 1)
+        is_long = self._choices > _SOFT_LIMIT * (2 if self._is_json else 1)
         if token in _DIGITS:  # Together they count as one option, and less so as a number grows.
             return (0.1 if _DIGITS.issuperset(self._tokens[-2:]) and self._tokens else 2) / numerals
         if token in _CLOSERS:
@@ -103,6 +106,7 @@ class _Sample:
         return 0.1 if is_padding or token in (ord("-"), ord("_")) or (is_long and token in _OPENERS) else 1
 
     def _take(self, *tokens: int) -> bool:
+        """Append the tokens if the grammar allows all of them, and tell whether it did."""
         state = self._speller.after(self._state, tokens)
         if state is not None:
             self._state = state

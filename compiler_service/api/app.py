@@ -1,4 +1,4 @@
-"""The registry's HTTP application: its routes, and who may use which."""
+"""Builds the registry's HTTP application: its routes, and who may use which."""
 
 from aiohttp import web
 
@@ -16,8 +16,8 @@ from guiderail_shared.http.serving import MAX_BODY
 def application(catalog: Catalog, access: Access, inference_url: str | None) -> web.Application:
     app = web.Application(middlewares=[as_confluent_errors], client_max_size=MAX_BODY)
     confluent, extensions = ConfluentRoutes(catalog), ExtensionRoutes(catalog, inference_url)
-    writing = [*confluent.writing(), *extensions.writing()]
-    add_routes(app, "Guiderail registry", [*confluent.reading(), *extensions.reading(), *writing], ErrorBody)
+    writing = [*confluent.write_routes(), *extensions.write_routes()]
+    add_routes(app, "Guiderail registry", [*confluent.read_routes(), *extensions.read_routes(), *writing], ErrorBody)
     console.add_routes(app, inference_url)
     protect(app, access, open_paths={"/health", *console.PATHS}, writers={route.handler for route in writing})
     return app

@@ -1,4 +1,7 @@
-"""The bodies of the registry's requests. Unknown fields are ignored in those that Confluent's clients send."""
+"""Defines the bodies of the registry's requests. Unknown fields are ignored in those that Confluent's clients send.
+
+A class's docstring is published in `/openapi.json`, as its description.
+"""
 
 from typing import Any, Literal
 
@@ -41,6 +44,7 @@ class Check(FrozenModel):
     extra_keys: ExtraKeys | None = None
 
     def style(self) -> dict[str, Any]:
+        """Return the compile options of the check, with None for each that it leaves out."""
         return self.model_dump(include={"whitespace", "key_order", "extra_keys"})
 
 

@@ -1,4 +1,4 @@
-"""The routes of Confluent Schema Registry."""
+"""Serves the routes of Confluent Schema Registry."""
 
 import uuid
 from collections.abc import Iterator
@@ -31,17 +31,18 @@ class ConfluentRoutes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._store, self._registrar = catalog, catalog.store, Registrar(catalog)
 
-    def reading(self) -> Iterator[Route]:
+    def read_routes(self) -> Iterator[Route]:
+        """Yield the routes that change nothing."""
         yield Route("GET", "/subjects", self._subjects, "List subjects", query={"subjectPrefix": "string", **_LISTING})
         yield Route("POST", SUBJECT, self._look_up, "Find the version with this schema", SchemaBody, _POSTED | _DELETED)
         yield Route("GET", f"{SUBJECT}/versions", self._numbers, "List a subject's versions", query=_LISTING)
         yield Route("GET", VERSION, self._version, "Get a version", query=_DELETED)
-        yield Route("GET", f"{VERSION}/schema", self._bare, "Get only its schema", query=_DELETED)
+        yield Route("GET", f"{VERSION}/schema", self._raw, "Get only its schema", query=_DELETED)
         yield Route("GET", f"{VERSION}/referencedby", self._referrers, "List the ids that refer to it", query=_PAGE)
         yield Route("GET", "/schemas/types", self._types, "List the schema types")
         yield Route("GET", "/schemas/guids/{guid}", self._schema, "Get a schema by its GUID")
         yield Route("GET", "/schemas/ids/{id}", self._schema, "Get a schema by its id")
-        yield Route("GET", "/schemas/ids/{id}/schema", self._bare, "Get only the schema")
+        yield Route("GET", "/schemas/ids/{id}/schema", self._raw, "Get only the schema")
         yield Route("GET", "/schemas/ids/{id}/subjects", self._users, "List the subjects that have it", query=_LISTING)
         yield Route("GET", "/schemas/ids/{id}/versions", self._uses, "List the versions that have it", query=_LISTING)
         for path in (f"/compatibility{SUBJECT}/versions", f"/compatibility{VERSION}"):
@@ -49,7 +50,8 @@ class ConfluentRoutes:
         for path in ("/config", "/config/{subject:[^/]+}"):
             yield Route("GET", path, self._level, "Get the compatibility level", query={"defaultToGlobal": "boolean"})
 
-    def writing(self) -> Iterator[Route]:
+    def write_routes(self) -> Iterator[Route]:
+        """Yield the routes that change the registry."""
         yield Route("POST", f"{SUBJECT}/versions", self._register, "Register a version", Registration, _POSTED)
         yield Route("DELETE", SUBJECT, self._delete_subject, "Delete a subject", query=_PERMANENT)
         yield Route("DELETE", VERSION, self._delete_version, "Delete a version", query=_PERMANENT)
@@ -59,30 +61,30 @@ class ConfluentRoutes:
 
     async def _subjects(self, request: web.Request) -> web.Response:
         prefix = request.query.get("subjectPrefix", "").removeprefix(":*:")  # That is Confluent's "any context".
-        subjects = await self._store.read(Queries.subjects, params.showing(request))
+        subjects = await self._store.read(Queries.subjects, params.visibility(request))
         return reply(params.page(request, [name for name in subjects if name.startswith(prefix)]))
 
     async def _numbers(self, request: web.Request) -> web.Response:
-        numbers = await self._store.read(Queries.numbers, params.subject(request), params.showing(request))
+        numbers = await self._store.read(Queries.numbers, params.subject(request), params.visibility(request))
         return reply(params.page(request, numbers))
 
     async def _register(self, request: web.Request) -> web.Response:
         subject = params.subject(request)
-        body, source = await params.schema(request, Registration, self._catalog.workers)
+        body, source = await params.schema(request, Registration, self._catalog.pool)
         if any(number not in (None, 0, -1) for number in (body.id, body.version)) or body.metadata or body.rule_set:
             raise RegistryError(
                 Code.NOT_PERMITTED, "a registration cannot give an id, a version, metadata or a ruleSet"
             )
-        content = await self._registrar.link(source, body.references or ())
+        content = await self._registrar.resolve_references(source, body.references or ())
         version, doubts = await self._registrar.register(subject, content)
         stored = await self._store.read(Queries.schema, version.digest)
         return reply({**_describe(version, stored), "report": stored.report, "warnings": doubts})
 
     async def _look_up(self, request: web.Request) -> web.Response:
-        subject, showing = params.subject(request), params.showing(request)
-        await self._store.read(Queries.require, subject, showing)
+        subject, visibility = params.subject(request), params.visibility(request)
+        await self._store.read(Queries.require, subject, visibility)
         digest = (await self._content(request)).digest
-        if (version := await self._store.read(Queries.with_content, subject, digest, showing)) is None:
+        if (version := await self._store.read(Queries.with_content, subject, digest, visibility)) is None:
             raise RegistryError(Code.NO_SCHEMA, f"subject '{subject}' has no version with this schema")
         return reply(_describe(version, await self._store.read(Queries.schema, digest)))
 
@@ -90,7 +92,7 @@ class ConfluentRoutes:
         version = await self._addressed(request)
         return reply(_describe(version, await self._store.read(Queries.schema, version.digest)))
 
-    async def _bare(self, request: web.Request) -> web.Response:
+    async def _raw(self, request: web.Request) -> web.Response:
         source = (await self._stored(request)).source
         return web.Response(text=source.text, content_type=MEDIA_TYPE if source.kind == "json_schema" else "text/plain")
 
@@ -108,10 +110,11 @@ class ConfluentRoutes:
         return reply(_fields(await self._stored(request)))
 
     async def _users(self, request: web.Request) -> web.Response:
-        return reply(params.page(request, list(dict.fromkeys(one.subject for one in await self._having(request)))))
+        subjects = dict.fromkeys(one.subject for one in await self._versions_with_schema(request))
+        return reply(params.page(request, list(subjects)))
 
     async def _uses(self, request: web.Request) -> web.Response:
-        uses = [{"subject": one.subject, "version": one.version} for one in await self._having(request)]
+        uses = [{"subject": one.subject, "version": one.version} for one in await self._versions_with_schema(request)]
         return reply(params.page(request, uses))
 
     async def _delete_subject(self, request: web.Request) -> web.Response:
@@ -124,13 +127,13 @@ class ConfluentRoutes:
 
     async def _test(self, request: web.Request) -> web.Response:
         subject, is_verbose = params.subject(request), params.flag(request, "verbose")
-        level, rivals = await self._store.read(Queries.rivals, subject)
+        level, previous = await self._store.read(Queries.baseline, subject)
         if "version" in request.match_info:
             is_first = params.address(request)[1] == LATEST and not await self._store.read(Queries.newest, subject, 1)
-            rivals = [] if is_first else [await self._addressed(request)]
+            previous = [] if is_first else [await self._addressed(request)]
         job = await self._catalog.job(await self._content(request), CompileOptions())
-        await self._catalog.workers.run(job)  # What does not compile is an error, not an incompatibility.
-        conflicts, witnesses, doubts = await self._registrar.assess(job, level, rivals)
+        await self._catalog.pool.run(job)  # What does not compile is an error, not an incompatibility.
+        conflicts, witnesses, doubts = await self._registrar.assess(job, level, previous)
         details = {"messages": conflicts + doubts, "witnesses": witnesses} if is_verbose else {}
         return reply({"is_compatible": not conflicts, **details})
 
@@ -153,17 +156,19 @@ class ConfluentRoutes:
         return _own_level(subject, before or ("NONE" if subject == GLOBAL else None))
 
     async def _content(self, request: web.Request) -> Content:
-        body, source = await params.schema(request, SchemaBody, self._catalog.workers)
-        return await self._registrar.link(source, body.references or ())
+        """Read the schema in a request's body, and resolve its references."""
+        body, source = await params.schema(request, SchemaBody, self._catalog.pool)
+        return await self._registrar.resolve_references(source, body.references or ())
 
     async def _addressed(self, request: web.Request) -> Version:
-        return await self._store.read(Queries.version, *params.address(request), params.showing(request))
+        """Find the version that a request's path names."""
+        return await self._store.read(Queries.version, *params.address(request), params.visibility(request))
 
-    async def _having(self, request: web.Request) -> list[Version]:
-        return await self._store.read(Queries.uses, (await self._stored(request)).digest, params.showing(request))
+    async def _versions_with_schema(self, request: web.Request) -> list[Version]:
+        return await self._store.read(Queries.uses, (await self._stored(request)).digest, params.visibility(request))
 
     async def _stored(self, request: web.Request) -> StoredSchema:
-        """By whichever of a version, an id and a GUID the path has."""
+        """Find the schema that a request's path names, by a version, an id or a GUID."""
         path = request.match_info
         if "version" in path:
             return await self._store.read(Queries.schema, (await self._addressed(request)).digest)
@@ -194,7 +199,7 @@ def _describe(version: Version, stored: StoredSchema) -> dict[str, Any]:
 def _fields(stored: StoredSchema) -> dict[str, Any]:
     references = [
         {"name": name, "subject": target.subject, "version": target.version}
-        for name, target, is_declared in stored.links
+        for name, target, is_declared in stored.references
         if is_declared
     ]
     fields = {"schemaType": _SCHEMA_TYPES[stored.source.kind], "schema": stored.source.text}

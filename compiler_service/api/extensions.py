@@ -1,4 +1,4 @@
-"""The routes that Confluent has no counterpart for: labels, reports, budgets, checks and decoders."""
+"""Serves the routes that Confluent has no counterpart for: labels, reports, budgets, checks and decoders."""
 
 import json
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ class ExtensionRoutes:
         self._catalog, self._store = catalog, catalog.store
         self._info = {"inference_url": inference_url, "version": release()}
 
-    def reading(self) -> Iterator[Route]:
+    def read_routes(self) -> Iterator[Route]:
+        """Yield the routes that change nothing."""
         yield Route("GET", f"{SUBJECT}/labels", self._labels, "List a subject's labels")
         yield Route("GET", _BUDGET, self._budget, "Get a subject's width budget")
         yield Route("GET", f"{VERSION}/report", self._report, "Get a version's width report")
@@ -45,7 +46,8 @@ class ExtensionRoutes:
         yield Route("GET", "/info", self._about, "Say where a decoder is, and which release this is")
         yield Route("GET", "/health", self._health, "Say whether the database answers")
 
-    def writing(self) -> Iterator[Route]:
+    def write_routes(self) -> Iterator[Route]:
+        """Yield the routes that change the registry."""
         yield Route("PUT", _LABEL, self._move_label, "Put a label on a version", Labelling)
         yield Route("DELETE", _LABEL, self._remove_label, "Remove a label")
         yield Route("PUT", _BUDGET, self._set_budget, "Set a subject's width budget", Budget)
@@ -96,7 +98,7 @@ class ExtensionRoutes:
         new = await self._addressed(request)
         old = await self._store.read(Queries.version, new.subject, selector_of(request.query.get("from", "")))
         sources = [(await self._store.read(Queries.schema, one.digest)).source for one in (old, new)]
-        lines = await self._catalog.workers.call(diff, *sources, old.reference, new.reference)
+        lines = await self._catalog.pool.call(diff, *sources, old.reference, new.reference)
         return reply({"from": old.version, "to": new.version, "diff": lines})
 
     async def _decoders(self, request: web.Request) -> web.Response:
@@ -108,14 +110,15 @@ class ExtensionRoutes:
         return await self._check(content, await params.body(request, Check, Code.BAD_REQUEST))
 
     async def _check_schema(self, request: web.Request) -> web.Response:
-        body, source = await params.schema(request, SchemaCheck, self._catalog.workers)
-        content = await Registrar(self._catalog).link(source, body.references or (), is_fixed=False)
+        body, source = await params.schema(request, SchemaCheck, self._catalog.pool)
+        content = await Registrar(self._catalog).resolve_references(source, body.references or (), is_fixed=False)
         return await self._check(content, body)
 
     async def _check(self, content: Content, check: Check) -> web.Response:
         job = await self._catalog.job(content, CompileOptions())
         work = partial(inspect, text=check.text, samples=check.samples, seed=check.seed, references=job.references)
-        return reply(await self._catalog.workers.call(work, job.source, check.style()))
+        return reply(await self._catalog.pool.call(work, job.source, check.style()))
 
     async def _addressed(self, request: web.Request) -> Version:
+        """Find the live version that a request's path names."""
         return await self._store.read(Queries.version, *params.address(request))

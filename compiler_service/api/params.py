@@ -10,7 +10,7 @@ from compiler_service.api.bodies import SchemaBody
 from compiler_service.frontends.sources import may_be_yaml, read_content, read_source
 from compiler_service.registry import names
 from compiler_service.registry.errors import Code, RegistryError
-from compiler_service.registry.queries import Showing
+from compiler_service.registry.queries import Visibility
 from compiler_service.workers.pool import WorkerPool
 from guiderail_shared.grammar.source import Source
 from guiderail_shared.runtime.validation import describe, parse_json
@@ -26,22 +26,25 @@ def subject(request: web.Request) -> str:
 
 
 def address(request: web.Request) -> tuple[str, str]:
-    """The subject, and the selector of one of its versions."""
+    """Return the subject that the path names, and the selector of one of its versions."""
     return subject(request), names.selector_of(request.match_info["version"])
 
 
 def flag(request: web.Request, name: str) -> bool:
+    """Read a boolean query parameter, which is false if it is absent."""
     value = request.query.get(name, "false").lower()
     if value not in ("true", "false"):
         raise RegistryError(Code.BAD_REQUEST, f"{name} must be true or false")
     return value == "true"
 
 
-def showing(request: web.Request) -> Showing:
+def visibility(request: web.Request) -> Visibility:
+    """Return which versions a request asks to see, by its `deleted` and `deletedOnly` parameters."""
     return "deleted" if flag(request, "deletedOnly") else "all" if flag(request, "deleted") else "live"
 
 
 def page(request: web.Request, entries: list[Any]) -> list[Any]:
+    """Cut a list to the request's `offset` and `limit`. A negative limit is no limit."""
     try:
         offset, limit = max(int(request.query.get("offset", 0)), 0), int(request.query.get("limit", -1))
     except ValueError:
@@ -50,7 +53,7 @@ def page(request: web.Request, entries: list[Any]) -> list[Any]:
 
 
 async def body(request: web.Request, model: type[_Body], code: Code) -> _Body:
-    """`code` is for JSON that does not fit the model."""
+    """Parse a JSON body into the model. JSON that does not fit the model is refused with `code`."""
     try:
         fields = await asyncio.to_thread(parse_json, await request.read())
     except ValueError as error:
@@ -59,15 +62,15 @@ async def body(request: web.Request, model: type[_Body], code: Code) -> _Body:
     return _validated(model, fields, code)
 
 
-async def schema(request: web.Request, model: type[_SchemaBody], workers: WorkerPool) -> tuple[_SchemaBody, Source]:
-    """From a JSON body, or from a file as it was saved. YAML can be slow to read, so a worker reads it."""
+async def schema(request: web.Request, model: type[_SchemaBody], pool: WorkerPool) -> tuple[_SchemaBody, Source]:
+    """Read a schema from a JSON body, or from a file as it was saved. YAML can be slow, so a worker reads it."""
     if request.content_type == "application/octet-stream" and request.headers.get("Content-Type"):
         given = _validated(model, {"schema": None, "schemaType": request.query.get("schemaType")}, Code.INVALID_SCHEMA)
-        return given, await workers.call(read_source, await request.read(), given.schema_type or "JSON")
+        return given, await pool.call(read_source, await request.read(), given.schema_type or "JSON")
     given = await body(request, model, Code.INVALID_SCHEMA)
     content, schema_type = given.content, given.schema_type or "JSON"
     if schema_type == "JSON" and isinstance(content, str) and may_be_yaml(content):
-        return given, await workers.call(read_content, content, schema_type)
+        return given, await pool.call(read_content, content, schema_type)
     return given, await asyncio.to_thread(read_content, content, schema_type)
 
 

@@ -1,4 +1,4 @@
-"""Every reply and every failure, in Confluent's shapes."""
+"""Writes every reply and every failure in Confluent's shapes."""
 
 import logging
 from typing import Any
@@ -24,6 +24,7 @@ def reply(body: object, status: int = 200) -> web.Response:
 
 @web.middleware
 async def as_confluent_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn whatever a handler raises into a reply with an `error_code` and a `message`."""
     code: int
     details: dict[str, Any] = {}
     try:

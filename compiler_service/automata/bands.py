@@ -1,4 +1,4 @@
-"""Languages whose lengths are counted outside their automata, so that a larger bound adds no state.
+"""Represents languages whose lengths are counted outside their automata, so that a larger bound adds no state.
 
 A *band* is the texts of an automaton that have a length in some range, and becomes one lexeme. A list of bands is their
 union, and such lists are closed under intersection and complement.
@@ -16,6 +16,8 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 
 @dataclass(frozen=True)
 class Band:
+    """The texts of an automaton that have between `least` and `most` characters."""
+
     texts: Dfa
     least: int = 0
     most: int = UNBOUNDED
@@ -43,7 +45,7 @@ def complement(bands: Sequence[Band]) -> list[Band]:
 
 
 def _by_length(bands: Sequence[Band]) -> list[Band]:
-    """The same texts, in bands whose ranges cover every length once."""
+    """Regroup the same texts into bands whose ranges cover every length once."""
     cuts = sorted({0, UNBOUNDED + 1, *(band.least for band in bands), *(band.most + 1 for band in bands)})
     covering = ([band.texts for band in bands if band.least <= cut <= band.most] or [NO_TEXT] for cut in cuts)
     return [

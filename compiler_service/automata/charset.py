@@ -1,4 +1,4 @@
-"""Sets of Unicode characters as sorted, separate, inclusive ranges. Surrogates are never members."""
+"""Represents sets of Unicode characters as sorted, separate, inclusive ranges. Surrogates are never members."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,7 @@ EVERYTHING: CharSet = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
 
 def of(text: str) -> CharSet:
+    """Return the set of a text's characters."""
     return union((ord(char), ord(char)) for char in text)
 
 
@@ -35,7 +36,7 @@ def intersection(left: CharSet, right: CharSet) -> CharSet:
 
 
 def partition(sets: Sequence[CharSet]) -> dict[frozenset[int], CharSet]:
-    """The classes of characters that no set tells apart, each under the indexes of the sets that hold it."""
+    """Split the sets into classes of characters that no set tells apart, keyed by the indexes of their sets."""
     changes: dict[int, set[int]] = defaultdict(set)
     for index, chars in enumerate(sets):
         for low, high in chars:

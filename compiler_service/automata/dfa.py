@@ -1,4 +1,7 @@
-"""Deterministic automata over characters. Each is minimal and has no dead state, except the start of an empty one."""
+"""Builds and combines deterministic automata over characters.
+
+Each is minimal and has no dead state, except the start of an empty one.
+"""
 
 import operator
 from collections import defaultdict
@@ -18,7 +21,7 @@ _STATE_STEPS = 10  # What a state costs to find, minimise and renumber, beside i
 
 @dataclass(frozen=True, eq=False)
 class Dfa:
-    """`moves[state]` maps the index of a character class to the next state. State 0 starts."""
+    """An automaton that starts in state 0. `moves[state]` maps the index of a character class to the next state."""
 
     classes: tuple[CharSet, ...]
     moves: tuple[dict[int, int], ...]
@@ -28,7 +31,7 @@ class Dfa:
         return len(text) in self.prefixes(text)
 
     def prefixes(self, text: str) -> Iterator[int]:
-        """The lengths of the prefixes that it accepts."""
+        """Yield the length of each prefix of the text that it accepts."""
         state: int | None = 0
         for length in range(len(text) + 1):
             if state in self.finals:
@@ -56,7 +59,7 @@ class Dfa:
         return min((lengths[state] for state in self.finals), default=0)
 
     def ranges(self, state: int) -> list[tuple[int, int, int]]:
-        """A state's moves as sorted character ranges with their targets."""
+        """Return a state's moves as sorted character ranges with their targets."""
         moves = self.moves[state].items()
         merged: list[tuple[int, int, int]] = []
         for low, high, target in sorted((*span, target) for index, target in moves for span in self.classes[index]):
@@ -71,14 +74,14 @@ def build(
     moves: Callable[[_State], Iterable[tuple[int, _State]]],
     accepts: Callable[[_State], bool],
 ) -> Dfa:
-    """The minimal automaton that behaves as these functions describe."""
+    """Build the minimal automaton from a start state, each state's moves by class, and a test for accepting."""
 
-    def paid_moves(state: _State) -> list[tuple[int, _State]]:
+    def budgeted_moves(state: _State) -> list[tuple[int, _State]]:
         row = list(moves(state))
         limits.spend(_STATE_STEPS + 2 * len(row))
         return row
 
-    states, rows = explore(start, paid_moves, limits.DFA_STATES)
+    states, rows = explore(start, budgeted_moves, limits.DFA_STATES)
     finals = {number for number, state in enumerate(states) if accepts(state)}
     live = reachable(finals, ((target, source) for source, row in enumerate(rows) for _, target in row))
     if 0 not in live:
@@ -114,6 +117,7 @@ def difference(left: Dfa, right: Dfa) -> Dfa:
 
 @lru_cache(maxsize=512)
 def one_of(texts: frozenset[str]) -> Dfa:
+    """Return the automaton of exactly these texts."""
     letters = {char: index for index, char in enumerate(sorted(set("".join(texts))))}
     onward: dict[str, set[tuple[int, str]]] = defaultdict(set)
     for text in texts:
@@ -125,6 +129,8 @@ def one_of(texts: frozenset[str]) -> Dfa:
 
 @lru_cache(maxsize=512)
 def of_length(least: int, most: int | None) -> Dfa:
+    """Return the automaton of all texts of `least` to `most` characters. It has a state for each count."""
+
     def moves(count: int) -> list[tuple[int, int]]:
         return [(0, min(count + 1, least))] if most is None else [(0, count + 1)] * (count < most)
 
@@ -132,7 +138,7 @@ def of_length(least: int, most: int | None) -> Dfa:
 
 
 def _product(left: Dfa, right: Dfa, keep: Callable[[bool, bool], bool]) -> Dfa:
-    """Run both side by side. One that has no move drops out, as state -1."""
+    """Build the product automaton, which accepts where `keep` says. A side with no move drops out, as state -1."""
     classes = charset.partition(left.classes + right.classes)
     split = len(left.classes)
     pairs = [(min(holders), max(holders) - split) for holders in classes]
@@ -148,14 +154,14 @@ def _product(left: Dfa, right: Dfa, keep: Callable[[bool, bool], bool]) -> Dfa:
 
 
 def shortest_matches(dfa: Dfa) -> Dfa:
-    """The matches that do not start with another match. Of `.*END`, that is free text up to its first delimiter."""
+    """Keep the matches that do not start with another match. Of `.*END`, that is text up to its first delimiter."""
     return build(
         dfa.classes, 0, lambda state: () if state in dfa.finals else dfa.moves[state].items(), dfa.finals.__contains__
     )
 
 
 def _equivalence(rows: list[list[tuple[int, int]]], blocks: list[set[int]]) -> dict[int, int]:
-    """Hopcroft's refinement. Gives each state's block; states of one block accept the same texts."""
+    """Map each state to its block, by Hopcroft's refinement. States of one block accept the same texts."""
     arrivals = defaultdict(list)
     for source, row in enumerate(rows):
         for index, target in row:

@@ -1,4 +1,4 @@
-"""The two graph searches that every construction here is made of."""
+"""Provides the two graph searches that every construction here is made of."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,7 +13,7 @@ _Label = TypeVar("_Label")
 def explore(
     start: _State, moves: Callable[[_State], Iterable[tuple[_Label, _State]]], limit: Limit
 ) -> tuple[list[_State], list[list[tuple[_Label, int]]]]:
-    """Number the states that `start` leads to, breadth first. Gives the states, and each one's moves by number."""
+    """Number the states that `start` leads to, breadth first. Return the states, and each one's moves by number."""
     states, numbers, rows = [start], {start: 0}, []
     for state in states:
         row = []
@@ -27,10 +27,10 @@ def explore(
     return states, rows
 
 
-def reachable(starts: Iterable[int], links: Iterable[tuple[int, int]]) -> set[int]:
-    """The nodes that the links lead to from `starts`, and those themselves."""
+def reachable(starts: Iterable[int], edges: Iterable[tuple[int, int]]) -> set[int]:
+    """Return the nodes that the edges lead to from `starts`, and those themselves."""
     targets = defaultdict(list)
-    for source, target in links:
+    for source, target in edges:
         targets[source].append(target)
     found = set(starts)
     pending = list(found)

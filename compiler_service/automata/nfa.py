@@ -1,4 +1,4 @@
-"""A nondeterministic automaton under construction. A state's skips are in the order that a backtracker tries them."""
+"""Builds a nondeterministic automaton. A state's *skips*, or ε-moves, are in the order a backtracker tries them."""
 
 from typing import NamedTuple
 
@@ -8,28 +8,28 @@ from compiler_service.automata.dfa import Dfa
 
 
 class Ahead(NamedTuple):
-    """Open if all the remaining text is accepted: by one automaton at the start of the text, by another elsewhere."""
+    """A lookahead. All the remaining text must be accepted: by one automaton at the text's start, else by the other."""
 
     at_start: Dfa
     elsewhere: Dfa
 
 
 class Behind(NamedTuple):
-    """Open if all of the text so far is accepted, which in a lexer its last `width` characters decide."""
+    """A lookbehind. All of the text so far must be accepted, which in a lexer its last `width` characters decide."""
 
     dfa: Dfa
     width: int
 
 
 class AtStart:
-    """Open before the first character."""
+    """An anchor that holds only before the first character."""
 
 
 Guard = Ahead | Behind | AtStart | None
 
 
 class Nfa:
-    """State 0 starts."""
+    """An automaton under construction. State 0 starts. A state has at most one move that reads, and any skips."""
 
     def __init__(self) -> None:
         self.sets: dict[CharSet, int] = {}
@@ -37,6 +37,7 @@ class Nfa:
         self.skips: list[list[tuple[Guard, int]]] = [[]]
 
     def state(self) -> int:
+        """Add a state, and return its number."""
         limits.NFA_STATES.check(len(self.reads))
         limits.spend(3)
         self.reads.append(None)
@@ -44,17 +45,18 @@ class Nfa:
         return len(self.reads) - 1
 
     def sink(self) -> int:
-        """A state that stays where it is, whatever comes."""
+        """Add a state that loops on every character."""
         state = self.state()
         self.read(state, EVERYTHING, state)
         return state
 
     def read(self, source: int, chars: CharSet, target: int) -> None:
+        """Add the move that reads one of these characters."""
         assert self.reads[source] is None
         self.reads[source] = self.sets.setdefault(chars, len(self.sets)), target
 
     def embed(self, source: int, texts: Dfa, target: int) -> None:
-        """Read any text of an automaton."""
+        """Copy an automaton in, so that any of its texts leads from `source` to `target`."""
         states = [self.state() for _ in texts.moves]
         self.skip(source, states[0])
         for state, moves in zip(states, texts.moves, strict=True):
@@ -65,4 +67,5 @@ class Nfa:
             self.skip(states[final], target)
 
     def skip(self, source: int, target: int, guard: Guard = None) -> None:
+        """Add a move that reads nothing. It is taken only where its guard holds, and after the skips added before."""
         self.skips[source].append((guard, target))

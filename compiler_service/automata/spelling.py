@@ -22,44 +22,45 @@ _QUOTE, _BACKSLASH, _SLASH, _U = b'"\\/u'
 
 @lru_cache(maxsize=512)
 def as_utf8(dfa: Dfa) -> Automaton:
-    """Each character ticks."""
-    speller = _Speller(len(dfa.moves))
+    """Spell an automaton's texts in UTF-8. Each character ticks: it counts one towards a lexeme's length."""
+    encoder = _ByteEncoder(len(dfa.moves))
     for state in range(len(dfa.moves)):
-        speller.arcs[state] = speller.utf8(tuple(dfa.ranges(state)))
-        speller.flags[state] = TICKS | ACCEPTS * (state in dfa.finals)
-    return Automaton.from_arcs(speller.arcs, speller.flags)
+        encoder.arcs[state] = encoder.utf8(tuple(dfa.ranges(state)))
+        encoder.flags[state] = TICKS | ACCEPTS * (state in dfa.finals)
+    return Automaton.from_arcs(encoder.arcs, encoder.flags)
 
 
 @lru_cache(maxsize=512)
 def as_json_string(dfa: Dfa, *, one_spelling: bool = False, closes: bool = True) -> Automaton:
-    """What follows a string's opening quote, with the other quote if it `closes`. Each decoded character ticks.
+    """Spell an automaton's texts as what follows a JSON string's opening quote, with the other quote if it `closes`.
 
-    The one spelling is that of `json.dumps`.
+    Each decoded character ticks. With `one_spelling`, a character is escaped only as `json.dumps` would without
+    `ensure_ascii`.
     """
     end = len(dfa.moves)
-    speller = _Speller(end + closes)
-    speller.flags[end:] = [ACCEPTS] * closes
+    encoder = _ByteEncoder(end + closes)
+    encoder.flags[end:] = [ACCEPTS] * closes
     for state in range(end):
         spans = tuple(dfa.ranges(state))
-        arcs = speller.utf8(_clip(spans, *_UNESCAPED))
-        if escapes := speller.escapes(spans, one_spelling):
-            arcs.append((_BACKSLASH, _BACKSLASH, speller.state(escapes)))
+        arcs = encoder.utf8(_clip(spans, *_UNESCAPED))
+        if escapes := encoder.escapes(spans, one_spelling):
+            arcs.append((_BACKSLASH, _BACKSLASH, encoder.state(escapes)))
         if state in dfa.finals and closes:
             arcs.append((_QUOTE, _QUOTE, end))
-        speller.arcs[state] = sorted(arcs)
-        speller.flags[state] = TICKS | ACCEPTS * (state in dfa.finals and not closes)
-    return Automaton.from_arcs(speller.arcs, speller.flags)
+        encoder.arcs[state] = sorted(arcs)
+        encoder.flags[state] = TICKS | ACCEPTS * (state in dfa.finals and not closes)
+    return Automaton.from_arcs(encoder.arcs, encoder.flags)
 
 
 @lru_cache(maxsize=512)
 def with_opening_quote(inside: Automaton) -> Automaton:
-    """A whole JSON string. The quote ticks too."""
+    """Put a quote before the automaton, to make a whole JSON string. The quote ticks too."""
     moved = ([(low, high, target + 1) for low, high, target in inside.arcs(state)] for state in range(len(inside)))
     return Automaton.from_arcs([[(_QUOTE, _QUOTE, 1)], *moved], [0, *inside.flags])
 
 
 def literals(texts: Iterable[bytes]) -> Automaton:
-    """Exactly these texts, as a trie."""
+    """Return the automaton of exactly these texts, as a trie."""
     arcs: list[list[Arc]] = [[]]
     flags = [0]
     for text in sorted(texts):
@@ -75,7 +76,9 @@ def literals(texts: Iterable[bytes]) -> Automaton:
     return Automaton.from_arcs(arcs, flags)
 
 
-class _Speller:
+class _ByteEncoder:
+    """Collects the states and arcs of an automaton over bytes."""
+
     def __init__(self, states: int) -> None:
         self.arcs: list[list[Arc]] = [[] for _ in range(states)]
         self.flags = [0] * states
@@ -84,6 +87,7 @@ class _Speller:
         self._work = 0
 
     def state(self, arcs: Iterable[Arc]) -> int:
+        """Return the state that has these arcs, adding it if there is none."""
         key = tuple(sorted(arcs))
         self._work += len(key)
         limits.ARCS.check(self._work)
@@ -95,6 +99,7 @@ class _Speller:
         return self._added[key]
 
     def utf8(self, spans: Spans) -> list[Arc]:
+        """Return the arcs that read the first byte of these characters."""
         return [
             (lead + first, lead + last, self._continuation(inner, more))
             for low, high, lead, more in _UTF8
@@ -102,7 +107,7 @@ class _Speller:
         ]
 
     def escapes(self, spans: Spans, one_spelling: bool) -> list[Arc]:
-        """The arcs that follow a backslash."""
+        """Return the arcs that follow a backslash."""
         short = _SHORT_ESCAPES if one_spelling else {**_SHORT_ESCAPES, _SLASH: _SLASH}
         arcs = [(short[char], short[char], to) for char in short for _, _, to in _clip(spans, (char, char))]
         units = _clip(spans, *_NO_SHORT_ESCAPE) if one_spelling else self._utf16(spans)
@@ -111,7 +116,7 @@ class _Speller:
         return arcs
 
     def _utf16(self, spans: Spans) -> Spans:
-        """The first code units of these characters. A high surrogate leads on to the escape of its low one."""
+        """Return the first code units of these characters. A high surrogate leads to the escape of its low one."""
         units = list(_clip(spans, (0, 0xFFFF)))
         for first, last, inner in _leading_digits(_clip(spans, (0x10000, 0x10FFFF)), 1024):
             lows = self._hex(tuple((0xDC00 + low, 0xDC00 + high, to) for low, high, to in inner), 4, any_case=True)
@@ -152,7 +157,7 @@ def _clip(spans: Spans, *windows: tuple[int, int]) -> Spans:
 
 
 def _leading_digits(spans: Spans, place: int) -> Iterator[tuple[int, int, Spans]]:
-    """Group numbers by `number // place`. Gives runs of such digits, each with the spans of its remainders."""
+    """Group numbers by `number // place`. Yield runs of such digits, each with the spans of its remainders."""
     runs = defaultdict(list)
     for low, high, to in spans:
         while low <= high:

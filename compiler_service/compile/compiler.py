@@ -1,4 +1,4 @@
-"""From a grammar's source to a snapshot: pick the front end, lower to rules, warm."""
+"""Compiles a grammar's source to a snapshot: picks the front end, lowers to rules, and warms masks."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -51,7 +51,7 @@ def compile_grammar(
 def compile_source(
     source: Any, kind: str, options: CompileOptions, references: Mapping[str, Any], vocabulary: Vocabulary | None = None
 ) -> CompiledGrammar:
-    """`references` are the other documents that a schema may refer to, by URI."""
+    """Compile a parsed source under these options. `references` are the documents that it may refer to, by URI."""
     start, builder = time.perf_counter(), Builder()
     try:
         with limits.budget(limits.AUTOMATA_WORK):
@@ -69,6 +69,7 @@ def compile_source(
 
 
 def _shown(source: Any, kind: str, references: Mapping[str, Any]) -> str:
+    """Return the grammar as the text that is shown to the model."""
     if kind == "json_schema":
         return escape_surrogates(show(source, references))
     return source if isinstance(source, str) else "\n".join(source)
@@ -114,6 +115,7 @@ def _lower_choice(builder: Builder, options: Any) -> Snapshot:
 
 
 def only_lexeme(builder: Builder, lexeme: Lexeme) -> Snapshot:
+    """Build the grammar that reads one lexeme and nothing else."""
     rule = builder.rule()
     rule.edge(START, lexeme, rule.node(final=True))
     return builder.build()

@@ -27,6 +27,10 @@ _PLAIN = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xFF))
 
 
 def join_frame(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
+    """Build the grammar of a frame, whose `parts` are given by snapshot key.
+
+    Raises `GrammarError` if a part can start with a text from which the frame must keep it apart.
+    """
     for key, text in frame.apart:
         parser = Parser(parts[key].rules)
         threads, row = read_text(parser, parser.start().threads, text.encode())
@@ -55,19 +59,21 @@ def join_frame(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
 
 
 def _free_text(reads: Reads, value: str) -> dfa.Dfa:
-    marks = json.loads(value) if reads in (Reads.WITHOUT_ANY, Reads.UNTIL_FIRST) else [value] * bool(value)
+    """Return the automaton of a step that reads free text: up to a delimiter, or without one."""
+    delimiters = json.loads(value) if reads in (Reads.WITHOUT_ANY, Reads.UNTIL_FIRST) else [value] * bool(value)
     if reads in (Reads.UNTIL, Reads.UNTIL_FIRST):
-        return dfa.intersection(dfa.shortest_matches(_marked(".*", marks, "")), _marked(".*", marks[:1], ""))
-    return dfa.difference(dfa.ANY_TEXT, _marked("" if reads is Reads.UNLIKE else ".*", marks, ".*"))
+        until_any = dfa.shortest_matches(_with_delimiter(".*", delimiters, ""))
+        return dfa.intersection(until_any, _with_delimiter(".*", delimiters[:1], ""))
+    return dfa.difference(dfa.ANY_TEXT, _with_delimiter("" if reads is Reads.UNLIKE else ".*", delimiters, ".*"))
 
 
-def _marked(before: str, marks: list[str], after: str) -> dfa.Dfa:
-    """The texts that hold one of the marks between these two regexes."""
-    return regex_dfa(f"(?s){before}(?:{'|'.join(map(re.escape, marks))}){after}") if marks else dfa.NO_TEXT
+def _with_delimiter(before: str, delimiters: list[str], after: str) -> dfa.Dfa:
+    """Return the automaton of the texts that hold one of the delimiters between these two regexes."""
+    return regex_dfa(f"(?s){before}(?:{'|'.join(map(re.escape, delimiters))}){after}") if delimiters else dfa.NO_TEXT
 
 
 def _quoted(snapshot: Snapshot) -> Snapshot:
-    """A grammar, as the inside of a JSON string."""
+    """Rewrite a grammar so that its texts are escaped as the inside of a JSON string."""
     if snapshot.special_names:
         raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
     if any(rule.is_set for rule in snapshot.rules):
@@ -92,6 +98,7 @@ def _escaped_text(text: bytes) -> bytes:
 
 
 def _escaped(automaton: Automaton) -> Automaton:
+    """Rewrite an automaton so that it reads quotes, backslashes and control bytes as their JSON escapes."""
     arcs: list[list[Arc]] = [[] for _ in range(len(automaton))]
 
     @cache
@@ -102,7 +109,7 @@ def _escaped(automaton: Automaton) -> Automaton:
         return len(arcs) - 1
 
     def arcs_for(endings: tuple[tuple[bytes, int], ...]) -> list[Arc]:
-        """Each ending is some bytes, and the state that they lead to."""
+        """Return the arcs into a trie of endings. Each ending is some bytes, and the state that they lead to."""
         return [
             (byte, byte, state_for(tuple((text[1:], to) for text, to in endings if text[0] == byte)))
             for byte in sorted({text[0] for text, _ in endings})

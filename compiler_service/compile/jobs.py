@@ -1,4 +1,4 @@
-"""A compile as a worker process receives it, runs it and answers it."""
+"""Defines the job that a compile worker receives and the result that it returns, and runs one."""
 
 import json
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ _MASK_BYTES = 4 << 20  # Only the masks that many grammars share are worth keepi
 
 @dataclass(frozen=True)
 class CompileJob:
+    """All that a compile needs, as plain values that can be sent to another process."""
+
     source: Source
     options: CompileOptions
     references: dict[str, str] = field(default_factory=dict)  # The text of other schemas, by URI.
@@ -29,6 +31,7 @@ class CompileJob:
     parts: dict[str, bytes] = field(default_factory=dict)  # The snapshots that a frame joins, by snapshot key.
 
     def documents(self) -> dict[str, Any]:
+        """Parse the referenced schemas, and return them by URI."""
         return {uri: json.loads(text) for uri, text in self.references.items()}
 
 
@@ -45,6 +48,7 @@ def _vocabulary(data: bytes) -> Vocabulary:
 
 
 def run_job(job: CompileJob) -> CompileResult:
+    """Compile a job's source or join its frame, and prepare the snapshot for serving if it has a vocabulary."""
     if job.compiled is not None:
         snapshot, report = Snapshot.from_bytes(job.compiled), None
     elif job.source.kind == "frame":

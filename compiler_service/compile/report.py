@@ -1,4 +1,4 @@
-"""The width report: how large a compiled grammar is, how much it leaves to the model, and where."""
+"""Computes the width report: how large a compiled grammar is, how much it leaves to the model, and where."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +22,8 @@ _CLOSERS = b"\"']}),;\n"
 
 @dataclass(frozen=True)
 class WidthReport:
+    """The size of a compiled grammar, and how much it leaves to the model."""
+
     states: int
     snapshot_bytes: int
     compile_seconds: float
@@ -43,6 +45,7 @@ class CompiledGrammar(Snapshot):
 
     @cached_property
     def report(self) -> WidthReport:
+        """The width report, which is computed on first use."""
         automata = {symbol.automaton for symbol in self.symbols if isinstance(symbol, Lexeme)}
         states = sum(map(len, automata)) + sum(len(rule.edges) for rule in self.rules)
         findings = tuple(self.findings.warnings), tuple(self.findings.wide)
@@ -56,7 +59,7 @@ def _forced_share(snapshot: Snapshot) -> float:
 
 
 def _sample(snapshot: Snapshot, vocabulary: Vocabulary, random: Random) -> Iterator[bool]:
-    """For each byte of a random text, whether it was forced. A text that grows too ambiguous ends there."""
+    """Tell for each byte of a random text whether it was forced. A text that grows too ambiguous ends there."""
     with suppress(AmbiguityError):
         matcher = Matcher(snapshot, vocabulary)
         for _ in range(_SAMPLE_BYTES):

@@ -31,6 +31,7 @@ _LONGEST_SHORTEST = 32_768  # Tokens. A grammar whose shortest text is far longe
 
 @refusing_ambiguity()
 def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snapshot:
+    """Add what a decoder needs to a snapshot: up to `masks` warm masks, its rules' costs, and its shortest reply."""
     snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
     parser = Parser(snapshot.rules)
     closer, row = Closer(parser, costs, vocabulary, GrammarCache.of(vocabulary).masks.trie), parser.start()
@@ -39,7 +40,7 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
 
 @refusing_ambiguity()
 def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
-    """The snapshot with up to `count` warm masks, those nearest to the start of a lexeme."""
+    """Return the snapshot with up to `count` masks of free text computed, those nearest to the start of a lexeme."""
     _check_tokens(snapshot, vocabulary)
     cache = GrammarCache.of(vocabulary)
     reaches = cache.masks.reaches
@@ -56,16 +57,16 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
 
 
 def _check_tokens(snapshot: Snapshot, vocabulary: Vocabulary) -> None:
-    """The tokens that a grammar names must exist, and one that ends a reply must come where the text may end."""
+    """Check that the tokens which a grammar names exist, and that a stop token comes only where the text may end."""
     names = snapshot.special_names
     limits.TOKEN_SETS.check(len(names - vocabulary.named.keys()))
     if missing := lacking(vocabulary, names):
         raise GrammarError(f"the model's tokenizer {missing}")
     if not (stops := {Special(name) for name in names if plainest(vocabulary, name) in vocabulary.stop_tokens}):
         return
-    estimates, outermost = Estimates(snapshot.rules, rule_costs(snapshot.rules)), RuleOrigin({})
+    estimates, root_origin = Estimates(snapshot.rules, rule_costs(snapshot.rules)), RuleOrigin({})
     uses = [
-        (index, edge.symbol, estimates.to_end((index, edge.target, outermost, Tally(ticks=1))) > 0)
+        (index, edge.symbol, estimates.to_end((index, edge.target, root_origin, Tally(ticks=1))) > 0)
         for index, rule in enumerate(snapshot.rules)
         for edges in rule.edges
         for edge in edges
@@ -79,7 +80,7 @@ def _check_tokens(snapshot: Snapshot, vocabulary: Vocabulary) -> None:
 
 
 def _situations(snapshot: Snapshot, reaches: ReachCache) -> Iterator[tuple[Lexeme, int, Situation]]:
-    """What ASCII text without escapes leads to, in all lexemes, breadth first. Literals are left out."""
+    """Yield what ASCII text without escapes leads to, in all lexemes, breadth first. Literals are left out."""
     lexemes = (symbol for symbol in snapshot.symbols if isinstance(symbol, Lexeme))
     pending = deque((lexeme, 0, 0) for lexeme in lexemes if not lexeme.automaton.is_tree)
     seen = set()

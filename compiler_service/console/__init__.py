@@ -12,7 +12,7 @@ PATHS = frozenset(_FILES)
 
 
 def add_routes(app: web.Application, inference_url: str | None) -> None:
-    """The pages can run only their own scripts, and reach only the registry and the inference API."""
+    """Serve the console. Its pages run only their own scripts, and reach only the registry and the inference API."""
     inference = "{}://{}".format(*urlsplit(inference_url)) if inference_url else ""
     policy = f"default-src 'self'; connect-src 'self' {inference}; frame-ancestors 'none'; base-uri 'none'"
     headers = {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}

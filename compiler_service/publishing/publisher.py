@@ -39,17 +39,19 @@ _log = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Owns the link's socket, and a `DecoderSession` for each connected decoder. It runs from when it is made."""
+
     def __init__(self, catalog: Catalog, endpoint: str, key: str | None) -> None:
         self._catalog = catalog
-        self._followers: dict[bytes, DecoderSession] = {}
+        self._sessions: dict[bytes, DecoderSession] = {}
         self._answers = WeakValueDictionary[tuple[bytes, int], asyncio.Task[None]]()
         self._background = BackgroundTasks()
         self._context, curve = zmq.asyncio.Context(), sockets.Curve.of(key)
-        self._guard = AsyncioAuthenticator(self._context)
+        self._authenticator = AsyncioAuthenticator(self._context)
         if curve:
             is_ours = SimpleNamespace(callback=lambda _domain, public: public == curve.decoder.public)
-            self._guard.configure_curve_callback(credentials_provider=is_ours)
-            self._guard.start()
+            self._authenticator.configure_curve_callback(credentials_provider=is_ours)
+            self._authenticator.start()
         self._socket = sockets.open_socket(zmq.ROUTER, curve, self._context)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | sockets.REFUSED)
@@ -59,7 +61,7 @@ class Publisher:
             self._close()
             raise StartupError(f"cannot bind the link to {endpoint}: {error.strerror}") from None
         catalog.store.listeners.append(self._announce)
-        for work in (self._listen, self._poll, self._greet, self._watch):
+        for work in (self._listen, self._poll, self._send_heartbeats, self._log_disconnects):
             self._background.start(work())
 
     async def settle(self) -> None:
@@ -70,28 +72,30 @@ class Publisher:
 
     async def stop(self) -> None:
         await self._background.stop()
-        await asyncio.gather(*(follower.stop() for follower in self._followers.values()))
+        await asyncio.gather(*(session.stop() for session in self._sessions.values()))
         self._close()
 
     def _close(self) -> None:
-        self._guard.stop()
+        self._authenticator.stop()
         sockets.close(self._socket, self._monitor)
         self._context.destroy(linger=0)
 
     async def _announce(self, sequence: int) -> None:
-        followers = list(self._followers.values())
-        for follower in followers:
-            follower.hear_of(sequence)
+        """Tell every session of a change made here, and wait briefly for their decoders to acknowledge it."""
+        sessions = list(self._sessions.values())
+        for session in sessions:
+            session.set_head(sequence)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CATCH_UP_SECONDS):
-                for follower in followers:
-                    await follower.catch_up(sequence)
+                for session in sessions:
+                    await session.catch_up(sequence)
 
     async def _poll(self) -> None:
+        """Watch the database for the changes that other compilers make."""
         was_failing = False
         while True:
             await asyncio.sleep(_WELCOME_SECONDS if was_failing else _POLL_SECONDS)
-            if not self._followers:
+            if not self._sessions:
                 continue
             try:
                 head, was_failing = await self._catalog.store.read(Queries.sequence), False
@@ -100,16 +104,16 @@ class Publisher:
                     _log.error("the database failed: %s", cause_of(error))
                 was_failing = True
                 continue
-            for follower in self._followers.values():
-                follower.hear_of(head)
+            for session in self._sessions.values():
+                session.set_head(head)
 
-    async def _greet(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(_WELCOME_SECONDS)
-            for address in list(self._followers):
+            for address in list(self._sessions):
                 await self._send(address, wire.Welcome())
 
-    async def _watch(self) -> None:
+    async def _log_disconnects(self) -> None:
         while True:
             if parse_monitor_message(await self._monitor.recv_multipart())["event"] & sockets.REFUSED:
                 _log.warning("refused a connection to the link: it has another --link-key, or is no decoder")
@@ -119,16 +123,16 @@ class Publisher:
     async def _listen(self) -> None:
         while True:
             address, *frames = await self._socket.recv_multipart()
-            match wire.decode(frames), self._followers.get(address):
+            match wire.decode(frames), self._sessions.get(address):
                 case None, _:
                     pass
                 case wire.Hello() as hello, _:
                     await self._welcome(address, hello)
-                case wire.Ack() | wire.Holding() as note, DecoderSession() as follower:
-                    follower.note(note)
-                case wire.Resolve() | wire.Compile() as question, DecoderSession() as follower:
-                    answering = self._answer(address, question, follower.vocabulary)
-                    self._answers[address, question.id] = follower.background.start(answering)
+                case wire.Ack() | wire.Holding() as note, DecoderSession() as session:
+                    session.receive(note)
+                case wire.Resolve() | wire.Compile() as question, DecoderSession() as session:
+                    answering = self._answer(address, question, session.vocabulary)
+                    self._answers[address, question.id] = session.background.start(answering)
                 case wire.Cancel(id=number), _:
                     if answer := self._answers.get((address, number)):
                         answer.cancel()
@@ -136,28 +140,30 @@ class Publisher:
                     wire.drop(f"'{other.type}' was not expected")
 
     async def _welcome(self, address: bytes, hello: wire.Hello) -> None:
+        """Start a session for a decoder that has said hello, in place of any that its connection had."""
         try:
             if hello.protocol != wire.PROTOCOL:
                 raise ValueError(f"a decoder speaks protocol {hello.protocol}, not {wire.PROTOCOL}")
-            follower = DecoderSession(self._catalog, hello, partial(self._send, address))
+            session = DecoderSession(self._catalog, hello, partial(self._send, address))
         except (ValueError, TypeError) as error:
             wire.drop(str(error))
             return
         self._forget(address)
-        self._followers[address] = follower
-        follower.start()
+        self._sessions[address] = session
+        session.start()
         _log.info("decoder %s has connected, with %s", hello.id, hello.model)
         await self._send(address, wire.Welcome())
 
     def _forget(self, address: bytes) -> None:
-        if follower := self._followers.pop(address, None):
-            _log.info("decoder %s has left", follower.id)
-            self._background.start(follower.stop())
+        if session := self._sessions.pop(address, None):
+            _log.info("decoder %s has left", session.id)
+            self._background.start(session.stop())
 
     async def _answer(self, address: bytes, question: wire.Resolve | wire.Compile, vocabulary: Vocabulary) -> None:
+        """Send a decoder what it asked for, or a refusal that says why not."""
         reason: wire.Reason = "compiler_unavailable"
         try:
-            await self._send(address, await self._work_out(question, vocabulary))
+            await self._send(address, await self._reply_to(question, vocabulary))
             return
         except GrammarError as error:
             reason, message = "invalid_grammar", str(error)
@@ -173,7 +179,7 @@ class Publisher:
             message = "the compiler failed"
         await self._send(address, wire.Refusal(id=question.id, reason=reason, message=escape_surrogates(message)))
 
-    async def _work_out(self, question: wire.Resolve | wire.Compile, vocabulary: Vocabulary) -> wire.Message:
+    async def _reply_to(self, question: wire.Resolve | wire.Compile, vocabulary: Vocabulary) -> wire.Message:
         if isinstance(question, wire.Resolve):
             return wire.Resolved(id=question.id, binding=await self._catalog.resolve(question.reference))
         REQUEST_ID.set(question.request_id)
@@ -188,7 +194,7 @@ class Publisher:
         return wire.Compiled(id=question.id, snapshot=snapshot)
 
     async def _send(self, address: bytes, message: wire.Message) -> None:
-        """A decoder that is no longer there is forgotten."""
+        """Send a message to a decoder, and drop its session if it has gone."""
         if isinstance(message, wire.Compiled | wire.Push) and len(message.snapshot) > _LARGEST_SNAPSHOT:
             raise GrammarError(f"the grammar is past the limit of {wire.MAX_FRAME >> 20} MiB in a snapshot")
         try:

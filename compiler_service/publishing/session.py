@@ -31,20 +31,22 @@ _log = logging.getLogger(__name__)
 
 
 class DecoderSession:
+    """What the compiler knows of one connected decoder, and the tasks that keep that decoder up to date."""
+
     def __init__(self, catalog: Catalog, hello: wire.Hello, send: Callable[[wire.Message], Awaitable[None]]) -> None:
-        """Raises `ValueError` if the hello has no vocabulary."""
+        """Set the session up from a decoder's hello. Raises `ValueError` if that has no vocabulary."""
         self.id, self.vocabulary = hello.id, Vocabulary.from_bytes(hello.vocabulary)
         self.background = BackgroundTasks()
         self._options = hello.options
         self._catalog, self._store, self._send = catalog, catalog.store, send
-        self._entry = roster.Attendance(uuid.uuid4().hex, hello.id, hello.model, hello.revision, None, 0)
+        self._entry = roster.RosterEntry(uuid.uuid4().hex, hello.id, hello.model, hello.revision, None, 0)
         self._head: int | None = None  # The last change, as far as this compiler has heard.
         self._acknowledged: int | None = None
         self._sent: int | None = None  # The last change whose snapshots are in `_wanted` or held.
         self._held = set(hello.held)
         self._wanted: dict[str, Version] = {}  # By digest. The last is pushed first.
         self._awaited: str | None = None  # The push that has yet to be acknowledged.
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def start(self) -> None:
         for work in (self._send_changes, self._push_snapshots, self._keep_roster):
@@ -53,24 +55,27 @@ class DecoderSession:
     async def stop(self) -> None:
         await self.background.stop()
         with suppress(SQLAlchemyError):  # The entry then expires.
-            await self._store.write(partial(roster.leave, name=self._entry.connection))
+            await self._store.write(partial(roster.remove, name=self._entry.connection))
 
-    def hear_of(self, head: int) -> None:
+    def set_head(self, head: int) -> None:
+        """Record the number of the registry's last change, so that the decoder is sent what it lacks."""
         if head != self._head:
             self._head = head
-            self._stir()
+            self._notify()
 
     async def catch_up(self, sequence: int) -> None:
+        """Wait until the decoder has acknowledged this change."""
         await self._until(lambda: (self._sent or 0) >= sequence)
 
-    def note(self, message: wire.Ack | wire.Holding) -> None:
+    def receive(self, message: wire.Ack | wire.Holding) -> None:
+        """Record that the decoder has acknowledged changes, or has gained or dropped snapshots."""
         if isinstance(message, wire.Ack):
             self._acknowledged = message.sequence
         else:
             (self._held.update if message.is_held else self._held.difference_update)(message.digests)
             if self._awaited in message.digests:
                 self._awaited = None
-        self._stir()
+        self._notify()
 
     async def _send_changes(self) -> None:
         while True:
@@ -81,6 +86,7 @@ class DecoderSession:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _send_next_changes(self) -> None:
+        """Send the bindings that have changed, wait for the acknowledgement, and queue their snapshots."""
         heard = self._head
         sequence, bindings = await self._store.read(Queries.changes, self._sent)
         if self._sent is not None and sequence < self._sent:  # The database has been restored from a backup.
@@ -99,7 +105,7 @@ class DecoderSession:
                 self._wanted.pop(version.digest, None)
                 self._wanted[version.digest] = version
         self._sent = sequence
-        self._stir()
+        self._notify()
 
     async def _push_snapshots(self) -> None:
         with suppress(GrammarError, WorkerLostError):  # A worker's first use of a vocabulary is slow, so it is now.
@@ -119,7 +125,7 @@ class DecoderSession:
             except (GrammarError, RegistryError) as error:  # A request for it will be told why.
                 _log.warning("%s cannot be pushed to %s: %s", self._wanted[digest].reference, self.id, error)
             del self._wanted[digest]
-            self._stir()
+            self._notify()
 
     async def _push(self, version: Version) -> None:
         snapshot = await self._catalog.registered_snapshot(version, self._options, self.vocabulary)
@@ -130,22 +136,23 @@ class DecoderSession:
     async def _keep_roster(self) -> None:
         recorded: set[str] = set()
         while True:
-            stirred, held = self._stirred, set(self._held)
+            changed, held = self._changed, set(self._held)
             entry = self._entry._replace(sequence=self._sent, pending=len(self._wanted))
             try:
-                await self._store.write(partial(roster.attend, decoder=entry, held=held, recorded=recorded))
+                await self._store.write(partial(roster.record, decoder=entry, held=held, recorded=recorded))
                 recorded = held
             except SQLAlchemyError:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             await asyncio.sleep(_RETRY_SECONDS if entry.pending > 10 else _ROSTER_PAUSE)
             with suppress(TimeoutError):
-                await asyncio.wait_for(stirred.wait(), _ROSTER_SECONDS)
+                await asyncio.wait_for(changed.wait(), _ROSTER_SECONDS)
 
-    def _stir(self) -> None:
-        self._stirred.set()
-        self._stirred = asyncio.Event()
+    def _notify(self) -> None:
+        """Wake every task that waits for the session's state to change."""
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self._stirred.wait()
+            await self._changed.wait()

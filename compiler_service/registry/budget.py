@@ -1,4 +1,4 @@
-"""A subject's width budget: limits on the width report of each new version."""
+"""Defines a subject's width budget: limits on the width report of each new version."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +17,7 @@ class Budget(FrozenModel):
     min_forced_share: float | None = Field(None, ge=0, le=1)
 
     def excesses(self, report: Mapping[str, Any]) -> list[str]:
+        """List the limits that a report is past, followed by advice on up to three wide places if there are any."""
         sizes = {"states": report["states"], "snapshot_bytes": report["snapshot_bytes"], "wide": len(report["wide"])}
         found = [
             f"{name} is {size}, and max_{name} is {most}"

@@ -25,12 +25,15 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class Catalog:
-    def __init__(self, store: Store, workers: WorkerPool) -> None:
+    """Looks versions up in the store, and compiles in the pool. Concurrent calls for one snapshot share a compile."""
+
+    def __init__(self, store: Store, pool: WorkerPool) -> None:
         self.store = store
-        self.workers = workers
+        self.pool = pool
         self._flights = SingleFlight[bytes]()
 
     async def resolve(self, reference: str) -> Binding:
+        """Find the version that `SUBJECT/NUMBER`, `SUBJECT/latest` or `SUBJECT/LABEL` names."""
         subject, _, selector = reference.rpartition("/")
         if not subject:
             raise GrammarError(f"the reference '{reference}' is not SUBJECT/NUMBER, SUBJECT/latest or SUBJECT/LABEL")
@@ -38,14 +41,15 @@ class Catalog:
 
     async def content(self, version: Version) -> Content:
         stored = await self.store.read(Queries.schema, version.digest)
-        return Content(stored.source, stored.links)
+        return Content(stored.source, stored.references)
 
     async def job(self, content: Content, options: CompileOptions) -> CompileJob:
-        """A job that holds every schema which the content refers to, directly or not."""
-        texts = await self.store.read(_documents, content) if content.links else {}
+        """Make a compile job that holds every schema which the content refers to, directly or not."""
+        texts = await self.store.read(_documents, content) if content.references else {}
         return CompileJob(content.source, options, texts)
 
     async def registered_snapshot(self, version: Version, options: CompileOptions, vocabulary: Vocabulary) -> bytes:
+        """Return a version's snapshot for this vocabulary. If the database has none, compile and store it."""
         key = snapshot_key(version.digest, options, vocabulary.fingerprint)
 
         async def produce() -> bytes:
@@ -54,7 +58,7 @@ class Catalog:
             job = await self.job(await self.content(version), options)
             compiled = await self._stored(snapshot_key(version.digest, options, ""))
             job = replace(job, compiled=compiled, vocabulary=vocabulary.to_bytes(), warm_masks=warming.DEEP)
-            snapshot, _ = await self.workers.run(job)
+            snapshot, _ = await self.pool.run(job)
             await self.store.put_snapshot(key, version.digest, snapshot)
             return snapshot
 
@@ -68,16 +72,19 @@ class Catalog:
         vocabulary: Vocabulary,
         parts: dict[str, bytes],
     ) -> bytes:
+        """Compile a grammar that came with a request. Its snapshot is not stored."""
+
         async def produce() -> bytes:
-            links = [SchemaReference(REGISTRY_SCHEME + name, version, False) for name, version in references.items()]
-            job = await self.job(Content(source, links), options)
+            resolved = [SchemaReference(REGISTRY_SCHEME + name, target, False) for name, target in references.items()]
+            job = await self.job(Content(source, resolved), options)
             job = replace(job, vocabulary=vocabulary.to_bytes(), warm_masks=warming.LIGHT, parts=parts)
-            return (await self.workers.run(job)).snapshot
+            return (await self.pool.run(job)).snapshot
 
         key = snapshot_key(source.digest(references), options, vocabulary.fingerprint)
         return await self._flights.run(f"inline {key}", produce)
 
     async def _stored(self, key: str) -> bytes | None:
+        """Return a stored snapshot, or None if it is missing or damaged."""
         snapshot = await self.store.read(Queries.snapshot, key)
         try:
             check_seal(snapshot or b"")
@@ -86,9 +93,9 @@ class Catalog:
         return snapshot
 
 
-def _documents(reading: Queries, content: Content) -> dict[str, str]:
-    """By the URI under which the compiler will look for each."""
-    pending = _based("", content.source, content.links)
+def _documents(queries: Queries, content: Content) -> dict[str, str]:
+    """Collect the text of every schema that the content refers to, by the URI under which the compiler looks."""
+    pending = _with_base_uri("", content.source, content.references)
     texts: dict[str, str] = {}
     found: dict[str, Version] = {}
     while pending:
@@ -103,12 +110,14 @@ def _documents(reading: Queries, content: Content) -> dict[str, str]:
         if found.setdefault(uri, target).digest != target.digest:
             raise GrammarError(f"'{uri}' names both {found[uri].reference} and {target.reference}; rename one")
         if uri not in texts:
-            stored = reading.schema(target.digest)
+            stored = queries.schema(target.digest)
             texts[uri] = stored.source.text
-            pending += _based(uri, stored.source, stored.links)
+            pending += _with_base_uri(uri, stored.source, stored.references)
     return texts
 
 
-def _based(uri: str, source: Source, links: Sequence[SchemaReference]) -> list[tuple[str, SchemaReference]]:
-    base = base_uri(uri, json.loads(source.text)) if links else ""
-    return [(base, link) for link in links]
+def _with_base_uri(
+    uri: str, source: Source, references: Sequence[SchemaReference]
+) -> list[tuple[str, SchemaReference]]:
+    base = base_uri(uri, json.loads(source.text)) if references else ""
+    return [(base, reference) for reference in references]

@@ -1,4 +1,4 @@
-"""One change to the registry. No other is under way in any process, so what it reads stays true until it commits."""
+"""Makes one change to the registry. No other runs in any process, so what it reads stays true until it commits."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, delete, exists, func, insert, select, 
 from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import LATEST
 from compiler_service.registry.queries import Queries, SchemaReference, Setting
-from compiler_service.registry.tables import bindings, head, links, schemas, settings, snapshots, versions
+from compiler_service.registry.tables import bindings, head, schema_references, schemas, settings, snapshots, versions
 from guiderail_shared.grammar.source import EDITION, CompileOptions, Source, Version, snapshot_key
 
 
@@ -17,18 +17,21 @@ class Content(NamedTuple):
     """A source with its references resolved."""
 
     source: Source
-    links: Sequence[SchemaReference] = ()
+    references: Sequence[SchemaReference] = ()
 
     @property
     def digest(self) -> str:
-        return self.source.digest({link.name: link.target for link in self.links})
+        """The hash that identifies the source together with the content of what it refers to."""
+        return self.source.digest({one.name: one.target for one in self.references})
 
 
-class OvertakenError(Exception):
-    """Since the content was checked, the versions or the level that it is held to have changed."""
+class ConcurrentChangeError(Exception):
+    """The subject's compatibility level, or a version to compare with, has changed since the content was checked."""
 
 
 class Change(Queries):
+    """One transaction that edits the registry. Making it takes the write lock, and the next change's `number`."""
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._connection = connection
@@ -41,16 +44,19 @@ class Change(Queries):
         subject: str,
         content: Content,
         report: Mapping[str, Any],
-        rivals: tuple[str, list[Version]],
+        baseline: tuple[str, list[Version]],
         snapshot: bytes | None = None,
     ) -> Version:
-        """The subject's version with this content, which is added if there is none."""
+        """Return the subject's version with this content, adding one if there is none.
+
+        `baseline` is what the content was checked against. Raises `ConcurrentChangeError` if that is out of date.
+        """
         digest = content.digest
         if existing := self.with_content(subject, digest):
             return existing
-        if self.rivals(subject) != rivals:
-            raise OvertakenError
-        for _, target, _ in content.links:
+        if self.baseline(subject) != baseline:
+            raise ConcurrentChangeError
+        for _, target, _ in content.references:
             if target not in self.newest(target.subject, 1, "live", versions.c.version == target.version):
                 raise RegistryError(Code.INVALID_SCHEMA, f"the version '{target.reference}' has just been deleted")
         schema_id = self._run(select(schemas.c.id).where(schemas.c.digest == digest)).scalar()
@@ -65,6 +71,7 @@ class Change(Queries):
         return Version(subject=subject, version=number, kind=content.source.kind, digest=digest)
 
     def delete_version(self, subject: str, selector: str, permanently: bool) -> int:
+        """Soft-delete a version, or remove a soft-deleted one `permanently`. Return its number."""
         number = self.version(subject, selector, "all" if permanently or selector.isdigit() else "live").version
         name, is_deleted = f"{subject}/{number}", number in self.numbers(subject, "deleted")
         if permanently and not is_deleted:
@@ -78,6 +85,7 @@ class Change(Queries):
         return number
 
     def delete_subject(self, subject: str, permanently: bool) -> list[int]:
+        """Soft-delete a subject's versions, or remove a soft-deleted subject `permanently`. Return their numbers."""
         numbers = self.numbers(subject, "all")
         live = sorted(set(numbers) - set(self.numbers(subject, "deleted")))
         if permanently and live:
@@ -92,11 +100,13 @@ class Change(Queries):
         return live or numbers
 
     def move_label(self, subject: str, label: str, selector: str) -> int:
+        """Put a label on the selected version, and return that version's number."""
         number = self.version(subject, selector).version
         self._bind(subject, label, number)
         return number
 
     def remove_label(self, subject: str, label: str) -> int:
+        """Remove a label, and return the number of the version that had it."""
         self.require(subject)
         if (number := self.labels(subject).get(label)) is None:
             raise RegistryError(Code.NO_VERSION, f"label '{subject}/{label}' not found")
@@ -104,7 +114,7 @@ class Change(Queries):
         return number
 
     def configure(self, subject: str, name: Setting, value: str | None) -> str | None:
-        """Returns what it was."""
+        """Set one of a subject's settings, or remove it with None. Return what it was."""
         before = self.setting(subject, name)
         if value is None:
             self._run(delete(settings).where(settings.c.subject == subject, settings.c.name == name))
@@ -116,8 +126,9 @@ class Change(Queries):
         source = content.source
         row = {"digest": content.digest, "kind": source.kind, "source": source.text, "report": json.dumps(report)}
         schema_id: int = self._run(insert(schemas).values(row).returning(schemas.c.id)).scalar_one()
-        for position, (name, target, is_declared) in enumerate(content.links):
-            self._run(insert(links).values((schema_id, position, name, target.subject, target.version, is_declared)))
+        for position, (name, target, is_declared) in enumerate(content.references):
+            values = schema_id, position, name, target.subject, target.version, is_declared
+            self._run(insert(schema_references).values(values))
         return schema_id
 
     def _delete(self, subject: str, numbers: Collection[int], permanently: bool) -> None:
@@ -137,6 +148,7 @@ class Change(Queries):
         self._bind(subject, LATEST, next((one.version for one in self.newest(subject, 1)), None))
 
     def _bind(self, subject: str, selector: str, number: int | None) -> None:
+        """Point a selector at a version, or at none, as of this change."""
         self._put(bindings, {"subject": subject, "selector": selector}, version=number, sequence=self.number)
 
     def _put(self, table: Table, key: Mapping[str, str], **values: object) -> None:
@@ -145,6 +157,7 @@ class Change(Queries):
 
 
 def put_snapshot(connection: Connection, key: str, digest: str, data: bytes) -> None:
+    """Store a snapshot of the schema with this digest, in place of any under the same key."""
     schema_id = select(schemas.c.id).where(schemas.c.digest == digest).scalar_subquery()
     connection.execute(delete(snapshots).where(snapshots.c.plan_key == key))
     connection.execute(insert(snapshots).values(plan_key=key, schema_id=schema_id, edition=EDITION, data=data))

@@ -11,15 +11,16 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 import guiderail_migrations
 
 # Two compilers may start at once, and only one of them may migrate.
-_TAKE_TURNS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(hashtext('guiderail'))"}
+_MIGRATION_LOCK = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(hashtext('guiderail'))"}
 # Without these, a server that vanishes from the network would hold a thread for many minutes.
-_PATIENCE = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
+_TIMEOUTS = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
 
 
 def open_database(address: str | URL) -> Engine:
+    """Connect to a database, and run the migrations that it lacks."""
     url = make_url(address)
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        url = url.set(drivername="postgresql+psycopg", query={**_PATIENCE, **url.query})
+        url = url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query})
     elif url.get_backend_name() != "sqlite":
         raise ArgumentError(f"the URL must start with sqlite: or postgresql:, not {url.drivername}:")
     elif url.database in (None, "", ":memory:"):
@@ -29,14 +30,14 @@ def open_database(address: str | URL) -> Engine:
     config = Config()
     config.set_main_option("script_location", str(Path(guiderail_migrations.__file__).parent).replace("%", "%%"))
     with engine.begin() as connection:
-        connection.exec_driver_sql(_TAKE_TURNS[engine.dialect.name])
+        connection.exec_driver_sql(_MIGRATION_LOCK[engine.dialect.name])
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
     return engine
 
 
 def cause_of(error: Exception) -> str:
-    """One line, without the statement."""
+    """Describe a database's error in one line, without the SQL statement."""
     inner = getattr(error, "orig", None) if isinstance(error, SQLAlchemyError) else None
     return str(inner or error).partition("\n")[0]
 

@@ -1,4 +1,4 @@
-"""What changed between two sources."""
+"""Shows what changed between two sources."""
 
 import json
 from difflib import unified_diff
@@ -7,7 +7,7 @@ from guiderail_shared.grammar.source import Source
 
 
 def diff(old: Source, new: Source, old_name: str, new_name: str) -> list[str]:
-    """The lines of a unified diff. It can be slow, so a worker runs it."""
+    """Return the lines of a unified diff. It can be slow, so a worker runs it."""
     return list(unified_diff(_lines(old), _lines(new), old_name, new_name, lineterm=""))
 
 

@@ -1,10 +1,10 @@
-"""Confluent Schema Registry's error codes."""
+"""Defines the registry's errors, with Confluent Schema Registry's codes."""
 
 from enum import IntEnum
 
 
 class Code(IntEnum):
-    """The first three digits are the HTTP status."""
+    """An error code of Confluent's. Its first three digits are the HTTP status."""
 
     BAD_REQUEST = 400
     NO_SUBJECT = 40401

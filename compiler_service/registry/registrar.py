@@ -13,7 +13,7 @@ from compiler_service.compile.jobs import CompileJob
 from compiler_service.errors import GrammarError
 from compiler_service.registry.budget import Budget
 from compiler_service.registry.catalog import Catalog
-from compiler_service.registry.change import Change, Content, OvertakenError
+from compiler_service.registry.change import Change, ConcurrentChangeError, Content
 from compiler_service.registry.errors import Code, RegistryError
 from compiler_service.registry.names import parse_id
 from compiler_service.registry.queries import Queries, SchemaReference
@@ -34,55 +34,69 @@ class Reference(BaseModel):
 
 
 class Assessment(NamedTuple):
+    """What a compatibility check found: conflicts, and doubts where a comparison could not be decided."""
+
     conflicts: list[str]
     witnesses: list[dict[str, Any]]  # One for each conflict.
     doubts: list[str]
 
 
 class IncompatibleError(RegistryError):
+    """New content breaks the subject's compatibility level. `witnesses` hold texts that show it."""
+
     def __init__(self, level: str, assessment: Assessment) -> None:
         super().__init__(Code.INCOMPATIBLE, f"the schema is not {level} compatible: {'; '.join(assessment.conflicts)}")
         self.witnesses = assessment.witnesses
 
 
 class Registrar:
+    """Takes a source through the checks that make it a version."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._store, self._workers = catalog.store, catalog.workers
+        self._store, self._pool = catalog.store, catalog.pool
 
-    async def link(self, source: Source, declared: Sequence[Reference], *, is_fixed: bool = True) -> Content:
-        """Content that `is_fixed` may not follow `latest` or a label."""
+    async def resolve_references(
+        self, source: Source, declared: Sequence[Reference], *, is_fixed: bool = True
+    ) -> Content:
+        """Find the version behind each of a source's references, both the declared ones and its `registry:` URIs.
+
+        If the content `is_fixed`, such a URI must give a number, and may not follow `latest` or a label.
+        """
         if declared and source.kind != "json_schema":
             raise GrammarError("only a JSON Schema can have references")
         names = {one.name: f"{one.subject}/{one.version}" for one in declared}
         if len(names) < len(declared):
             raise GrammarError("two references have the same name")
-        links = [SchemaReference(name, await self._target(reference), True) for name, reference in names.items()]
+        resolved = [SchemaReference(name, await self._target(reference), True) for name, reference in names.items()]
         for reference in source.references():
             if (name := REGISTRY_SCHEME + reference) not in names:
                 if is_fixed and not parse_id(reference.rpartition("/")[2]):
                     raise GrammarError(f"a version never changes, so it must refer to a numbered version, not {name}")
-                links.append(SchemaReference(name, await self._target(reference), False))
-        return Content(source, links)
+                resolved.append(SchemaReference(name, await self._target(reference), False))
+        return Content(source, resolved)
 
     async def register(self, subject: str, content: Content) -> tuple[Version, list[str]]:
-        """The version, and what could not be decided about its compatibility."""
+        """Check content and add it to a subject, unless the subject has it already.
+
+        Return its version, and what could not be decided about its compatibility.
+        """
         if existing := await self._store.read(Queries.with_content, subject, content.digest):
             return existing, []
         job = await self._catalog.job(content, CompileOptions())
-        snapshot, report = await self._workers.run(replace(job, with_report=True))
+        snapshot, report = await self._pool.run(replace(job, with_report=True))
         assert report is not None
         budget = await self._store.read(Queries.setting, subject, "budget")
         if excesses := Budget.model_validate_json(budget or "{}").excesses(report):
             raise RegistryError(Code.TOO_LARGE, f"the schema is too wide for '{subject}': {'; '.join(excesses)}")
         while True:  # It goes round again only when another registration has succeeded.
-            level, rivals = await self._store.read(Queries.rivals, subject)
-            assessment = await self.assess(job, level, rivals)
+            level, previous = await self._store.read(Queries.baseline, subject)
+            assessment = await self.assess(job, level, previous)
             if assessment.conflicts:
                 raise IncompatibleError(level, assessment)
-            with suppress(OvertakenError):
+            with suppress(ConcurrentChangeError):
                 version = await self._store.change(
-                    Change.add_version, subject, content, report, (level, rivals), snapshot
+                    Change.add_version, subject, content, report, (level, previous), snapshot
                 )
                 break
         _log.info("registered %s", version.reference)
@@ -90,25 +104,25 @@ class Registrar:
             _log.warning("%s: %s", version.reference, doubt)
         return version, assessment.doubts
 
-    async def assess(self, job: CompileJob, level: str, rivals: Sequence[Version]) -> Assessment:
-        """It stops at the first version with which there is a conflict."""
+    async def assess(self, job: CompileJob, level: str, previous: Sequence[Version]) -> Assessment:
+        """Compare a new grammar with previous versions, as the level asks. Stop at the first with a conflict."""
         found = Assessment([], [], [])
-        for rival in rivals if level != "NONE" else ():
+        for earlier in previous if level != "NONE" else ():
             old = (
-                f"version {rival.version}",
-                await self._catalog.job(await self._catalog.content(rival), CompileOptions()),
+                f"version {earlier.version}",
+                await self._catalog.job(await self._catalog.content(earlier), CompileOptions()),
             )
             new = "the new schema", job
             for direction, (name, inner), (other, outer) in (("BACKWARD", old, new), ("FORWARD", new, old)):
                 if not level.startswith((direction, "FULL")):
                     continue
                 try:
-                    is_decided, witness = await self._workers.call(compare, inner, outer)
+                    is_decided, witness = await self._pool.call(compare, inner, outer)
                 except GrammarError:  # The comparison was past a worker's limits.
                     is_decided, witness = Verdict(False)
                 if witness is not None:
                     found.conflicts.append(f"{name} accepts {witness or 'the empty text'}, which {other} rejects")
-                    found.witnesses.append({"version": rival.version, "direction": direction, "document": witness})
+                    found.witnesses.append({"version": earlier.version, "direction": direction, "document": witness})
                 elif not is_decided:
                     found.doubts.append(f"it could not be decided whether {other} accepts all that {name} does")
             if found.conflicts:

@@ -1,4 +1,4 @@
-"""The connected decoders and what they hold. It is kept in SQL, so that each compiler lists those of the others too."""
+"""Lists the connected decoders and what they hold. The list is in SQL, so each compiler sees the others' too."""
 
 import time
 from collections.abc import Set
@@ -12,7 +12,9 @@ from compiler_service.registry.tables import decoders, holdings
 _ABSENT_SECONDS = 15  # A decoder that its compiler has not vouched for since then is not listed.
 
 
-class Attendance(NamedTuple):
+class RosterEntry(NamedTuple):
+    """A decoder's row in the roster."""
+
     connection: str
     id: str
     model: str
@@ -21,8 +23,8 @@ class Attendance(NamedTuple):
     pending: int  # Snapshots that it has yet to be pushed.
 
 
-def attend(connection: Connection, decoder: Attendance, held: Set[str], recorded: Set[str]) -> None:
-    """`recorded` is what the last call gave as `held`."""
+def record(connection: Connection, decoder: RosterEntry, held: Set[str], recorded: Set[str]) -> None:
+    """Write a decoder's entry, and the digests that it holds. `recorded` is what the last call gave as `held`."""
     row, now = decoder._asdict(), time.time()
     this = decoders.c.connection == decoder.connection
     if not connection.execute(update(decoders).where(this).values(**row, seen=now)).rowcount:
@@ -37,12 +39,13 @@ def attend(connection: Connection, decoder: Attendance, held: Set[str], recorded
         connection.execute(insert(holdings), added)
 
 
-def leave(connection: Connection, name: str) -> None:
+def remove(connection: Connection, name: str) -> None:
+    """Remove the entry of the connection with this name."""
     connection.execute(delete(decoders).where(decoders.c.connection == name))
 
 
 def listing(connection: Connection, digest: str | None = None) -> list[dict[str, Any]]:
-    """With a digest, each entry says whether the decoder holds that snapshot."""
+    """List the decoders that were seen lately. With a digest, each entry says whether it holds that snapshot."""
     holds = exists().where(holdings.c.connection == decoders.c.connection, holdings.c.digest == (digest or ""))
     query = select(decoders, holds.label("holds")).where(decoders.c.seen >= time.time() - _ABSENT_SECONDS)
     newest = {row.id: row for row in connection.execute(query.order_by(decoders.c.seen))}

@@ -20,6 +20,8 @@ _Result = TypeVar("_Result")
 
 
 class Store:
+    """The registry's database, for asyncio. Opening it drops the snapshots of other editions of the compiler."""
+
     def __init__(self, url: str | URL) -> None:
         self.listeners: list[Callable[[int], Awaitable[None]]] = []  # Given the number of each change made here.
         self._engine = open_database(url)
@@ -42,6 +44,7 @@ class Store:
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
+        """Run a query that takes `Queries`, such as one of its methods, in a transaction."""
         return await self.query(lambda connection: query(Queries(connection), *arguments, **keywords))
 
     async def change(
@@ -50,6 +53,8 @@ class Store:
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
+        """Run an edit that takes a `Change` in a transaction, and tell the listeners once it has committed."""
+
         def apply(connection: Connection) -> tuple[int, _Result]:
             change = Change(connection)
             return change.number, edit(change, *arguments, **keywords)
@@ -59,15 +64,16 @@ class Store:
             await listener(number)
         return result
 
-    async def put_snapshot(self, plan_key: str, digest: str, data: bytes) -> None:
+    async def put_snapshot(self, key: str, digest: str, data: bytes) -> None:
         with suppress(IntegrityError):  # Another writer's copy is as good, or the schema has been deleted.
-            await self.write(lambda connection: put_snapshot(connection, plan_key, digest, data))
+            await self.write(lambda connection: put_snapshot(connection, key, digest, data))
 
     async def query(self, work: Callable[[Connection], _Result]) -> _Result:
+        """Run a function that reads from a plain connection, in a transaction."""
         return await self._transact(None, work)
 
     async def write(self, work: Callable[[Connection], _Result]) -> _Result:
-        """For what is no change to the registry, and so need not take turns."""
+        """Run a write that is no change to the registry, such as a snapshot's, and so need not wait for its lock."""
         return await self._transact(self._writing, work)
 
     async def _transact(self, threads: Executor | None, work: Callable[[Connection], _Result]) -> _Result:

@@ -1,4 +1,7 @@
-"""The tables as the newest migration leaves them. A source is text, never a JSON column, which could reorder keys."""
+"""Defines the tables as the newest migration leaves them.
+
+A source is text, never a JSON column, which could reorder keys.
+"""
 
 from sqlalchemy import (
     BigInteger,
@@ -38,7 +41,7 @@ schemas = Table(
 )
 
 # What a schema's `$ref`s name. One that is not declared was written as `registry:SUBJECT/NUMBER`.
-links = Table(
+schema_references = Table(
     "links",
     metadata,
     Column("schema_id", ForeignKey("schemas.id", ondelete="CASCADE"), primary_key=True),

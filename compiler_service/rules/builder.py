@@ -1,4 +1,4 @@
-"""What front ends write rules with. They may leave dead ends and empty rules behind: `build` removes them."""
+"""Collects the rules that a front end writes. They may have dead ends and empty rules: `build` removes those."""
 
 from compiler_service import limits
 from compiler_service.automata import spelling
@@ -16,20 +16,21 @@ from guiderail_shared.grammar.snapshot import Snapshot
 
 
 class Builder:
-    """The first rule made is the grammar's."""
+    """Makes the rules and lexemes of one grammar. The first rule made is the start rule."""
 
     def __init__(self) -> None:
         self.findings = Findings()
         self._edges = 0
-        self._drafts: list[MutableRule] = []
+        self._rules: list[MutableRule] = []
         self._lexemes: dict[object, Lexeme] = {}
         self._literals: dict[frozenset[bytes], Lexeme] = {}
         self._follow_limits: dict[Lexeme, FollowWatcher] = {}
 
     def rule(self) -> MutableRule:
-        limits.RULES.check(len(self._drafts))
-        self._drafts.append(MutableRule(RuleCall(len(self._drafts))))
-        return self._drafts[-1]
+        """Add an empty rule. An edge calls it by its `call`."""
+        limits.RULES.check(len(self._rules))
+        self._rules.append(MutableRule(RuleCall(len(self._rules))))
+        return self._rules[-1]
 
     def lexeme(
         self,
@@ -41,7 +42,10 @@ class Builder:
         multiples: Multiples | None = None,
         followed_by: Dfa | None = None,
     ) -> Lexeme:
-        """With `followed_by`, that automaton must accept all of the text after a non-empty match."""
+        """Return the lexeme of an automaton, with `least` to `most` ticks. Equal arguments give the same lexeme.
+
+        With `followed_by`, that automaton must accept all of the text after a non-empty match.
+        """
         key = automaton, least, most, taken, multiples, followed_by
         if key not in self._lexemes:
             length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
@@ -53,34 +57,34 @@ class Builder:
         return self._lexemes[key]
 
     def literal(self, *texts: bytes) -> Lexeme:
-        """Any one of these texts."""
+        """Return the lexeme that reads any one of these texts."""
         key = frozenset(texts)
         if key not in self._literals:
             self._literals[key] = self.lexeme(spelling.literals(key))
         return self._literals[key]
 
     def include(self, snapshot: Snapshot) -> RuleCall:
-        """A call into a grammar that was compiled apart. Its automata, and so its cached masks, are reused."""
-        offset = len(self._drafts)
+        """Copy in a grammar that was compiled apart, and return a call to it. Its cached masks are reused."""
+        offset = len(self._rules)
         for rule in snapshot.rules:
-            draft = self.rule()
-            draft.finals, draft.required, draft.is_set = set(rule.finals), set(rule.required), rule.is_set
+            copy = self.rule()
+            copy.finals, copy.required, copy.is_set = set(rule.finals), set(rule.required), rule.is_set
             if rule.count:
-                draft.least, draft.most = rule.count.least, rule.count.most
-            draft.edges = [
+                copy.least, copy.most = rule.count.least, rule.count.most
+            copy.edges = [
                 [edge._replace(symbol=_shifted(edge.symbol, offset)) for edge in edges] for edges in rule.edges
             ]
         return RuleCall(offset)
 
     def count_edges(self, rule: MutableRule) -> None:
-        """For a front end whose rules can be far larger than its source, to be stopped early."""
+        """Count a rule's edges against the limit, to stop a front end whose rules far outgrow its source."""
         self._edges += sum(map(len, rule.edges))
         limits.EDGES.check(self._edges)
 
     def build(self) -> Snapshot:
-        """Raises `EmptyGrammarError` if no text matches."""
-        drafts = enforce_follow_limits(self._drafts, self._follow_limits) if self._follow_limits else self._drafts
-        return Snapshot(trim(drafts), tuple(map(str, self.findings.warnings)))
+        """Enforce the follow limits, trim, and return the snapshot. Raises `EmptyGrammarError` if no text matches."""
+        rules = enforce_follow_limits(self._rules, self._follow_limits) if self._follow_limits else self._rules
+        return Snapshot(trim(rules), tuple(map(str, self.findings.warnings)))
 
 
 def _shifted(symbol: Symbol, offset: int) -> Symbol:

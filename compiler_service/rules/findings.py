@@ -11,6 +11,8 @@ _LETTERS = 26
 
 
 class Finding(NamedTuple):
+    """A message about one place in a grammar's source."""
+
     place: str  # Such as `#/properties/name` or `line 3, column 1`.
     message: str
 
@@ -19,21 +21,23 @@ class Finding(NamedTuple):
 
 
 class Findings:
-    """What a front end notices on its way. Each is kept once, in order."""
+    """The warnings and advice that a front end gathers. Each is kept once, in order."""
 
     def __init__(self) -> None:
         self.warnings: dict[Finding, None] = {}
         self.wide: dict[Finding, None] = {}
 
     def warn(self, place: Location, message: str) -> None:
+        """Note a place where valid texts were given up, or a keyword is not what it seems."""
         self.warnings[Finding(describe_place(place), escape_surrogates(message))] = None
 
     def advise(self, place: Location, message: str) -> None:
+        """Note a place that leaves much open, with advice on narrowing it."""
         self.wide[Finding(describe_place(place), escape_surrogates(message))] = None
 
 
 def is_wide(symbol: Symbol) -> bool:
-    """Whether it is a lexeme of any length, one of whose states loops on an alphabet's worth of bytes."""
+    """Tell whether a symbol is free text: a lexeme of any length, with a loop on an alphabet's worth of bytes."""
     if not isinstance(symbol, Lexeme) or (symbol.length and symbol.length.most < UNBOUNDED):
         return False
     automaton = symbol.automaton

@@ -4,6 +4,14 @@ A real lexer does not end a name where another letter follows. Such a limit is a
 text after the lexeme, and it watches that text until it is certain to. This pass splits every rule and lexeme by the
 watchers pending before and after it. The result is an ordinary grammar, so trimming finds the dead ends that limits
 cause, and the matcher needs nothing.
+
+Take `NAME " "? VALUE`, where NAME is `[a-z]+` and may not be followed by a letter, and VALUE is `[a-z0-9]+`:
+
+    path             the watcher of NAME          VALUE becomes
+    NAME " " VALUE   is satisfied by the space    [a-z0-9]+
+    NAME VALUE       is pending as VALUE starts   [0-9][a-z0-9]*
+
+So `a b` and `a1` match, and `ab` does not.
 """
 
 from collections import defaultdict
@@ -24,6 +32,8 @@ from guiderail_shared.grammar.rules import Lexeme, Special, Symbol
 
 
 class FollowWatcher(NamedTuple):
+    """The automaton of a follow limit, and its state in the text after the lexeme."""
+
     automaton: Automaton
     certain: int | None  # The state in which it has seen enough.
     state: int = 0
@@ -34,15 +44,16 @@ Watchers = frozenset[FollowWatcher]
 _NONE: Watchers = frozenset()
 
 
-def enforce_follow_limits(
-    drafts: list[MutableRule], follow_limits: Mapping[Lexeme, FollowWatcher]
-) -> list[MutableRule]:
-    """Each watcher multiplies the rules, so it is dropped wherever nothing that can come next could break its limit."""
-    ahead, may_object = next_bytes(drafts), cache(_may_object)
+def enforce_follow_limits(rules: list[MutableRule], follow_limits: Mapping[Lexeme, FollowWatcher]) -> list[MutableRule]:
+    """Rewrite the rules so that every text of theirs keeps the follow limits.
+
+    Each watcher multiplies the rules, so it is dropped wherever nothing that can come next could break its limit.
+    """
+    ahead, may_object = next_bytes(rules), cache(_may_object)
     needed = {
         symbol: follow_limits[symbol]
-        for index, draft in enumerate(drafts)
-        for edges in draft.edges
+        for index, rule in enumerate(rules)
+        for edges in rule.edges
         for symbol, target, *_ in edges
         if isinstance(symbol, Lexeme) and symbol in follow_limits
         if may_object(follow_limits[symbol], ahead[index, target])
@@ -56,10 +67,11 @@ def enforce_follow_limits(
             return {_NONE: symbol} if _may_end(before) else {}
         return _split_lexeme(symbol, before, frozenset({needed[symbol]}) if symbol in needed else _NONE)
 
-    return split(drafts, _NONE, parts, _may_end, pending) if needed else drafts
+    return split(rules, _NONE, parts, _may_end, pending) if needed else rules
 
 
 def _split_lexeme(lexeme: Lexeme, before: Watchers, own: Watchers) -> dict[Watchers, Lexeme]:
+    """Split a lexeme that starts under the watchers `before`, by those pending after it, which include its `own`."""
     automaton = lexeme.automaton
     if not before:
         return {own: lexeme}
@@ -87,7 +99,7 @@ def _split_lexeme(lexeme: Lexeme, before: Watchers, own: Watchers) -> dict[Watch
 
 
 def _watch(watchers: Watchers, byte: int) -> Watchers | None:
-    """The watchers still pending after a byte, or None if one objects."""
+    """Return the watchers still pending after a byte, or None if one objects."""
     moved = [watcher._replace(state=watcher.automaton.step(watcher.state, byte)) for watcher in watchers]
     if any(watcher.state == DEAD for watcher in moved):
         return None
@@ -95,6 +107,7 @@ def _watch(watchers: Watchers, byte: int) -> Watchers | None:
 
 
 def _may_object(watcher: FollowWatcher, following: int) -> bool:
+    """Tell whether any of the `following` bytes, a bit set, could break a watcher's limit or leave it pending."""
     watchers, possible = frozenset({watcher}), (byte for byte in range(256) if following >> byte & 1)
     cannot_end = following & NO_BYTE and not _may_end(watchers)
     return bool(cannot_end) or any(_watch(watchers, byte) != _NONE for byte in possible)

@@ -1,4 +1,4 @@
-"""A rule while it is being written."""
+"""Holds a rule while a front end or a pass writes it."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -12,7 +12,7 @@ START = 0
 
 @dataclass(eq=False)
 class MutableRule:
-    """The fields are those of `Rule`, with the limits on its ticking edges as plain numbers."""
+    """A rule under construction. Its fields are those of `Rule`, with the limits on its ticks as plain numbers."""
 
     call: RuleCall
     edges: list[list[Edge]] = field(default_factory=lambda: [[]])
@@ -24,11 +24,12 @@ class MutableRule:
 
     @classmethod
     def of(cls, rule: Rule, call: RuleCall) -> Self:
-        """A copy of a finished rule."""
+        """Copy a finished rule, so that it can be changed."""
         least, most = (rule.count.least, rule.count.most) if rule.count else (0, UNBOUNDED)
         return cls(call, list(map(list, rule.edges)), set(rule.finals), set(rule.required), least, most, rule.is_set)
 
     def node(self, *, final: bool = False) -> int:
+        """Add a node, and return its number."""
         if final:
             self.finals.add(len(self.edges))
         self.edges.append([])

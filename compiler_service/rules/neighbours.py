@@ -1,4 +1,4 @@
-"""Which bytes can come next at each node. Calls are not paired with their returns, so it may name too many."""
+"""Finds which bytes can come next at each node. Calls are not paired with their returns, so it may name too many."""
 
 from collections import defaultdict
 
@@ -12,13 +12,13 @@ NO_BYTE = 1 << 256  # Among a set of bytes: the end of the text, or a special to
 _END = -1  # A node of its own for the end of a rule.
 
 
-def next_bytes(drafts: list[MutableRule]) -> dict[Point, int]:
-    """Each set of bytes is the bits of an integer."""
+def next_bytes(rules: list[MutableRule]) -> dict[Point, int]:
+    """Return the bytes that can come next at each node of each rule, as the bits of an integer."""
     ahead: dict[Point, int] = defaultdict(int, {(0, _END): NO_BYTE})
     sources: dict[Point, list[Point]] = defaultdict(list)  # The points that reach one without reading.
-    for index, draft in enumerate(drafts):
-        sources[index, _END] += [(index, node) for node in draft.finals]
-        for node, edges in enumerate(draft.edges):
+    for index, rule in enumerate(rules):
+        sources[index, _END] += [(index, node) for node in rule.finals]
+        for node, edges in enumerate(rule.edges):
             for symbol, target, *_ in edges:
                 if symbol is None:
                     sources[index, target].append((index, node))

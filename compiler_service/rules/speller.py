@@ -20,13 +20,13 @@ _WORK = 20_000  # Lexemes and used texts that one search for a closing may weigh
 
 
 def byte_vocabulary(snapshot: Snapshot) -> Vocabulary:
-    """A token for each byte, then `END`, then the tokens that the grammar names."""
+    """Make a vocabulary with a token for each byte, then `END`, then the tokens that the grammar names."""
     named = {name: END + 1 + index for index, name in enumerate(sorted(snapshot.special_names))}
     return Vocabulary([*(bytes([byte]) for byte in range(END)), *[b""] * (1 + len(named))], [END], named)
 
 
 class Speller:
-    """Its methods may raise `AmbiguityError`."""
+    """Matches a snapshot over `byte_vocabulary`, one immutable state at a time. Methods may raise `AmbiguityError`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._vocabulary = byte_vocabulary(snapshot)
@@ -37,6 +37,7 @@ class Speller:
         self.start = self._states.start()
 
     def after(self, state: GrammarState, tokens: Iterable[int]) -> GrammarState | None:
+        """Return the state after these tokens, or None if the grammar does not allow them."""
         for token in tokens:
             following = state.onward.get(token) or self._states.after(state, token)
             if following is None:
@@ -45,7 +46,7 @@ class Speller:
         return state
 
     def read(self, state: GrammarState, text: str, offset: int) -> tuple[GrammarState, int] | None:
-        """The state and offset after the token that is named there, or else after one character."""
+        """Read the token that is named at `offset`, or else one character. Return the new state and offset, if any."""
         for name, token in self._vocabulary.named.items():
             if text.startswith(name, offset) and (onward := self.after(state, [token])):
                 return onward, offset + len(name)
@@ -56,23 +57,25 @@ class Speller:
         return self.after(self.start, [*text.encode(errors="surrogatepass"), END]) is not None
 
     def allowed(self, state: GrammarState) -> list[int]:
+        """List the tokens that may come next, in order."""
         mask = state.mask or self._states.mask(state)
         bits = np.empty_like(mask.many)
         walk.fill(bits, mask.many, mask.few)
         return [int(token) for token in np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))]
 
-    def spelled_out(self, state: GrammarState) -> set[int]:
-        """The bytes that go on with a literal, such as a declared key."""
+    def literal_bytes(self, state: GrammarState) -> set[int]:
+        """Return the bytes that go on with a literal, such as a declared key."""
         literals = ((item.lexeme.automaton, at) for item, at, *_ in state.threads if item.lexeme.automaton.is_tree)
         return {
             byte for automaton, at in literals for low, high, _ in automaton.arcs(at) for byte in range(low, high + 1)
         }
 
     def forced(self, state: GrammarState, most: int) -> bytes:
+        """Return the bytes that must come next, up to `most` of them."""
         return forced_text(self._states.parser, state.threads, state.row, most)
 
     def closing(self, state: GrammarState, *, is_patient: bool = False) -> tuple[int, ...] | None:
-        """A short way to finish the text, if one is found. Raises `PostponedError` if the search is long."""
+        """Find a short way to finish the text. Unless `is_patient`, a long search raises `PostponedError`."""
         return self._states.closing(state, _LONGEST_CLOSING, inf if is_patient else _WORK)
 
     def text(self, tokens: Iterable[int]) -> str:
@@ -81,6 +84,6 @@ class Speller:
 
 
 def has_text(snapshot: Snapshot) -> bool:
-    """Whether the search for a closing finds one from the start."""
+    """Tell whether the search for a closing finds one from the start."""
     speller = Speller(snapshot)
     return speller.closing(speller.start, is_patient=True) is not None

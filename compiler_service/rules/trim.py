@@ -20,12 +20,14 @@ class EmptyGrammarError(GrammarError):
     productive: frozenset[int] = frozenset()
 
 
-def trim(drafts: list[MutableRule]) -> tuple[Rule, ...]:
-    rules = _productive(drafts)
+def trim(mutable_rules: list[MutableRule]) -> tuple[Rule, ...]:
+    """Finish the rules, without their dead ends and unused parts. Raises `EmptyGrammarError` if no text matches."""
+    rules = _productive(mutable_rules)
     for index in sorted(rules, reverse=True):  # Inner sets tend to be written after outer ones.
-        if drafts[index].is_set and drafts[index].least > 1 and index in rules and not _can_be_filled(rules, index):
-            drafts = [*drafts[:index], MutableRule(RuleCall(index)), *drafts[index + 1 :]]
-            rules = _productive(drafts)
+        mutable = mutable_rules[index]
+        if mutable.is_set and mutable.least > 1 and index in rules and not _can_be_filled(rules, index):
+            mutable_rules = [*mutable_rules[:index], MutableRule(RuleCall(index)), *mutable_rules[index + 1 :]]
+            rules = _productive(mutable_rules)
     if 0 not in rules:
         error = EmptyGrammarError("no text matches the grammar")
         error.productive = frozenset(rules)
@@ -34,7 +36,7 @@ def trim(drafts: list[MutableRule]) -> tuple[Rule, ...]:
 
 
 def _grammar(rules: dict[int, Rule], start: int) -> tuple[Rule, ...]:
-    """One rule and those that it needs, numbered from 0."""
+    """Return one rule and those that it needs, numbered from 0."""
     used = reachable([start], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
     order = [start, *sorted(used - {start})]
     calls: dict[Symbol, RuleCall] = {RuleCall(index): RuleCall(number) for number, index in enumerate(order)}
@@ -42,51 +44,60 @@ def _grammar(rules: dict[int, Rule], start: int) -> tuple[Rule, ...]:
 
 
 def _can_be_filled(rules: dict[int, Rule], index: int) -> bool:
-    """Whether a set has as many different items as it needs. Only writing them out tells, as a value has many texts."""
+    """Tell whether a set has as many different items as it needs.
+
+    Only writing them out shows that, as a value has many texts.
+    """
     return has_text(Snapshot(_grammar(rules, index)))
 
 
-def _productive(drafts: list[MutableRule]) -> dict[int, Rule]:
-    """The rules that match some text, trimmed. A rule is looked at again whenever one that it calls turns out to."""
+def _productive(mutable_rules: list[MutableRule]) -> dict[int, Rule]:
+    """Return the rules that match some text, trimmed. Each is tried again when one that it calls turns out to."""
     callers = defaultdict(set)
-    for index, draft in enumerate(drafts):
-        for callee in _callees(draft):
+    for index, mutable in enumerate(mutable_rules):
+        for callee in _callees(mutable):
             callers[callee].add(index)
     rules: dict[int, Rule] = {}
-    pending = set(range(len(drafts)))
+    pending = set(range(len(mutable_rules)))
     while pending:
         for index in sorted(pending, reverse=True):  # Callees tend to be written after their callers.
             pending.discard(index)
-            if rule := _trimmed(drafts[index], rules):
+            if rule := _trimmed(mutable_rules[index], rules):
                 if index not in rules:
                     pending |= callers[index]
                 rules[index] = rule
     return rules
 
 
-def _trimmed(draft: MutableRule, productive: dict[int, Rule]) -> Rule | None:
-    links = [(node, edge) for node, edges in enumerate(draft.edges) for edge in edges if _passable(edge, productive)]
-    kept = reachable([START], ((node, edge.target) for node, edge in links))
-    kept &= reachable(draft.finals, ((edge.target, node) for node, edge in links))
+def _trimmed(mutable: MutableRule, productive: dict[int, Rule]) -> Rule | None:
+    """Keep the part of a rule that lies on a path from its start to an end. Return None if it matches no text."""
+    passable = [
+        (node, edge) for node, edges in enumerate(mutable.edges) for edge in edges if _passable(edge, productive)
+    ]
+    kept = reachable([START], ((node, edge.target) for node, edge in passable))
+    kept &= reachable(mutable.finals, ((edge.target, node) for node, edge in passable))
     if START not in kept:
         return None
     number = {node: index for index, node in enumerate(sorted(kept))}
     edges: list[list[Edge]] = [[] for _ in number]
-    for node, edge in links:
+    for node, edge in passable:
         if node in kept and edge.target in kept:
             edges[number[node]].append(Edge(edge.symbol, number[edge.target], *edge[2:]))
-    if not draft.required <= {edge.mark for row in edges for edge in row}:
+    if not mutable.required <= {edge.mark for row in edges for edge in row}:
         return None
-    finals = frozenset(number[node] for node in draft.finals & kept)
-    rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(draft.required), draft.is_set)
-    if not draft.least and draft.most >= UNBOUNDED:
+    finals = frozenset(number[node] for node in mutable.finals & kept)
+    rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(mutable.required), mutable.is_set)
+    if not mutable.least and mutable.most >= UNBOUNDED:
         return rule
-    count = count_bounds(rule, draft.least, draft.most)
-    return replace(rule, count=count) if count.admits(0, START) and _can_tick(rule, draft.least) else None
+    count = count_bounds(rule, mutable.least, mutable.most)
+    return replace(rule, count=count) if count.admits(0, START) and _can_tick(rule, mutable.least) else None
 
 
 def _can_tick(rule: Rule, times: int) -> bool:
-    """The slack table takes every edge to be repeatable, but marks and distinct texts run out."""
+    """Tell whether a rule has enough edges to tick so many times.
+
+    The slack table takes every edge to be repeatable, but marks and distinct texts run out.
+    """
     marks, lexemes = set(), []
     for edge in (edge for edges in rule.edges for edge in edges if edge.ticks):
         if edge.mark:
@@ -99,6 +110,7 @@ def _can_tick(rule: Rule, times: int) -> bool:
 
 
 def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
+    """Tell whether an edge's symbol matches some text, given the rules that are known to."""
     match edge.symbol:
         case RuleCall(rule):
             return rule in productive

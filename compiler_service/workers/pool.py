@@ -1,4 +1,4 @@
-"""A pool of compile workers. One that overruns its time, or dies, costs only the job that it held."""
+"""Keeps a pool of compile workers. One that overruns its time, or dies, costs only the job that it held."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,29 +13,35 @@ from guiderail_shared.runtime.child import ChildProcess
 from guiderail_shared.runtime.fair_semaphore import FairSemaphore
 from guiderail_shared.runtime.tasks import BackgroundTasks
 
-_PATIENCE = 0.5  # Seconds that a job waits for a busy worker before another is started.
-_GRACE = 1  # Seconds left to a job that nobody waits for. Replacing its worker would take longer.
+_GROW_AFTER_SECONDS = 0.5  # Seconds that a job waits for a busy worker before another is started.
+_GRACE_SECONDS = 1  # Seconds left to a job that nobody waits for. Replacing its worker would take longer.
 _Result = TypeVar("_Result")
 
 
 class WorkerLostError(RuntimeError):
+    """A worker died or could not start, so the same job may succeed if it is tried again."""
+
     def __init__(self) -> None:
         super().__init__("a compile worker ended unexpectedly")
 
 
 class WorkerPool:
-    """Starts with one worker and grows to `most` as jobs wait. Keys take turns, and none gets the last worker."""
+    """Runs jobs in worker processes. It starts with one, and grows to `most` as jobs wait.
+
+    API keys take turns, and a key that holds a worker leaves the last one to the others.
+    """
 
     def __init__(self, most: int, seconds: float = limits.WORKER_SECONDS) -> None:
         self._most = most
         self._seconds = seconds
-        self._turns = FairSemaphore(most, reserve=1)
+        self._semaphore = FairSemaphore(most, reserve=1)
         self._children: set[ChildProcess] = set()
         self._idle: asyncio.LifoQueue[ChildProcess] = asyncio.LifoQueue()
         self._background = BackgroundTasks()
         self._starting: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        """Start one more worker, and wait until it is ready."""
         child = await ChildProcess.start("compiler_service.workers.process", {"OPENBLAS_NUM_THREADS": "1"})
         self._children.add(child)
         try:
@@ -50,27 +56,29 @@ class WorkerPool:
         await asyncio.gather(*map(self._discard, list(self._children)))
 
     async def run(self, job: CompileJob) -> CompileResult:
-        return cast(CompileResult, await self._hand_over(job))
+        """Compile in a worker. Raises `GrammarError`, for a job past its time too, or `WorkerLostError`."""
+        return cast(CompileResult, await self._submit(job))
 
     async def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Run a module's function in a worker, under the same limits as a compile."""
-        return cast(_Result, await self._hand_over(partial(function, *arguments)))
+        return cast(_Result, await self._submit(partial(function, *arguments)))
 
-    async def _hand_over(self, job: CompileJob | Callable[[], object]) -> object:
-        async with self._turns.take():
-            child = await self._take()
+    async def _submit(self, job: CompileJob | Callable[[], object]) -> object:
+        async with self._semaphore.take():
+            child = await self._acquire()
             child.send(job)
             outcome = asyncio.create_task(self._outcome(child))
             try:
                 result = await asyncio.shield(outcome)
             except asyncio.CancelledError:
-                self._background.start(_end_soon(outcome))
+                self._background.start(_cancel_after_grace(outcome))
                 raise
         if isinstance(result, Exception):
             raise result
         return result
 
     async def _outcome(self, child: ChildProcess) -> object:
+        """Wait for a worker's answer, and put the worker back. One that is late or dead is discarded."""
         try:
             outcome: object = await asyncio.wait_for(child.receive(), self._seconds)
         except BaseException as error:
@@ -83,11 +91,12 @@ class WorkerPool:
         self._idle.put_nowait(child)
         return outcome
 
-    async def _take(self) -> ChildProcess:
+    async def _acquire(self) -> ChildProcess:
+        """Take an idle worker, starting another if the wait is long."""
         starting = None
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_GROW_AFTER_SECONDS):
                     child = await self._idle.get()
             except TimeoutError:
                 if starting and starting.done() and starting.exception() and not self._children:
@@ -105,6 +114,6 @@ class WorkerPool:
         await child.kill()
 
 
-async def _end_soon(job: asyncio.Task[Any]) -> None:
+async def _cancel_after_grace(job: asyncio.Task[Any]) -> None:
     with suppress(TimeoutError):
-        await asyncio.wait_for(job, _GRACE)
+        await asyncio.wait_for(job, _GRACE_SECONDS)

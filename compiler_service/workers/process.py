@@ -1,4 +1,4 @@
-"""The program that a compile worker runs: take a job, answer with its result or a `GrammarError`."""
+"""Runs as a compile worker: takes a job, and answers with its result or a `GrammarError`."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ _log = logging.getLogger("compiler_service.workers.process")
 
 
 def _outcome(job: CompileJob | Callable[[], object]) -> object:
-    """The job's result or its refusal. No job ends the worker, since others are waiting for it."""
+    """Run a job, and return its result or its error. No job ends the worker, since others are waiting for it."""
     try:
         return run_job(job) if isinstance(job, CompileJob) else job()
     except GrammarError as error:

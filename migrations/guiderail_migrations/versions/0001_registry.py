@@ -1,4 +1,4 @@
-"""The first release's tables."""
+"""Creates the first release's tables."""
 
 import sqlalchemy as sa
 from alembic import op
