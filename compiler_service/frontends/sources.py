@@ -27,7 +27,7 @@ _COMMENT_OR_COMMA = re.compile(r"(?P<comment>//|/\*|#)|,?\s*[}\]]")
 
 
 def read_source(data: bytes, schema_type: str) -> Source:
-    """A file in UTF-8, UTF-16 or UTF-32. `JSON` covers YAML. Raises `GrammarError`."""
+    """Decode a grammar's file, in UTF-8, UTF-16 or UTF-32, to a `Source`. `JSON` covers YAML. Raises `GrammarError`."""
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -40,7 +40,7 @@ def read_source(data: bytes, schema_type: str) -> Source:
 
 
 def read_content(content: Any, schema_type: str) -> Source:
-    """The text of a grammar, or a JSON Schema that is already parsed. Raises `GrammarError`."""
+    """Normalise a grammar's text, or a JSON Schema that is already parsed, to a `Source`. Raises `GrammarError`."""
     if schema_type not in KINDS:
         raise GrammarError(f"the schema type '{schema_type}' is not one of {', '.join(KINDS)}")
     if isinstance(content, str) and not (content if schema_type == "REGEX" else content.strip()):
@@ -56,6 +56,7 @@ def read_content(content: Any, schema_type: str) -> Source:
 
 
 def may_be_yaml(text: str) -> bool:
+    """Tell whether a schema's text is to be read as YAML, which it is unless it starts as JSON or a comment does."""
     return not _LIKE_JSON.match(text)
 
 

@@ -19,7 +19,7 @@ _NOT_A_NUMBER = re.compile(r"_|^[-+]?0b")  # Only YAML 1.1 has such numbers.
 
 
 class _JsonValues(SafeConstructor):
-    """JSON has no dates, a bound must not be rounded, and a key keeps its spelling and its place."""
+    """Builds only what JSON can hold: no dates and no rounded bounds. A key keeps its spelling and its place."""
 
     def construct_number(self, node: ScalarNode) -> Any:
         if _NOT_A_NUMBER.search(node.value):
@@ -32,6 +32,7 @@ class _JsonValues(SafeConstructor):
             return self.construct_yaml_float(node)
 
     def flatten_mapping(self, node: MappingNode) -> None:
+        """Expand each merge key, `<<`, where it stands, and make every key a string."""
         members, taken = [], {key.value for key, _ in node.value}
         for key, value in node.value:
             if key.tag != _TAG + "merge":
@@ -53,7 +54,7 @@ for _tag in ("timestamp", "value"):
 
 
 def as_json(text: str) -> str:
-    """Raises `GrammarError`."""
+    """Return the JSON text of a YAML document. Raises `GrammarError`."""
     limits.YAML_SOURCE.check(len(text))
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _JsonValues

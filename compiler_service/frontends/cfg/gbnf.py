@@ -30,6 +30,8 @@ def lower_gbnf(builder: Builder, source: str) -> Snapshot:
 
 
 class _Lowering(RuleWriter):
+    """A rule writer that makes one lexeme of each stretch that a regex can express."""
+
     def __init__(self, builder: Builder, definitions: dict[str, Node]) -> None:
         super().__init__(builder, definitions)
         self._regexes: dict[Node, str | None] = {}
@@ -50,6 +52,7 @@ class _Lowering(RuleWriter):
         return start
 
     def _lexeme(self, nodes: list[Node]) -> Symbol:
+        """Return one lexeme for a sequence of nodes, or None if they are not regular or are too large."""
         regexes = [self._regex(node) for node in nodes]
         is_atom = len(nodes) == 1 and nodes[0].kind == "regex"
         if None in regexes or not (self._attempts or is_atom):
@@ -66,7 +69,10 @@ class _Lowering(RuleWriter):
         return lexeme
 
     def _regex(self, node: Node, depth: int = 0) -> str | None:
-        """None if the node recurses, holds a token, or is too large."""
+        """Write a node as a regex, with the rules that it uses inlined.
+
+        None if it recurses, holds a token, or is too large.
+        """
         if node.kind == "regex":
             return node.text
         if node not in self._regexes:

@@ -33,6 +33,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def read(source: str) -> dict[str, Node]:
+    """Parse a GBNF grammar, and return the tree of each rule by its name."""
     try:
         definitions: Any = _parser().parse(source)
     except UnexpectedInput as error:

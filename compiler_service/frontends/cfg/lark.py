@@ -26,7 +26,10 @@ def lower_lark(builder: Builder, source: str) -> Snapshot:
     ignored = [lexeme for name in bnf.ignored for lexeme in terminals[name]]
 
     def skip_ignored(rule: MutableRule, node: int) -> int:
-        """Ignored text is read after each terminal, not before, so that it is read once however many may come next."""
+        """Loop over ignored text at a node.
+
+        It is read after each terminal, not before, so that it is read once however many may come next.
+        """
         for lexeme in ignored:
             rule.edge(node, lexeme, node)
         return node
@@ -60,7 +63,10 @@ def _warn_of_shadowed_branches(builder: Builder, source: str, terminals: dict[st
 
 
 def _lexemes(builder: Builder, source: str, name: str, regex: str) -> list[Lexeme | RuleCall]:
-    """Finding a terminal's place means searching the source, so it is done only when there is something to say."""
+    """Return the alternative symbols that read a terminal.
+
+    Finding a terminal's place means searching the source, so it is done only when there is something to say.
+    """
 
     def warn(message: str) -> None:
         builder.findings.warn(lark_loader.place_of(source, name, regex) or (1, 1), message)

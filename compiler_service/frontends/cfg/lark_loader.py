@@ -15,7 +15,7 @@ _POSITION = re.compile(r"line (\d+),? col(?:umn)? (\d+)")
 
 
 class Bnf(NamedTuple):
-    """Each rule's alternatives as symbol names, and each terminal's regex."""
+    """A grammar in plain BNF: each rule's alternatives as symbol names, and each terminal's regex."""
 
     rules: dict[str, list[list[str]]]
     terminals: dict[str, str]
@@ -23,6 +23,7 @@ class Bnf(NamedTuple):
 
 
 def load(source: str) -> Bnf:
+    """Parse a Lark grammar and expand it to BNF. Whatever Lark finds wrong with it is a `GrammarError`."""
     if gbnf := re.search(r"^[\w-]+[ \t]*::=", source, re.MULTILINE):
         raise GrammarError("'::=' is GBNF, not Lark", place_in(source, gbnf.end() - 3))
     try:
@@ -46,7 +47,7 @@ def load(source: str) -> Bnf:
 
 
 def place_of(source: str, name: str, regex: str | None = None) -> Location | None:
-    """Where a symbol is defined or, failing that, first written. Lark keeps no positions."""
+    """Find where a symbol is defined or, failing that, first written. Lark keeps no positions."""
     name = re.escape(name)
     for pattern in (
         rf"^[ \t]*[?!]*({name})\b[^:\n]*:",
@@ -59,7 +60,10 @@ def place_of(source: str, name: str, regex: str | None = None) -> Location | Non
 
 
 def _bundled(source: str, base: Any, path: str) -> tuple[PackageResource, str]:
-    """Lark asks this first. By never raising `OSError`, it keeps Lark from going on to look for files."""
+    """Load an `%import` from the grammars that come with Lark, and refuse any other.
+
+    Lark asks this first. By never raising `OSError`, it keeps Lark from going on to look for files.
+    """
     if base is None or isinstance(base, PackageResource):
         try:
             return stdlib_loader(base, path)

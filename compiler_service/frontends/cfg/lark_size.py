@@ -41,6 +41,7 @@ def check_terminals(statements: Tree[Any]) -> None:
 
 
 def check_rules(definitions: list[tuple[str, tuple[str, ...], Any, Any]]) -> None:
+    """Limit the expanded size of rules, with every instance of a template. It runs before Lark compiles them."""
     _Rules({name: (parameters, tree) for name, parameters, tree, _ in definitions}).check()
 
 
@@ -56,6 +57,8 @@ _SYMBOL, _NOTHING = _Size(1, 1), _Size(1, 0)
 
 
 class _Rules:
+    """Adds up the sizes of the rules that Lark would write."""
+
     def __init__(self, definitions: Mapping[str, tuple[tuple[str, ...], Any]]) -> None:
         self._definitions = definitions
         self._pending: list[tuple[Any, dict[str, str]]] = [
@@ -104,7 +107,7 @@ class _Rules:
         return _SYMBOL
 
     def _name(self, node: Any, arguments: dict[str, str]) -> str:
-        """What Lark calls a symbol. Each new use of a template is a rule, named after all of its arguments."""
+        """Return what Lark calls a symbol. Each new use of a template is a rule, named after all of its arguments."""
         if not isinstance(node, Tree):
             name = getattr(node, "name", str(node))
             return arguments.get(name, name)

@@ -1,4 +1,4 @@
-"""A grammar's rules as trees, and how they are written as graphs."""
+"""Defines the syntax tree of a grammar's rules, and writes such trees as graphs. GBNF and `guidance` share it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class Node:
 
 
 def group(kind: str, parts: tuple[Node, ...], place: Location | None = None) -> Node:
+    """Make a node of this kind from its parts, within the limit on nesting. A single part stands for itself."""
     depth = 1 + max((part.depth for part in parts), default=0)
     limits.GRAMMAR_DEPTH.check(depth)
     return parts[0] if len(parts) == 1 else Node(kind, parts=parts, place=place, depth=depth)
@@ -39,7 +40,7 @@ def repeat(part: Node, least: int, most: int) -> Node:
 
 
 def token_name(text: str) -> str:
-    """The name of a token or of a set of tokens, once it is seen to be well formed."""
+    """Check that a text is the name of a token or of a set of tokens, and return it."""
     try:
         TokenSet.parse(text)
     except ValueError as error:
@@ -48,7 +49,7 @@ def token_name(text: str) -> str:
 
 
 class RuleWriter:
-    """Writes the rules that one of them uses. It knows every kind of node but `regex`."""
+    """Writes a start rule and all the rules that it uses. It knows every kind of node but `regex`."""
 
     def __init__(self, builder: Builder, definitions: Mapping[str, Node]) -> None:
         self._builder = builder
@@ -59,6 +60,7 @@ class RuleWriter:
         self._writing: tuple[Location, str] = (1, 1), ""
 
     def run(self, first: str) -> Snapshot:
+        """Write the grammar that starts at the rule named `first`, and build its snapshot."""
         for definition in self._definitions.values():
             self._check_names(definition)
         self._find_empty_rules()
@@ -83,7 +85,10 @@ class RuleWriter:
         return self._calls[name]
 
     def _write(self, node: Node, rule: MutableRule, start: int) -> int:
-        """Returns the node where it ends. No edge leads back to `start`."""
+        """Write a tree into a rule from `start`, and return the rule's node where it ends.
+
+        No edge leads back to `start`.
+        """
         match node.kind:
             case "name":
                 return rule.edge(start, self._call(node.text))

@@ -1,4 +1,4 @@
-"""The terminals that `%import common` offers, as regexes."""
+"""Defines the terminals that `%import common` offers, as regexes."""
 
 _INT = "[0-9]+"
 _DECIMAL = rf"(?:{_INT}\.[0-9]*|\.{_INT})"

@@ -19,7 +19,7 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 def pieces_read(
     lexer: Lexer, number: int, *, banned: int = 0, meets_bound: bool = True, tells_ties: bool = False
 ) -> list[tuple[frozenset[int], Piece]]:
-    """The texts on which a lexer reads one of its terminals, each with the limit on what follows it.
+    """Return the texts on which a lexer reads one of its terminals, each with the limit on what follows it.
 
     The bytes in `banned` follow none. If the terminal `meets_bound`, it also ends at its greatest length where it would
     otherwise read on. If it `tells_ties`, a piece comes with all the terminals that its texts match.
@@ -46,7 +46,7 @@ def pieces_read(
 
 
 def _followed_by(piece: Piece, rest: Dfa) -> Piece:
-    """The same texts, none of them empty, with a limit on what follows their last band."""
+    """Put a limit on what follows the last band of a piece, none of whose texts may be empty."""
     match piece:
         case Band():
             return replace(piece, followed_by=rest)

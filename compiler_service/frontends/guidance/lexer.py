@@ -1,7 +1,17 @@
-"""What llguidance's lexer does with the terminals that the parser expects at one point.
+"""Models what llguidance's lexer does with the terminals that the parser expects at one point.
 
 It runs them side by side for as long as any can read the next byte, and never goes back. Those that match the whole of
 that text have been read. A lazy terminal ends the run at its first match, and ignored text wins a tie.
+
+With `IF: "if"`, `NAME: /[a-z]+/`, `INT: /[0-9]+/` and `FLOAT: /[0-9]+[.][0-9]+/` all expected:
+
+    after   it has read   unless the next byte is
+    i       NAME          a-z
+    if      IF and NAME   a-z, with which NAME goes on      so rivals[IF][NAME] holds a-z
+    12      INT           0-9 or ".", for FLOAT             so rivals[INT][FLOAT] holds "."
+    12.     nothing
+
+So `start: INT "." "x" | FLOAT` does not accept `12.x`: once FLOAT has read the point, the lexer cannot go back to INT.
 """
 
 from bisect import bisect_right
@@ -16,7 +26,7 @@ from compiler_service.automata import charset, dfa
 from compiler_service.automata.charset import CharSet
 from compiler_service.automata.dfa import Dfa
 from compiler_service.automata.graph import explore
-from compiler_service.frontends.guidance.terminals import Text
+from compiler_service.frontends.guidance.terminals import TextTerminal
 from compiler_service.rules.neighbours import NO_BYTE
 
 # What may come next is a set of bytes, as the bits of an integer, with `NO_BYTE` and one bit more.
@@ -37,13 +47,17 @@ class Ending(NamedTuple):
     goes_on: Mapping[int, int]
 
     def banned(self, *, but: int | None = None) -> int:
+        """Return the bytes before which the lexer does not end here, leaving out the terminal `but`."""
         return reduce(or_, (onward for number, onward in self.goes_on.items() if number != but), 0)
 
 
 class Lexer:
-    """`rivals[a][b]` holds the bytes before which `a` would end, were it not for `b`."""
+    """The product automaton of some terminals, with the points at which each is read.
 
-    def __init__(self, terminals: Mapping[int, Text]) -> None:
+    `rivals[a][b]` holds the bytes before which `a` would end, were it not for `b`.
+    """
+
+    def __init__(self, terminals: Mapping[int, TextTerminal]) -> None:
         self.terminals = terminals
         owners = [(number, at) for number, text in terminals.items() for at in range(len(text.band.texts.classes))]
         classes = charset.partition([terminals[number].band.texts.classes[at] for number, at in owners])
@@ -61,7 +75,7 @@ class Lexer:
         self.outcomes = dict.fromkeys(one.read for endings in self.endings.values() for one in endings.values())
 
     def texts(self, number: int, key: Callable[[Ending], _Key]) -> dict[_Key, Dfa]:
-        """The texts on which a terminal is read, grouped by something about their endings."""
+        """Return the texts on which a terminal is read, grouped by the `key` of their endings."""
         groups = defaultdict(set)
         for state, ending in self.endings[number].items():
             groups[key(ending)].add(state)
@@ -69,7 +83,10 @@ class Lexer:
         return {name: dfa.build(self._classes, 0, rows, states.__contains__) for name, states in groups.items()}
 
     def _moves(self, state: _State) -> Iterator[tuple[int, _State]]:
-        """The empty state starts, so that an empty match is no ending."""
+        """Yield a state's moves, by class of characters.
+
+        The empty state starts, so that an empty match is no ending.
+        """
         onward = defaultdict(list)
         if not any(self.terminals[number].is_lazy for number in self._matching(state)):
             for number, at in state or ((number, 0) for number in self.terminals):
@@ -83,6 +100,7 @@ class Lexer:
         return [number for number, at in state if at in self.terminals[number].band.texts.finals]
 
     def _note(self, at: int, state: _State) -> None:
+        """Record which terminals are read in a state, and which rivals they meet there."""
         terminals, matching = self.terminals, self._matching(state)
         lazy = [number for number in matching if terminals[number].is_lazy]
         read = frozenset(lazy or [number for number in matching if terminals[number].is_ignored] or matching)
@@ -100,12 +118,13 @@ class Lexer:
 
 
 def next_bytes(texts: Dfa, state: int = 0) -> int:
+    """Return the bytes that an automaton can read next in a state, as bits."""
     return reduce(or_, (_first_bytes(texts)[index] for index in texts.moves[state]), 0)
 
 
 @lru_cache(maxsize=512)
 def not_before(banned: int) -> Dfa:
-    """The texts that start with none of these."""
+    """Return the automaton of the texts that start with none of the `banned` bytes. `NO_BYTE` bans the empty text."""
     spans = zip(_FIRST_BYTES, _STARTS, [*_STARTS[1:], 0x110000], strict=True)
     allowed = charset.union((low, end - 1) for byte, low, end in spans if not banned >> byte & 1)
     classes = [chars for chars in (allowed, charset.complement(allowed)) if chars]

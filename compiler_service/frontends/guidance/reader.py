@@ -22,7 +22,7 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _REGEX = r"/((?:[^/\\]|\\[\s\S])++)/"
 _COUNT = r"[0-9]{1,8}(?![0-9])"
 _FLAGS = {"no_forcing", "allow_initial_skip", "ignore_once", "allow_invalid_utf8"}
-_LEFT_OUT = {
+_UNSUPPORTED = {
     "::=": "'::=' is GBNF, not Lark",
     "::|%if": "parametric rules are not supported",
     r"\.\s*[+-]?[0-9]": "priorities are not part of this dialect",
@@ -44,6 +44,8 @@ _UNENFORCED_ATTRIBUTES = {
 
 @dataclass(frozen=True)
 class Definition:
+    """A rule or a terminal as it was written, with its attributes."""
+
     body: Node
     place: Location
     is_lazy: bool = False
@@ -63,10 +65,13 @@ def read(source: str) -> ParsedGrammar:
 
 
 def is_terminal(name: str) -> bool:
+    """Tell whether a name is a terminal's: after any underscores, it starts with a capital."""
     return name.lstrip("_")[:1].isupper()
 
 
 class _Reader:
+    """A recursive-descent parser for one grammar."""
+
     def __init__(self, source: str) -> None:
         self._source, self._at = source, 0
         self._lines = [0, *(found.end() for found in re.finditer("\n", source))]
@@ -74,7 +79,7 @@ class _Reader:
         self._grammar = ParsedGrammar()
 
     def grammar(self) -> ParsedGrammar:
-        while self._pass(_BLANK_LINES) < len(self._source):
+        while self._skip(_BLANK_LINES) < len(self._source):
             with located(self._place()):
                 self._statement()
             self._expect(r"\n|\Z", "the end of the line")
@@ -124,7 +129,10 @@ class _Reader:
         self._grammar.flags |= {name for name, value in options.items() if value}
 
     def _attributes(self) -> dict[str, Any]:
-        """A capture only names a part of the text, so it is passed over."""
+        """Read a rule's attributes, as fields of `Definition`.
+
+        A capture only names a part of the text, so it is passed over.
+        """
         found: dict[str, Any] = {}
         while not self._take(r"\]"):
             place, name = self._place(), self._expect(_NAME, "an attribute or ']'")[0]
@@ -137,8 +145,8 @@ class _Reader:
                 found |= {"suffix": self._atom(), "is_stop": name == "stop"}
             elif name in ("capture", "stop_capture"):
                 self._take(rf"=\s*{_STRING}")
-            elif cure := _UNENFORCED_ATTRIBUTES.get(name):
-                raise GrammarError(f"the attribute {name} is not supported; {cure}", place)
+            elif hint := _UNENFORCED_ATTRIBUTES.get(name):
+                raise GrammarError(f"the attribute {name} is not supported; {hint}", place)
             else:
                 raise GrammarError(f"the attribute {name} is not one of lazy, stop, suffix and capture", place)
             self._expect(r",|(?=\])", "',' or ']'")
@@ -147,7 +155,7 @@ class _Reader:
     def _choice(self) -> Node:
         place, options = self._place(), [self._alternative()]
         while self._source.startswith("|", _end(_BLANK_LINES, self._source, self._at)):
-            self._at = self._pass(_BLANK_LINES) + 1
+            self._at = self._skip(_BLANK_LINES) + 1
             options.append(self._alternative())
         return group("choice", tuple(options), place)
 
@@ -214,7 +222,7 @@ class _Reader:
         return inner if opening == "(" else repeat(inner, 0, 1)
 
     def _json(self) -> tuple[Any, str]:
-        start = self._pass(_BLANK_LINES)
+        start = self._skip(_BLANK_LINES)
         try:
             value, self._at = json.JSONDecoder().raw_decode(self._source, start)
         except json.JSONDecodeError as error:
@@ -223,17 +231,17 @@ class _Reader:
             raise GrammarError(f"this is not valid JSON: {error}") from None
         return value, self._source[start : self._at]
 
-    def _pass(self, blank: re.Pattern[str] | None = None) -> int:
-        """Move past what means nothing. A line goes on for as long as a bracket is open."""
+    def _skip(self, blank: re.Pattern[str] | None = None) -> int:
+        """Move past blanks and comments. A line goes on for as long as a bracket is open."""
         self._at = _end(blank or (_BLANK_LINES if self._brackets else _BLANK), self._source, self._at)
         return self._at
 
     def _place(self) -> Location:
-        line = bisect_right(self._lines, self._pass())
+        line = bisect_right(self._lines, self._skip())
         return line, self._at - self._lines[line - 1] + 1
 
     def _take(self, pattern: str) -> re.Match[str] | None:
-        if found := re.compile(pattern).match(self._source, self._pass()):
+        if found := re.compile(pattern).match(self._source, self._skip()):
             self._at = found.end()
         return found
 
@@ -242,7 +250,7 @@ class _Reader:
 
     def _fail(self, expected: str) -> NoReturn:
         place = self._place()
-        for pattern, reason in _LEFT_OUT.items():
+        for pattern, reason in _UNSUPPORTED.items():
             if self._take(pattern):
                 raise GrammarError(reason, place)
         found = self._take(r"(?s)%?\w{1,40}|.")
@@ -254,7 +262,7 @@ def _end(blank: re.Pattern[str], source: str, start: int) -> int:
 
 
 def _unquoted(literal: str, place: Location) -> str:
-    """A string is written as in JSON, or with `\\x41`."""
+    """Decode a string literal, which is written as in JSON, or with `\\x41`."""
     as_json = re.sub(r"\\(?:x(?=[0-9A-Fa-f]{2})|(.))", lambda escape: escape[0] if escape[1] else r"\u00", literal)
     try:
         return str(json.loads(as_json, strict=False))

@@ -8,14 +8,14 @@ from operator import or_
 from compiler_service.errors import GrammarError
 from compiler_service.frontends.guidance.contexts import Context, Use
 from compiler_service.frontends.guidance.lexer import ALWAYS, Lexer
-from compiler_service.frontends.guidance.terminals import Terminals, Text
+from compiler_service.frontends.guidance.terminals import Terminals, TextTerminal
 
 BEGINNING: Use = -1, 0, 0  # What ignored text follows at the start.
 
 
 @dataclass
-class Readings:
-    """Of one terminal at one use."""
+class UseSummary:
+    """What all the contexts of one use of a terminal add up to: their lexers, and what may follow it."""
 
     terminal: int
     lexers: dict[Lexer, None] = field(default_factory=dict)
@@ -28,17 +28,18 @@ class Readings:
         return frozenset[int]().union(*map(self.rivals_in, self.lexers))
 
     @cached_property
-    def passing(self) -> frozenset[int]:
+    def occasional(self) -> frozenset[int]:
         """Those of its rivals that some of its contexts lack."""
         return self.rivals - self.rivals.intersection(*map(self.rivals_in, self.lexers))
 
     @property
     def is_uniform(self) -> bool:
         """Whether one set of rivals is right for all of its contexts."""
-        return not self.passing and not self.banned & self.following & ~ALWAYS
+        return not self.occasional and not self.banned & self.following & ~ALWAYS
 
     @property
     def can_end(self) -> bool:
+        """Whether, in some context, the lexer ends it before something that may follow it."""
         endings = (ending for lexer in self.lexers for ending in lexer.endings[self.terminal].values())
         return any(self.following & ~(ALWAYS | ending.banned()) for ending in endings)
 
@@ -47,19 +48,22 @@ class Readings:
 
 
 class Uses:
-    """`texts` has the readings of the terminals, and `gaps` those of the ignored text after each."""
+    """The summaries of all uses.
+
+    `texts` has those of the terminals, and `gaps` those of the ignored text after each.
+    """
 
     def __init__(self, contexts: list[Context], terminals: Terminals) -> None:
-        self.texts: dict[Use, Readings] = {}
-        self.gaps: dict[Use, Readings] = {}
+        self.texts: dict[Use, UseSummary] = {}
+        self.gaps: dict[Use, UseSummary] = {}
         self._terminals = terminals
         self._note_gap(BEGINNING, contexts[0])
         for context in contexts:
             onward = defaultdict(list)
-            for read, after in context.steps.items():
+            for read, after in context.transitions.items():
                 for number in read:
                     onward[number].append(after)
-            for number in context.places:
+            for number in context.positions:
                 self._note(context, number, onward[number])
 
     @property
@@ -67,7 +71,7 @@ class Uses:
         return all(one.is_uniform for one in (*self.texts.values(), *self.gaps.values()))
 
     @property
-    def endless(self) -> list[Text]:
+    def endless(self) -> list[TextTerminal]:
         """The terminals that end at none of their uses. One that is counted ends at its bound, whatever follows."""
         ended = {one.terminal for one in self.texts.values() if one.can_end}
         texts = (self._terminals.text(one.terminal) for one in self.texts.values() if one.terminal not in ended)
@@ -76,26 +80,26 @@ class Uses:
     def _note(self, context: Context, number: int, onward: list[Context]) -> None:
         for use in context.uses(number):
             if number in context.lexers:
-                readings = self.texts.setdefault(use, Readings(number))
-                readings.lexers[context.lexers[number]] = None
-                readings.following = reduce(or_, (after.following for after in onward), readings.following)
+                summary = self.texts.setdefault(use, UseSummary(number))
+                summary.lexers[context.lexers[number]] = None
+                summary.following = reduce(or_, (after.following for after in onward), summary.following)
             for after in onward:
                 self._note_gap(use, after)
-        if isinstance(text := self._terminals.all[number], Text) and text.stop:
+        if isinstance(text := self._terminals.all[number], TextTerminal) and text.stop:
             self._check_stop(text, onward)
 
     def _note_gap(self, use: Use, context: Context) -> None:
         if (ignored := self._terminals.ignored) is not None:
-            readings = self.gaps.setdefault(use, Readings(ignored))
+            summary = self.gaps.setdefault(use, UseSummary(ignored))
             if ignored in context.lexers:
-                readings.lexers[context.lexers[ignored]] = None
-                readings.following |= context.following
+                summary.lexers[context.lexers[ignored]] = None
+                summary.following |= context.following
             else:
-                readings.banned |= context.following & ~ALWAYS
+                summary.banned |= context.following & ~ALWAYS
 
-    def _check_stop(self, text: Text, onward: list[Context]) -> None:
+    def _check_stop(self, text: TextTerminal, onward: list[Context]) -> None:
         for other in (self._terminals.all[number] for after in onward for number in after.lexers):
-            if isinstance(other, Text) and other.literal.startswith(text.stop):
+            if isinstance(other, TextTerminal) and other.literal.startswith(text.stop):
                 reason = f"{other.name} may read the stop of '{text.name}' again, but does not always follow it"
                 raise GrammarError(
                     f"{reason}; write suffix= in place of stop=, and leave the stop out of {other.name}", text.place

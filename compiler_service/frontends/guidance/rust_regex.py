@@ -34,7 +34,7 @@ def read_rust_regex(source: str) -> Nodes:
 
 
 def _unanchored(nodes: Nodes, *, at_start: bool, at_end: bool) -> Nodes:
-    """Without the anchors that a match of the whole always meets."""
+    """Remove the anchors that a match of the whole text always meets."""
     while at_start and nodes and isinstance(nodes[0], Start):
         nodes = nodes[1:]
     while at_end and nodes and isinstance(nodes[-1], End):
@@ -48,6 +48,8 @@ def _unanchored(nodes: Nodes, *, at_start: bool, at_end: bool) -> Nodes:
 
 
 class _Reader:
+    """A recursive-descent parser for one regex."""
+
     def __init__(self, source: str) -> None:
         self._source, self._at = source, 0
         self._flags = {"u"}
@@ -72,7 +74,7 @@ class _Reader:
         return tuple(node for part in parts for node in part)
 
     def _repeated(self, body: Nodes) -> Nodes:
-        """Whether a repeat is lazy has no bearing on what matches whole."""
+        """Apply the quantifiers that come next. Whether a repeat is lazy has no bearing on what matches whole."""
         while found := self._take(r"(?:([*+?])|\{\s*([0-9]{1,8})\s*(,?)\s*((?<![0-9])[0-9]{1,8})?\s*\})\??"):
             if found[1]:
                 least, most = REPEATS[found[1]]
@@ -122,7 +124,7 @@ class _Reader:
         return nodes
 
     def _named_class(self) -> CharSet | None:
-        """A class in brackets or an escape for one, if that is next."""
+        """Read a class in brackets or an escape for one, if that is next."""
         if found := self._take(r"\[(\^?)"):
             members, is_negated = self._bracketed(), bool(found[1])
         elif found := self._take(r"\\([dswDSW])"):

@@ -18,6 +18,7 @@ _OPTIONS = ("whitespace_flexible", "item_separator", "key_separator", *_LOOSENIN
 
 
 def lower_json(node: Node, options: CompileOptions, findings: Findings) -> Snapshot:
+    """Compile a `%json` node to a snapshot of its own. Its errors and findings are reported at the node's place."""
     builder, place = Builder(), node.place or (1, 1)
     try:
         schema = json.loads(read_content(node.text, "JSON").text)
@@ -34,7 +35,7 @@ def lower_json(node: Node, options: CompileOptions, findings: Findings) -> Snaps
 
 
 def _whitespace(given: Any) -> Whitespace | None:
-    """The layout that `x-guidance` asks for, if it asks for one."""
+    """Return the layout that `x-guidance` asks for, if it asks for one."""
     if not isinstance(given, dict):
         raise GrammarError("x-guidance must be an object")
     if unknown := [name for name, value in given.items() if name not in _OPTIONS and value is not None]:

@@ -1,4 +1,4 @@
-"""Parts a grammar into what the lexer reads and what the parser does.
+"""Separates a grammar into the terminals that the lexer reads and the rules that the parser does.
 
 In the rules that are left, each terminal is a `token` node, whose text is its number.
 """
@@ -20,14 +20,14 @@ from compiler_service.frontends.regex import repeats
 from compiler_service.frontends.regex.counted import cut
 from compiler_service.frontends.regex.lower import full_matches
 from compiler_service.frontends.regex.pieces import Union, matches
-from compiler_service.frontends.regex.tree import Branch, Chars, Language, Nodes, Repeat, is_fixed, width
+from compiler_service.frontends.regex.tree import Branch, Chars, EmbeddedDfa, Nodes, Repeat, is_fixed, width
 from guiderail_shared.grammar.bounds import UNBOUNDED
 
 _NOT_TEXT = {"token": "a special token", "json": "%json"}
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class TextTerminal:
     """A terminal that the lexer reads, without its empty match."""
 
     name: str
@@ -44,11 +44,11 @@ class Text:
         return self.nodes is not None or self.band.least > 0 or self.band.most < UNBOUNDED
 
 
-Terminal = Text | Node  # A node is a special token or a `%json`, which is read apart from the lexer.
+Terminal = TextTerminal | Node  # A node is a special token or a `%json`, which is read apart from the lexer.
 
 
 class Terminals:
-    """`all[ignored]` is what `%ignore` passes over."""
+    """A grammar's terminals, numbered in `all`, and its `rules` over them. `all[ignored]` is what `%ignore` skips."""
 
     def __init__(self, grammar: ParsedGrammar) -> None:
         self.all: list[Terminal] = []
@@ -61,13 +61,13 @@ class Terminals:
         self.ignored = self._ignore(grammar.ignored) if grammar.ignored else None
         self._find_rules()
 
-    def text(self, number: int) -> Text:
+    def text(self, number: int) -> TextTerminal:
         terminal = self.all[number]
-        assert isinstance(terminal, Text)
+        assert isinstance(terminal, TextTerminal)
         return terminal
 
     def _find_rules(self) -> None:
-        """Callees come first, so that a small one can be written out where it is used."""
+        """Fill `rules`. Callees come first, so that a small one can be written out where it is used."""
         for name in _callees_first(self._definitions, "start"):
             definition = self._definitions[name]
             with located(definition.place):
@@ -100,24 +100,25 @@ class Terminals:
         return self._known[key]
 
     def _with_stops_shared(self, parts: list[Node]) -> tuple[Node, ...]:
-        """A string that starts with the stop before it reads that same text, and not a second one."""
+        """Let a string that starts with the stop before it read that same text, and not a second one."""
         for at, (left, right) in enumerate(pairwise(map(self._text_of, tuple(parts)))):
             if left and right and left.stop and right.literal.startswith(left.stop):
                 rest = Node("string", right.literal.removeprefix(left.stop), place=right.place)
                 parts[at : at + 2] = self._add(replace(left, stop="")), self._rule(rest)
         return tuple(parts)
 
-    def _text_of(self, node: Node) -> Text | None:
-        return terminal if node.kind == "token" and isinstance(terminal := self.all[int(node.text)], Text) else None
+    def _text_of(self, node: Node) -> TextTerminal | None:
+        terminal = self.all[int(node.text)] if node.kind == "token" else None
+        return terminal if isinstance(terminal, TextTerminal) else None
 
     def _named(self, name: str, definition: Definition) -> Node:
-        """The terminals that a definition is a choice of."""
+        """Add the terminals that a definition is a choice of, and return the node that reads them."""
         self._size = 0
         body, suffix, is_lazy, stop = definition.body, definition.suffix, definition.is_lazy, ""
         if suffix and (suffix.kind != "string" or suffix.text):
             body, is_lazy = Node("sequence", parts=(body, suffix)), True
             stop = self._literal(suffix) if definition.is_stop else ""
-        like = Text(name, definition.place, Band(NO_TEXT), is_lazy, literal=self._literal(body), stop=stop)
+        like = TextTerminal(name, definition.place, Band(NO_TEXT), is_lazy, literal=self._literal(body), stop=stop)
         found = self._bands(body) if is_lazy else self._combined(body)
         if found is None and (found := _counted(nodes := self._regex(body))) is None:
             shape = full_matches(repeats.with_large_repeats(nodes, repeats.without_bounds))
@@ -133,7 +134,7 @@ class Terminals:
         with located(place):
             found = self._bands(Node("choice", parts=tuple(options)) if options[1:] else options[0])
             band = found[0] if len(found) == 1 else Band(_written_out(found))
-        return int(self._add(Text("%ignore", place, band, is_ignored=True)).text)
+        return int(self._add(TextTerminal("%ignore", place, band, is_ignored=True)).text)
 
     def _add(self, terminal: Terminal) -> Node:
         self.all.append(terminal)
@@ -143,7 +144,7 @@ class Terminals:
         return node.text if (node := self._resolved(node)).kind == "string" else ""
 
     def _resolved(self, node: Node) -> Node:
-        """What a terminal's name stands for."""
+        """Follow a terminal's name to what it stands for."""
         for _ in range(limits.GRAMMAR_DEPTH.most):
             if node.kind != "name" or not is_terminal(node.text):
                 break
@@ -151,14 +152,17 @@ class Terminals:
         return node
 
     def _bands(self, node: Node) -> list[Band]:
-        """What bands cannot count is written out."""
+        """Return a terminal's texts as a union of bands. What bands cannot count is written out."""
         if (found := self._combined(node)) is not None:
             return found
         nodes = self._regex(node)
         return _counted(nodes) or [Band(full_matches(nodes))]
 
     def _combined(self, node: Node) -> list[Band] | None:
-        """The bands of an `&` or a `~`: alone, as an alternative, or between texts of a fixed length."""
+        """Return the bands of an `&` or a `~` that is alone, an alternative, or between texts of a fixed length.
+
+        For any other node, return None.
+        """
         limits.spend(10)
         node = self._resolved(node)
         if node.kind == "and":
@@ -176,7 +180,9 @@ class Terminals:
         more = width(before + after)[0]
         return [
             Band(
-                full_matches((*before, Language(one.texts), *after)), one.least + more, min(one.most + more, UNBOUNDED)
+                full_matches((*before, EmbeddedDfa(one.texts), *after)),
+                one.least + more,
+                min(one.most + more, UNBOUNDED),
             )
             for one in self._bands(node.parts[at])
         ]
@@ -199,7 +205,7 @@ class Terminals:
                 case "repeat":
                     return (Repeat(self._regex(node.parts[0]), *node.times),)
                 case "and" | "not":
-                    return (Language(_written_out(self._bands(node))),)
+                    return (EmbeddedDfa(_written_out(self._bands(node))),)
             raise GrammarError(f"{_NOT_TEXT[node.kind]} cannot be part of a terminal; use it in a rule")
 
     def _regex_named(self, node: Node) -> Nodes:
@@ -225,7 +231,7 @@ class Terminals:
 
 
 def _callees_first(definitions: dict[str, Definition], first: str) -> list[str]:
-    """The rules that one uses, and their terminals. Only recursion puts a caller before its callee."""
+    """List the rules and terminals that `first` uses, and itself. Only recursion puts a caller before its callee."""
     order: list[str] = []
     seen: set[str] = set()
     pending: list[Node | str] = [Node("name", first)]
@@ -241,7 +247,7 @@ def _callees_first(definitions: dict[str, Definition], first: str) -> list[str]:
 
 
 def _is_small(body: Node) -> bool:
-    """Whether it has few nodes, and calls no rule."""
+    """Tell whether a rule's body has few nodes, and calls no rule."""
     nodes = [body]
     for node in nodes:
         nodes += node.parts
@@ -251,7 +257,7 @@ def _is_small(body: Node) -> bool:
 
 
 def _counted(nodes: Nodes) -> list[Band] | None:
-    """None if bands cannot count all of its large repeats."""
+    """Return a regex's texts as bands, or None if bands cannot count all of its large repeats."""
     piece = cut(nodes)
     parts = piece.parts if isinstance(piece, Union) else (piece,)
     found = [part for part in parts if isinstance(part, Band)]
@@ -264,7 +270,7 @@ def _written_out(found: list[Band]) -> Dfa:
 
 
 def _exact_from_below(band: Band) -> Band:
-    """A lazy terminal ends where its automaton first accepts, so a least length must be part of that."""
+    """Build a band's least length into its automaton, since a lazy terminal ends where that first accepts."""
     if band.least <= band.texts.shortest:
         return band
     return replace(band, texts=dfa.intersection(band.texts, dfa.of_length(band.least, None)))

@@ -34,10 +34,11 @@ _REQUIRED_CONTAINERS = (  # Their values are not counted, however many they are.
 
 
 def write_array(values: Values, shape: Array, rule: MutableRule) -> None:
+    """Write the rule for an array of this shape. Each item ticks, so the rule's bounds are the array's."""
     if shape.repeats:
         values.warn("arrays that are valid only because an item repeats are never generated")
         return
-    notation, unique = values.notation, _Unique(values) if shape.unique and shape.count.most > 1 else None
+    notation, unique = values.notation, _UniqueItemWriter(values) if shape.unique and shape.count.most > 1 else None
     if shape.count.most == UNBOUNDED and not values.solver.is_empty(shape.rest):
         values.advise("the array can grow without limit: set maxItems, well above any right answer")
     rule.least, rule.most = shape.count
@@ -63,7 +64,7 @@ def write_array(values: Values, shape: Array, rule: MutableRule) -> None:
 
 
 def _items(shape: Array, tally: Tally) -> Iterator[tuple[AllOf, Tally]]:
-    """What the next item may be, with the tally that follows."""
+    """Yield the formulas that the next item may fit, each with the tally that follows."""
     position, counts = tally
     options: list[list[tuple[AllOf, int]]] = []
     for (value, size, start), count in zip(shape.contains, counts, strict=True):
@@ -82,12 +83,15 @@ def _items(shape: Array, tally: Tally) -> Iterator[tuple[AllOf, Tally]]:
 
 
 def _last_position(shape: Array) -> int:
-    """From here on, all positions are alike."""
+    """Return the position from which all later ones are alike."""
     return max((len(shape.prefix), *(one.start for one in shape.contains)))
 
 
-class _Unique:
-    """Scalars are told apart by their text. Objects and arrays make the rule a set, which the matcher watches."""
+class _UniqueItemWriter:
+    """Writes the items of an array with `uniqueItems`.
+
+    Scalars are told apart by their text. Objects and arrays make the rule a set, which the matcher watches.
+    """
 
     def __init__(self, values: Values) -> None:
         self._values = values
@@ -108,7 +112,7 @@ class _Unique:
                     raise GrammarError(_REQUIRED_CONTAINERS if has_containers else _FEW_VALUES)
 
     def choices(self, formulas: AllOf) -> Iterator[Lexeme | RuleCall]:
-        """The ways to write an item."""
+        """Yield the alternative symbols that read one item."""
         values = self._values
         shapes = values.shapes(formulas)
         constants = [shape.value for shape in shapes if isinstance(shape, Constant)]

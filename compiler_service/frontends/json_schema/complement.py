@@ -1,4 +1,4 @@
-"""The values of a shape's type that it does not accept, as a union of shapes: one for each way to fail it."""
+"""Negates a shape within its type. The result is a union of shapes: one for each way to fail it."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -29,11 +29,12 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 
 @lru_cache(maxsize=4096)
 def complement(shape: Shape) -> tuple[Typed, ...]:
+    """Return shapes that together accept the values of this shape's type that it does not."""
     match shape:
         case Constant(str(text)):
             return (String(other_than=frozenset({text})),)
         case Constant(value):
-            return complement(_just(value))
+            return complement(_singleton(value))
         case Number():
             return tuple(_not_number(shape))
         case String(length, languages):
@@ -45,8 +46,8 @@ def complement(shape: Shape) -> tuple[Typed, ...]:
             return tuple(_not_object(shape))
 
 
-def _just(value: Any) -> Typed:
-    """The shape that accepts only this number, array or object."""
+def _singleton(value: Any) -> Typed:
+    """Return the shape that accepts only this number, array or object."""
     if isinstance(value, list):
         return Array(Size(len(value), len(value)), tuple((Leaf((Constant(item),)),) for item in value))
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Subschemas with their place in the document: pointer, draft, and the scope in which a `$ref` resolves.
+"""Locates subschemas in their document: each has a pointer, a `SpecVersion`, and a scope in which `$ref` resolves.
 
 Only the documents handed in can be referred to. Nothing is fetched.
 """
@@ -21,6 +21,8 @@ from guiderail_shared.runtime.validation import parse_json
 
 
 class SpecVersion(NamedTuple):
+    """A draft of the JSON Schema specification, such as 2020-12, with what sets it apart from the others."""
+
     name: str
     specification: Specification[Any]
     later_keywords: frozenset[str]  # Those that only later drafts have. Validators ignore them.
@@ -44,15 +46,19 @@ _SPEC_VERSIONS = (
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """There is one for each place, or where references are dynamic, one for each scope in which a place is reached."""
+    """A subschema at its place in a document.
+
+    There is one for each place, or where references are dynamic, one for each scope in which a place is reached.
+    """
 
     pointer: str
     contents: dict[str, Any] | bool
-    draft: SpecVersion
+    spec_version: SpecVersion
     resolver: Any
     document: "_Document"
 
     def at(self, *path: str | int) -> str:
+        """Return the JSON pointer of something inside this subschema."""
         return self.pointer + "".join([f"/{_escape(step)}" for step in path])
 
     def child(self, *path: str | int) -> "Schema":
@@ -62,10 +68,11 @@ class Schema:
         resolver = self.resolver
         if isinstance(contents, dict) and ("$id" in contents or "id" in contents):
             with suppress(*MALFORMED):  # An id that is no URI opens no scope.
-                resolver = resolver.in_subresource(self.draft.specification.create_resource(contents))
-        return self.document.schema(contents, self.at(*path), self.draft, resolver)
+                resolver = resolver.in_subresource(self.spec_version.specification.create_resource(contents))
+        return self.document.schema(contents, self.at(*path), self.spec_version, resolver)
 
     def target(self, keyword: str, reference: str) -> "Schema":
+        """Return the subschema that a `$ref`, `$dynamicRef` or `$recursiveRef` here names."""
         try:
             if keyword == "$recursiveRef":
                 found = lookup_recursive_ref(self.resolver)
@@ -74,26 +81,28 @@ class Schema:
         except (Unresolvable, LookupError, *MALFORMED):
             reason = f"{keyword} {reference!r} names nothing in this schema, and other documents are never fetched"
             raise GrammarError(reason, self.at(keyword)) from None
-        return self.document.schema(found.contents, self.at(keyword), self.draft, found.resolver)
+        return self.document.schema(found.contents, self.at(keyword), self.spec_version, found.resolver)
 
 
 class _Document:
+    """Indexes the places in a schema and in the documents that come with it, and makes each `Schema` once."""
+
     def __init__(self) -> None:
-        self._places: dict[int, tuple[str, SpecVersion, str]] = {}  # By each object's identity: pointer, draft and URI.
+        self._places: dict[int, tuple[str, SpecVersion, str]] = {}  # Pointer, version and URI, by each object's id.
         self._schemas: dict[object, Schema] = {}
         self._is_dynamic = False
         self._library: Library | None = None
 
-    def index(self, uri: str, value: Any, pointer: str, draft: SpecVersion, depth: int = 1) -> None:
+    def index(self, uri: str, value: Any, pointer: str, spec_version: SpecVersion, depth: int = 1) -> None:
         limits.JSON_DEPTH.check(depth)
         if isinstance(value, dict):
             if "$schema" in value and (depth == 1 or "$id" in value):
-                draft = _draft_of(value, pointer, draft)
-            self._places[id(value)] = pointer, draft, uri
+                spec_version = _spec_version_of(value, pointer, spec_version)
+            self._places[id(value)] = pointer, spec_version, uri
             self._is_dynamic |= "$dynamicAnchor" in value or "$recursiveAnchor" in value
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, dict | list):
-                self.index(uri, child, f"{pointer}/{_escape(step)}", draft, depth + 1)
+                self.index(uri, child, f"{pointer}/{_escape(step)}", spec_version, depth + 1)
 
     def root_resolver(self, resources: Mapping[str, Resource[Any]]) -> Any:
         if len(resources) == 1:  # Most schemas stand alone, and need not be searched for ids unless they use one.
@@ -110,20 +119,26 @@ class _Document:
             return self._library.enter(place[2], found).lookup(f"#{fragment}")
         return resolver.lookup(reference)
 
-    def schema(self, contents: Any, pointer: str, draft: SpecVersion, resolver: Any) -> Schema:
-        """The pointer and draft are used unless the contents are known to stand elsewhere."""
+    def schema(self, contents: Any, pointer: str, spec_version: SpecVersion, resolver: Any) -> Schema:
+        """Return the `Schema` for some contents.
+
+        `pointer` and `spec_version` are used unless the contents are known to stand elsewhere.
+        """
         if not isinstance(contents, dict | bool):
             raise GrammarError("a schema must be an object or a boolean", pointer)
-        pointer, draft, _ = self._places.get(id(contents), (pointer, draft, ""))
+        pointer, spec_version, _ = self._places.get(id(contents), (pointer, spec_version, ""))
         scope = [uri for uri, _ in resolver.dynamic_scope()] if self._is_dynamic else []
         key = pointer, id(contents), *dict.fromkeys(reversed(scope))
         if key not in self._schemas:
-            self._schemas[key] = Schema(pointer, contents, draft, resolver, self)
+            self._schemas[key] = Schema(pointer, contents, spec_version, resolver, self)
         return self._schemas[key]
 
 
 def load(source: Any, references: Mapping[str, Any]) -> Schema:
-    """The root. A place in another document has that document's URI as the first step of its pointer."""
+    """Index a schema and the documents that it may refer to, and return its root.
+
+    A place in another document has that document's URI as the first step of its pointer.
+    """
     document, resources = _Document(), {}
     for uri, contents in {"": source, **references}.items():
         pointer = f"/{_escape(uri)}" if uri else ""
@@ -142,17 +157,17 @@ def load(source: Any, references: Mapping[str, Any]) -> Schema:
 
 
 def base_uri(uri: str, contents: Any) -> str:
-    """What references are relative to, in a document that is handed in under this URI."""
+    """Return the URI that references are relative to, in a document that is handed in under `uri`."""
     return base_of(uri, _resource(contents, ""))
 
 
 def _resource(contents: Any, pointer: str) -> Resource[Any]:
-    draft = _draft_of(contents, pointer, _LATEST) if isinstance(contents, dict) else _LATEST
-    return draft.specification.create_resource(contents)
+    spec_version = _spec_version_of(contents, pointer, _LATEST) if isinstance(contents, dict) else _LATEST
+    return spec_version.specification.create_resource(contents)
 
 
 def _as_json(document: Any) -> Any:
-    """A copy made of JSON's own types, in which no object stands twice."""
+    """Return a copy made of JSON's own types, in which no object stands twice."""
     try:
         text = json.dumps(document, allow_nan=False, default=_plain_number)
     except (TypeError, ValueError) as error:
@@ -169,13 +184,13 @@ def _plain_number(value: Any) -> int | float:
     raise TypeError(f"{value!r} is not a JSON value that can be held exactly")
 
 
-def _draft_of(contents: dict[str, Any], pointer: str, default: SpecVersion) -> SpecVersion:
+def _spec_version_of(contents: dict[str, Any], pointer: str, default: SpecVersion) -> SpecVersion:
     dialect = contents.get("$schema")
     if not isinstance(dialect, str):
         return default
     if any(f"draft-0{number}" in dialect for number in range(4)):
         raise GrammarError("drafts before 4 are not supported", f"{pointer}/$schema")
-    return next((draft for draft in _SPEC_VERSIONS if draft.name in dialect), default)
+    return next((spec_version for spec_version in _SPEC_VERSIONS if spec_version.name in dialect), default)
 
 
 def _escape(step: str | int) -> str:

@@ -1,4 +1,4 @@
-"""The standard formats, as regexes over the decoded string.
+"""Defines the standard formats, as regexes over the decoded string.
 
 `certain` is what is generated. `possible` covers at least every valid string, and is used where a format must *not*
 hold. Where the two differ by more than rarities, the caveat says what is left out.
@@ -39,7 +39,7 @@ _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 
 
 def _ipv6() -> str:
-    """Eight groups, or fewer around one `::`. The last two may be written as an IPv4 address."""
+    """Return the regex for eight groups, or fewer around one `::`. The last two may be written as an IPv4 address."""
     group = f"{_HEX}{{1,4}}"
     forms = [f"(?:{group}:){{6}}(?:{group}:{group}|{_IPV4})"]
     for after in range(8):
@@ -65,7 +65,7 @@ _INTERNATIONAL = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef" + "".join(
 
 
 def _uri(*, relative: bool, letters: str = "") -> str:
-    """RFC 3986, or with more letters RFC 3987."""
+    """Return the regex for a URI of RFC 3986 or, with more letters, an IRI of RFC 3987."""
 
     def char(more: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={more}{letters}-]|{_ESCAPED})"
@@ -86,7 +86,7 @@ _POINTER = "(?:/(?:[^/~]|~[01])*)*"
 
 
 def _regex(depth: int) -> str:
-    """Regexes that ECMA-262 and Python both accept, with groups nested to this depth."""
+    """Return a regex for the regexes that ECMA-262 and Python both accept, with groups nested to this depth."""
     escape = r"\\[dDsSwWnrt.*+?^$|()\[\]{}/\\]"
     members = rf"\[\^?(?:a-z|A-Z|0-9|a-f|A-F|1-9|[^\[\]\\^&|~-]|{escape})+-?\]"
     group = rf"|\((?:\?:)?{_regex(depth - 1)}\)" if depth else ""
@@ -122,5 +122,8 @@ FORMATS = {
 
 @cache
 def format_dfa(name: str, loose: bool) -> Dfa:
-    """Its `longest` is left to be enforced as a length."""
+    """Return a format's automaton: `possible` if `loose`, or else `certain`.
+
+    Its `longest` is left to be enforced as a length.
+    """
     return regex_dfa(FORMATS[name].possible if loose else FORMATS[name].certain)

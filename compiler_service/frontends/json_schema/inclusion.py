@@ -36,6 +36,7 @@ _MOST_TRIED = 1_000  # Multiples between two bounds.
 
 
 def is_provably_empty(formulas: AllOf) -> bool:
+    """Tell whether there is a proof that no value fits all of the formulas. False proves nothing."""
     membership, unproved = Membership(Reader(Findings())), set[frozenset[Formula]]()
     while True:
         prover = _Prover(membership, unproved)
@@ -46,7 +47,10 @@ def is_provably_empty(formulas: AllOf) -> bool:
 
 
 class _Prover(Solver):
-    """Its proofs stand only if nothing that it `assumed` has ended up in `unproved`."""
+    """A solver that proves emptiness by induction.
+
+    Its proofs stand only if nothing that it `assumed` has ended up in `unproved`.
+    """
 
     def __init__(self, membership: Membership, unproved: set[frozenset[Formula]]) -> None:
         super().__init__(membership)
@@ -64,37 +68,38 @@ class _Prover(Solver):
             return True
         self._begun.add(key)
         cheap_first = tuple(sorted(formulas, key=lambda formula: isinstance(formula, Not)))
-        if _denies_itself(formulas) or self._nothing_of(ANYTHING, Every(cheap_first)):
+        if _has_contradiction(formulas) or self._are_disjoint(ANYTHING, Every(cheap_first)):
             return True
         self._unproved.add(key)
         return False
 
-    def _prove_void(self, shape: Typed) -> bool:
-        if super()._prove_void(shape):
+    def _prove_empty_shape(self, shape: Typed) -> bool:
+        if super()._prove_empty_shape(shape):
             return True
         if isinstance(shape, Array):
             return _no_count(shape)
         return _no_string(shape) if isinstance(shape, String) else isinstance(shape, Number) and _no_multiple(shape)
 
 
-def _denies_itself(formulas: AllOf) -> bool:
-    """Whether a subschema stands beside the negation of its copy, as most do when two versions are compared."""
-    asserted = {_meaning(formula) for formula in formulas}
-    return any(isinstance(one, Not) and asserted.issuperset(map(_meaning, one.parts)) for one in formulas)
+def _has_contradiction(formulas: AllOf) -> bool:
+    """Tell whether a subschema stands beside the negation of its copy, as most do when two versions are compared."""
+    asserted = {_comparison_key(formula) for formula in formulas}
+    return any(isinstance(one, Not) and asserted.issuperset(map(_comparison_key, one.parts)) for one in formulas)
 
 
-def _meaning(formula: Formula) -> object:
+def _comparison_key(formula: Formula) -> object:
+    """Return a key that is equal for copies of a subschema. One that may hold a reference equals only itself."""
     if not isinstance(formula, Schema):
         return formula
     text = json.dumps(formula.contents)
-    return formula if 'ref"' in text.lower() else (formula.draft.name, text)
+    return formula if 'ref"' in text.lower() else (formula.spec_version.name, text)
 
 
 def _no_count(shape: Array) -> bool:
-    """Whether the same items would have to be counted in ranges that do not meet."""
+    """Tell whether the same items would have to be counted in ranges that do not meet."""
     counts: dict[object, Size] = {}
     for value, times, start in shape.contains:
-        key = start, *map(_meaning, value)
+        key = start, *map(_comparison_key, value)
         counts[key] = times.meet(counts.get(key, Size(0, shape.count.most)))
     return any(least > most for least, most in counts.values())
 

@@ -5,7 +5,7 @@ from typing import Any
 from compiler_service.errors import GrammarError, located
 from compiler_service.frontends.json_schema.document import Schema
 from compiler_service.frontends.json_schema.formats import FORMATS
-from compiler_service.frontends.json_schema.lint import Spelling, lint, lint_beside_ref
+from compiler_service.frontends.json_schema.lint import SpellChecker, lint, lint_beside_ref
 from compiler_service.frontends.json_schema.shapes import (
     ALWAYS,
     FALSE,
@@ -37,25 +37,29 @@ from guiderail_shared.grammar.source import escape_surrogates
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
-_FORMAT_NAMES = Spelling(FORMATS)
+_FORMAT_NAMES = SpellChecker(FORMATS)
 
 
 class Keywords:
+    """The keywords of one schema object that its `SpecVersion` has. Making one warns of those that are ignored."""
+
     def __init__(self, schema: Schema, findings: Findings) -> None:
         assert isinstance(schema.contents, dict)
         self.schema = schema
         self.values = schema.contents
         self._findings = findings
-        if unknown := schema.contents.keys() & schema.draft.later_keywords:
+        if unknown := schema.contents.keys() & schema.spec_version.later_keywords:
             self.values = {name: value for name, value in schema.contents.items() if name not in unknown}
             for name in sorted(unknown):
-                findings.warn(schema.at(name), f"'{name}' is not a keyword of {schema.draft.name}, and is ignored")
-        self.is_only_ref = "$ref" in self.values and schema.draft.ref_hides_siblings
-        faults = lint_beside_ref(self.values, schema.draft.name) if self.is_only_ref else lint(self.values)
+                message = f"'{name}' is not a keyword of {schema.spec_version.name}, and is ignored"
+                findings.warn(schema.at(name), message)
+        self.is_only_ref = "$ref" in self.values and schema.spec_version.ref_hides_siblings
+        faults = lint_beside_ref(self.values, schema.spec_version.name) if self.is_only_ref else lint(self.values)
         for name, message in faults:
             findings.warn(schema.at(name), message)
 
     def leaf(self) -> Leaf:
+        """Return the formula for `type` and the keywords of single types: the shapes of each type that is allowed."""
         types = self._types()
         patterns = {
             source: self._matching(source, "patternProperties", source)
@@ -71,14 +75,14 @@ class Keywords:
             "null": (NULL,),
         }
         keys = [ALWAYS] if "additionalProperties" in self.values else patterns.values()
-        items = [ALWAYS] if array.rest else self.subschema("contains") * self.schema.draft.contains_evaluates
+        items = [ALWAYS] if array.rest else self.subschema("contains") * self.schema.spec_version.contains_evaluates
         evaluated = Evaluated(
             frozenset(self.get("properties", dict)), frozenset(keys), len(array.prefix), frozenset(items)
         )
         return Leaf(tuple(shape for name, shapes in by_type.items() if name in types for shape in shapes), evaluated)
 
     def get(self, keyword: str, kind: type) -> Any:
-        """The keyword's value, which must be of this kind; an empty one if it is absent."""
+        """Return a keyword's value, which must be of this kind, or an empty one if it is absent."""
         value = self.values[keyword] if keyword in self.values else kind()
         if not isinstance(value, kind):
             raise self.invalid(keyword, _KINDS[kind])
@@ -87,11 +91,13 @@ class Keywords:
         return value
 
     def names(self, value: Any, keyword: str) -> tuple[str, ...]:
+        """Check that a keyword's value is an array of strings, and return them without repeats."""
         if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
             raise self.invalid(keyword, "given as an array of strings")
         return tuple(dict.fromkeys(value))
 
     def subschema(self, keyword: str) -> AllOf:
+        """Return the subschema under a keyword as formulas, of which there are none if it is absent."""
         return (self.schema.child(keyword),) if keyword in self.values else ()
 
     def invalid(self, keyword: str, expected: str) -> GrammarError:
@@ -140,8 +146,8 @@ class Keywords:
             if longest := FORMATS[name].longest:
                 length = length.meet(Size(0, longest))
         elif name:
-            cure = f": did you mean '{meant}'?" if (meant := _FORMAT_NAMES.meant(name)) else ""
-            message = f"format '{name}' is unknown, and is only an annotation{cure}"
+            hint = f": did you mean '{meant}'?" if (meant := _FORMAT_NAMES.meant(name)) else ""
+            message = f"format '{name}' is unknown, and is only an annotation{hint}"
             self._findings.warn(self.schema.at("format"), message)
         return String(length, tuple(languages))
 

@@ -13,7 +13,10 @@ MALFORMED = (AttributeError, TypeError, ValueError)  # What `referencing` raises
 
 
 class Library:
-    """`resources` are by the URI under which each was handed in. The root's is empty."""
+    """The documents of one compile, each with a view in which its own ids win over the others'.
+
+    `resources` are by the URI under which each was handed in. The root's is empty.
+    """
 
     def __init__(self, resources: Mapping[str, Resource[Any]]) -> None:
         self._resources = resources
@@ -28,7 +31,7 @@ class Library:
         return self._view("").resolver(base_of("", self._resources[""]))
 
     def enter(self, uri: str, found: Any) -> Any:
-        """The resolver for what a look-up has `found` in that document."""
+        """Return the resolver for what a look-up has `found` in the document at `uri`."""
         resource = self._resources[uri]
         base = {"base_uri": base_of(uri, resource)} if found.contents is resource.contents else {}
         return attrs.evolve(found.resolver, registry=self._view(uri), **base)  # A new one would lose the dynamic scope.
@@ -40,7 +43,7 @@ class Library:
 
 
 def base_of(uri: str, resource: Resource[Any]) -> str:
-    """What the references at a document's top are relative to."""
+    """Return the URI that the references at a document's top are relative to."""
     try:
         return urldefrag(urljoin(uri, resource.id() or "")).url
     except MALFORMED:
@@ -48,7 +51,7 @@ def base_of(uri: str, resource: Resource[Any]) -> str:
 
 
 def _unsearched(resources: Mapping[str, Resource[Any]]) -> Registry[Any]:
-    """Unlike `with_resources`, this never goes on to register their ids."""
+    """Make a registry that, unlike one from `with_resources`, never goes on to register the resources' ids."""
     return Registry(resources=dict(resources))  # type: ignore[call-arg]
 
 

@@ -43,11 +43,11 @@ _SYNONYMS = {
     "url": "uri",
 }
 _BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
-_SET_ASIDE = ("x-", "_", "@")  # With these, an author says that a key is not meant for validators.
+_EXTENSION_PREFIXES = ("x-", "_", "@")  # With these, an author says that a key is not meant for validators.
 _LONGEST = 32  # No longer name is near a known one.
 
 
-class Spelling:
+class SpellChecker:
     """Finds the name that was meant. Case and punctuation aside, it is one letter or one swap of two letters away."""
 
     def __init__(self, names: Collection[str]) -> None:
@@ -70,39 +70,42 @@ def _deletions(word: str) -> list[str]:
     return [word, *(word[:at] + word[at + 1 :] for at in range(len(word)))]
 
 
-_KEYWORDS = Spelling(_CONSTRAINTS)
+_KEYWORDS = SpellChecker(_CONSTRAINTS)
 
 
 def lint(schema: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each keyword of one schema object that does not do what it seems to, with a warning."""
+    """Yield each keyword of one schema object that does not do what it seems to, with a warning."""
     declared = schema.get("type")
     types = [name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
     for keyword in schema:
-        if keyword not in _ANNOTATIONS and (message := _fault(schema, keyword, types)):
+        if keyword not in _ANNOTATIONS and (message := _warning(schema, keyword, types)):
             yield keyword, message
 
 
-def lint_beside_ref(schema: Mapping[str, Any], draft: str) -> Iterator[tuple[str, str]]:
-    """The same for the constraints that a `$ref` hides. A `type` there is usual, and only repeats the target's."""
+def lint_beside_ref(schema: Mapping[str, Any], spec_name: str) -> Iterator[tuple[str, str]]:
+    """Yield each constraint that a `$ref` hides, with a warning.
+
+    A `type` there is usual, and only repeats the target's.
+    """
     for keyword in schema:
         if keyword in _CONSTRAINTS and keyword not in ("$ref", "type"):
-            yield keyword, f"'{keyword}' is ignored beside '$ref' in {draft}: put the '$ref' in an 'allOf'"
+            yield keyword, f"'{keyword}' is ignored beside '$ref' in {spec_name}: put the '$ref' in an 'allOf'"
 
 
-def _fault(schema: Mapping[str, Any], keyword: str, types: list[str]) -> str | None:
+def _warning(schema: Mapping[str, Any], keyword: str, types: list[str]) -> str | None:
     if keyword in _CONSTRAINTS:
         meant = _bound(keyword, types) if keyword.startswith(("min", "max")) else None
         if meant and meant not in schema and not any(keyword in _BOUNDS.get(name, ()) for name in types):
             return f"'{keyword}' does not apply to this type, and is ignored: write '{meant}'"
     elif keyword in ("nullable", "x-nullable"):
         if schema[keyword] is True and "null" not in types and not _CONSTRAINTS.isdisjoint(schema):
-            cure = "add \"null\" to 'type'" if types and "enum" not in schema else 'use anyOf with {"type": "null"}'
-            return f"'{keyword}' is OpenAPI's, and is ignored: to allow null, {cure}"
+            hint = "add \"null\" to 'type'" if types and "enum" not in schema else 'use anyOf with {"type": "null"}'
+            return f"'{keyword}' is OpenAPI's, and is ignored: to allow null, {hint}"
     elif keyword in ("contentEncoding", "contentMediaType", "contentSchema"):
         if schema.keys().isdisjoint(("pattern", "enum", "const")):
             pattern = f"the pattern {_BASE64}" if schema[keyword] == "base64" else "a pattern"
             return f"'{keyword}' is only an annotation, and is not enforced: add {pattern}"
-    elif not keyword.startswith(_SET_ASIDE):
+    elif not keyword.startswith(_EXTENSION_PREFIXES):
         meant = _KEYWORDS.meant(keyword)
         meant = _bound(meant or keyword, types) or meant
         if meant and meant not in schema:
@@ -111,6 +114,6 @@ def _fault(schema: Mapping[str, Any], keyword: str, types: list[str]) -> str | N
 
 
 def _bound(name: str, types: list[str]) -> str | None:
-    """If the name is that of some bound, the keyword for the same end in the first of these types that has one."""
+    """Return the keyword that a name such as `min_len` stands for, in the first of these types that has bounds."""
     end = _ENDS.get(_letters(name[:_LONGEST]))
     return None if end is None else next((_BOUNDS[one][end] for one in types if one in _BOUNDS), None)

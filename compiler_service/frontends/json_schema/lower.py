@@ -35,6 +35,10 @@ _ANY_STYLE = CompileOptions(whitespace="flexible", key_order="any", extra_keys="
 
 
 def lower_schema(builder: Builder, source: Any, options: CompileOptions, references: Mapping[str, Any]) -> Snapshot:
+    """Lower a parsed JSON Schema to a snapshot. `references` are the other documents that it may refer to, by URI.
+
+    With `options.tail`, the last fields are relaxed, and each constraint that this gives up is compiled as a check.
+    """
     values, root = Values(builder, options), (document.load(source, references),)
     if options.tail is None:
         return lower_formulas(values, root)
@@ -47,7 +51,7 @@ def lower_schema(builder: Builder, source: Any, options: CompileOptions, referen
 
 
 def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
-    """`tail` names the properties of the root that stay last."""
+    """Write the rules for the values that fit `root`. `tail` names the properties of the root that stay last."""
     containers: dict[Shape, RuleCall] = {}
     values.solved.clear()
     values.call(root)
@@ -65,6 +69,7 @@ def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> S
 def _write_value(
     values: Values, formulas: AllOf, rule: MutableRule, containers: dict[Shape, RuleCall], tail: Collection[str]
 ) -> None:
+    """Solve one value's formulas, and write its shapes as the alternatives of its rule."""
     shapes, end = values.shapes(formulas), rule.node(final=True)
     for lexemes in values.notation.constants([shape.value for shape in shapes if isinstance(shape, Constant)]):
         rule.path(START, *lexemes, to=end)
@@ -92,7 +97,7 @@ def _write_value(
 
 
 def _unsatisfiable(values: Values, formulas: AllOf, productive: frozenset[int]) -> GrammarError:
-    """Blames the innermost required value that nothing fits."""
+    """Return the error for a schema with no values. It blames the innermost required value that nothing fits."""
     seen, place = set(), ""
     while formulas not in seen:
         seen.add(formulas)

@@ -1,4 +1,4 @@
-"""Whether a given value fits a formula.
+"""Tells whether a given value fits a formula.
 
 Patterns and formats have doubtful cases. Each question is therefore asked in one of two ways: whether the value
 certainly fits, or, if `loose`, whether it may. A negation swaps the two.
@@ -35,6 +35,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Membership:
+    """Validates values against formulas. It also counts the `steps` that it and the solver take."""
+
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.steps = 0
@@ -47,10 +49,11 @@ class Membership:
         return all(self._fits(formula, value, loose) for formula in formulas)
 
     def covers(self, members: Members, name: str, loose: bool) -> bool:
+        """Tell whether `members` applies to the key with this name."""
         return name not in members.other_than and self.fits(members.keys, name, loose)
 
     def member(self, shape: Object, name: str, loose: bool) -> AllOf:
-        """All that the value under a key must fit."""
+        """Return all the formulas that the value under a key must fit."""
         formulas = shape.properties.get(name, ())
         for members in shape.every:
             if self.covers(members, name, not loose):
@@ -58,7 +61,7 @@ class Membership:
         return formulas
 
     def admits(self, shape: Typed, value: Any, loose: bool) -> bool:
-        """Whether the shape accepts a value that is known to be of its type."""
+        """Tell whether the shape accepts a value that is known to be of its type."""
         match shape:
             case Number():
                 # In draft 4, 1.0 is no integer.

@@ -1,4 +1,4 @@
-"""How JSON is written: the lexemes for punctuation, keys, scalars and constants."""
+"""Makes the lexemes with which JSON is written: punctuation, keys, scalars and constants."""
 
 import json
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ GAP = 32  # The most whitespace between two JSON tokens.
 
 
 class Notation:
+    """The lexemes of JSON's syntax, in one compile's style of whitespace."""
+
     def __init__(self, builder: Builder, options: CompileOptions) -> None:
         self._builder = builder
         self._whitespace, self._is_served = options.whitespace, options.is_served
@@ -33,13 +35,16 @@ class Notation:
         self.colon, self.comma = self._punctuation("~:_"), self._punctuation("~,_")
 
     def key(self, name: str) -> Lexeme:
+        """Return the lexeme of a declared key, without its opening quote."""
         return self._builder.literal(_spell(name)[1:])
 
     def other_key(self, keys: Dfa, declared: tuple[str, ...]) -> Lexeme:
+        """Return the lexeme of an undeclared key: any of `keys` that is neither declared nor used already."""
         taken = frozenset(_spell(name)[1:] for name in declared)
         return self._builder.lexeme(as_json_string(keys, one_spelling=True), taken=taken)
 
     def scalar(self, shape: Number | String) -> list[Lexeme | RuleCall]:
+        """Return the symbols that read a number or a string of this shape, one after the other."""
         if isinstance(shape, Number):
             texts, longest, multiples = numbers(shape, one_spelling=False)
             return [self._builder.lexeme(as_utf8(texts), most=longest, multiples=multiples)]
@@ -51,12 +56,16 @@ class Notation:
         return [quote, inside] if is_whole else [quote, inside, quote]
 
     def constants(self, values: list[Any]) -> Iterator[list[Lexeme]]:
+        """Yield the alternatives that read these values: one for all scalars, and one for each object or array."""
         if scalars := [_spell(value) for value in values if not isinstance(value, dict | list)]:
             yield [self._builder.literal(*scalars)]
         yield from (list(self._container(value)) for value in values if isinstance(value, dict | list))
 
     def distinct_scalars(self, shape: Number | String) -> Iterator[Lexeme]:
-        """Each value has one spelling, so that equal values are equal texts."""
+        """Yield lexemes for items that must not repeat.
+
+        Each value has one spelling, so equal values are equal texts.
+        """
         if isinstance(shape, Number):
             texts, longest, _ = numbers(shape, one_spelling=True)
             yield self._builder.lexeme(as_utf8(texts), most=longest, taken=frozenset())
@@ -67,12 +76,12 @@ class Notation:
             yield self._builder.lexeme(string, least=least, most=most, taken=frozenset())
 
     def distinct_constants(self, values: list[Any]) -> Lexeme:
-        """Of numbers and other scalars, in the spelling that `distinct_scalars` gives them."""
+        """Return one lexeme for scalar constants that must not repeat, spelt as `distinct_scalars` spells them."""
         texts = (_plain(value) if isinstance(value, float) else _spell(value) for value in values)
         return self._builder.lexeme(self._builder.literal(*texts).automaton, taken=frozenset())
 
     def _container(self, value: Any) -> Iterator[Lexeme]:
-        """A fixed object or array, with the usual whitespace inside it."""
+        """Yield the lexemes of a constant object or array, with the usual whitespace inside it."""
         if isinstance(value, dict):
             yield self.open_object
             for index, (name, member) in enumerate(value.items()):
@@ -89,7 +98,10 @@ class Notation:
             yield self._builder.literal(_spell(value))
 
     def _punctuation(self, template: str) -> Lexeme:
-        """`~` is a gap that only flexible whitespace fills, and `_` one where `json.dumps` has a space."""
+        """Make a lexeme from a template.
+
+        `~` is a gap that only flexible whitespace fills, and `_` one where `json.dumps` has a space.
+        """
         if self._whitespace != "flexible":
             space = " " if self._whitespace == "spaced" else ""
             return self._builder.literal(template.replace("~", "").replace("_", space).encode())

@@ -1,4 +1,7 @@
-"""The texts of the JSON numbers that fit a shape. They are compared and divided digit by digit, as exact decimals."""
+"""Builds the automata of the JSON numbers that fit a shape.
+
+They compare and divide digit by digit, in exact decimals.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +24,8 @@ _ALPHABET = "0123456789.-+eE"
 
 
 class Numbers(NamedTuple):
+    """The texts of some numbers: an automaton, and the limits that are checked outside it."""
+
     dfa: Dfa
     # In characters. Beside remainders, counting digits in the automaton would multiply states.
     longest: int = UNBOUNDED
@@ -29,6 +34,7 @@ class Numbers(NamedTuple):
 
 @lru_cache(maxsize=512)
 def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
+    """Return the texts of the numbers that fit a shape. With `one_spelling`, no two texts are the same number."""
     floors = {sign: floor for sign, floor in ((1, shape.floor), (-1, shape.negated_floor)) if floor != NO_FLOOR}
     if not shape.integer:
         floors = {sign: _safe_for_floats(floor) for sign, floor in floors.items()}
@@ -72,7 +78,7 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
 
 
 def _scientific(shape: Number) -> Dfa:
-    """Numbers with one digit before the point, for each power of ten that lies wholly within the bounds."""
+    """Accept numbers with one digit before the point, for each power of ten that lies wholly within the bounds."""
 
     def exponents(sign: int) -> str:
         def within(power: int) -> bool:
@@ -93,18 +99,19 @@ def _scientific(shape: Number) -> Dfa:
 
 
 def _remainders(divisors: tuple[Decimal, ...]) -> int:
-    """How many an automaton would tell apart. Zeros at either end of a divisor add none."""
+    """Count the remainders that an automaton would have to tell apart. Zeros at either end of a divisor add none."""
     digits = (format(divisor, "f").replace(".", "") for divisor in divisors)
     return math.lcm(*(int(text.strip("0")) for text in digits))
 
 
 def _plain(number: Fraction) -> str:
-    """With no exponent and no trailing zero."""
+    """Write a number with no exponent and no trailing zero."""
     with localcontext(prec=3 * limits.NUMBER_DIGITS.most):
         return format(Decimal(number.numerator) / number.denominator, "f")
 
 
 def _by_arithmetic(shape: Number, floors: dict[int, Floor], longest: int) -> Multiples:
+    """Describe the shape's numbers as a progression, which is checked by arithmetic and needs no states."""
     steps = [*map(Fraction, shape.multiple_of), *[Fraction(1)] * shape.integer] or [Fraction(1, 10 ** (longest - 2))]
     step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
 
@@ -118,7 +125,10 @@ def _by_arithmetic(shape: Number, floors: dict[int, Floor], longest: int) -> Mul
 
 @lru_cache(maxsize=512)
 def _multiples(divisor: Decimal) -> Dfa:
-    """Among well-formed numbers with no exponent. Final zeros are counted apart, so a power of ten costs little."""
+    """Accept the multiples of a divisor, among well-formed numbers with no exponent.
+
+    Final zeros are counted apart, so a power of ten costs little.
+    """
     whole, _, fraction = format(divisor, "f").partition(".")
     places, digits = len(fraction.rstrip("0")), whole + fraction.rstrip("0")
     modulus, zeros = int(digits.rstrip("0")), len(digits) - len(digits.rstrip("0"))
@@ -144,14 +154,14 @@ def _multiples(divisor: Decimal) -> Dfa:
 
 
 def _safe_for_floats(floor: Floor) -> Floor:
-    """A reader that parses floats would round 0.99999999999999999 to an excluded 1, so start at the next float."""
+    """Move an exclusive bound to the next float, or a float parser would round 0.99999999999999999 to an excluded 1."""
     following = math.nextafter(float(floor.value), math.inf)
     if floor.exclusive and floor.value and math.isfinite(following):
         return Floor(Decimal(repr(following)), False)
     return floor
 
 
-class _Reading(NamedTuple):
+class _Comparison(NamedTuple):
     """How the magnitude of a number that is being read compares with that of a bound."""
 
     sign: int = 1
@@ -162,15 +172,15 @@ class _Reading(NamedTuple):
 
 @lru_cache(maxsize=512)
 def _above(floor: Floor, sign: int) -> Dfa:
-    """Among well-formed numbers, those for which `sign * number` clears the floor."""
+    """Accept, among well-formed numbers, those for which `sign * number` clears the floor."""
     whole, _, fraction = format(floor.value.copy_abs(), "f").partition(".")
     fraction = fraction.rstrip("0")
     limits.NUMBER_DIGITS.check(len(whole) + len(fraction))
 
-    def after_whole(at: _Reading) -> _Reading:
-        return _Reading(at.sign, "fraction", 0, _compare(at.digits, len(whole)) or at.order)
+    def after_whole(at: _Comparison) -> _Comparison:
+        return _Comparison(at.sign, "fraction", 0, _compare(at.digits, len(whole)) or at.order)
 
-    def step(at: _Reading, char: str) -> _Reading:
+    def step(at: _Comparison, char: str) -> _Comparison:
         if at.part == "exponent" or char == "+":
             return at
         if char == "-":
@@ -180,19 +190,19 @@ def _above(floor: Floor, sign: int) -> Dfa:
             return at if char == "." else at._replace(part="exponent")
         bound = whole if at.part == "whole" else fraction
         order = at.order or _compare(int(char), int(bound[at.digits : at.digits + 1] or 0))
-        return _Reading(at.sign, at.part, min(at.digits + 1, len(bound) + 1), order)
+        return _Comparison(at.sign, at.part, min(at.digits + 1, len(bound) + 1), order)
 
-    def moves(at: _Reading) -> Iterator[tuple[int, _Reading]]:
+    def moves(at: _Comparison) -> Iterator[tuple[int, _Comparison]]:
         return ((index, step(at, char)) for index, char in enumerate(_ALPHABET))
 
-    def accepts(at: _Reading) -> bool:
+    def accepts(at: _Comparison) -> bool:
         at = after_whole(at) if at.part == "whole" else at
         order = at.order or -(at.digits < len(fraction))
         if floor.value and (at.sign < 0) != (floor.value < 0):
             return at.sign > 0
         return at.sign * order > 0 or (order == 0 and not floor.exclusive)
 
-    return dfa.build([charset.of(char) for char in _ALPHABET], _Reading(sign), moves, accepts)
+    return dfa.build([charset.of(char) for char in _ALPHABET], _Comparison(sign), moves, accepts)
 
 
 def _compare(left: int, right: int) -> int:

@@ -1,8 +1,15 @@
-"""Writes the rule for an object. Required members do not tick, so the rule's bounds count only the others.
+"""Writes the rule for an object, as a graph whose size does not grow with the number of orders that its keys may take.
 
 The rule alternates between two kinds of node: *before* a key, its opening quote already read, and *after* a value.
 Members in a fixed order form a chain of such nodes. Those that may come in any order loop between one pair, and a mark
-keeps each from coming twice.
+keeps each from coming twice. With the properties a, b and c, of which b is optional, and no other keys:
+
+    key_order   the rule                  marks                             the keys of a reply
+    declared    { a b? c }                none                              ac abc
+    any         { (a | b | c)+ }          a=1 b=2 c=3; } needs 1 and 3      ac ca abc acb bac bca cab cba
+    auto        { b* a b* c b* }          b=2, in all three loops           ac bac abc acb
+
+Required members do not tick, so the rule's bounds count only the others: `maxProperties: 2` would allow no tick here.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -24,6 +31,8 @@ _PLENTY = 1_000  # Keys of one kind, such that no reply uses them all up.
 
 
 class _Member(NamedTuple):
+    """A key and its value, with what the key's edge carries. A `mark` of 0 is none."""
+
     key: Lexeme
     value: RuleCall
     ticks: bool  # Whether it is optional.
@@ -31,16 +40,16 @@ class _Member(NamedTuple):
 
 
 def write_object(values: Values, shape: Object, rule: MutableRule, tail: Collection[str]) -> None:
-    """With `key_order="auto"`, the properties in `tail` stay last."""
+    """Write the rule for an object of this shape. With `key_order="auto"`, the properties in `tail` stay last."""
     required = len(shape.required) + bool(shape.some)
     if required > shape.count.most:
         return
     rule.least = max(shape.count.least - required, 0)
     rule.most = shape.count.most - required if shape.count.most < UNBOUNDED else UNBOUNDED
-    _Writer(values, shape, rule).write(tail)
+    _ObjectWriter(values, shape, rule).write(tail)
 
 
-class _Writer:
+class _ObjectWriter:
     def __init__(self, values: Values, shape: Object, rule: MutableRule) -> None:
         self._values = values
         self._notation = values.notation
@@ -53,7 +62,10 @@ class _Writer:
             self._order = "declared"
 
     def _affords_any_place(self) -> bool:
-        """Charge the schema for writing each optional key after each required one, unless that is little."""
+        """Tell whether the schema's budget allows writing each optional key after each required one.
+
+        The budget is charged for that, unless the object needs only a few such places for each key.
+        """
         shape = self._shape
         places = len(shape.required) * (len(shape.names) - len(shape.required) + 1)
         if places <= limits.FREE_KEY_PLACES * len(shape.names):
@@ -80,7 +92,7 @@ class _Writer:
             self._required_in_order(before, [*declared.values()], others, last)
 
     def _required_in_order(self, before: int, core: list[_Member], others: list[_Member], tail: list[_Member]) -> None:
-        """A chain of the required members, with a loop of the optional ones in each of its gaps. Then the tail."""
+        """Write a chain of the required members, with a loop of the optional ones in each gap, and then the tail."""
         rule, optional = self._rule, [*(member for member in core if member.ticks), *others]
         after = self._loop(before, optional)
         for member in (member for member in core if not member.ticks):
@@ -136,6 +148,7 @@ class _Writer:
         return self._values.options.extra_keys == "allow"
 
     def _others(self) -> Iterator[_Member]:
+        """Yield the undeclared members: one for each class of keys, and a marked one where it can satisfy `some`."""
         shape, values = self._shape, self._values
         if not self._takes_other_keys():
             if shape.some or shape.count.least > len(shape.names):
@@ -163,7 +176,10 @@ class _Writer:
                 yield from member(both_kinds, witness, _PLENTY, mark=len(shape.names) + 1)
 
     def _key_classes(self) -> list[tuple[Dfa, AllOf]]:
-        """Undeclared keys, split by what their values must fit. A doubtful key must fit all that it might have to."""
+        """Split the undeclared keys by what their values must fit.
+
+        A doubtful key must fit all that it might have to.
+        """
         classes: list[tuple[Dfa, AllOf]] = [(dfa.ANY_TEXT, ())]
         for members in sorted(self._shape.every, key=lambda members: bool(members.keys)):
             covered = keys_dfa(self._values.membership.reader, members.keys, loose=True)

@@ -30,6 +30,7 @@ _TYPES = {str: "string", int: "number", float: "number", dict: "object", list: "
 
 
 def outline(values: Values) -> str:
+    """Return the outline of all the values that have been written, as JSON text."""
     indexes = {formulas: index for index, formulas in enumerate(values.solved)}
 
     def entries(*options: AllOf) -> list[int]:

@@ -29,6 +29,8 @@ Ways = dict[Evaluated, Formula]  # For each outcome of annotation, a condition u
 
 
 class Reader:
+    """Reads each subschema as a formula, once."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._formulas: dict[Schema, Formula] = {}
@@ -37,7 +39,10 @@ class Reader:
         self._reading: list[Schema] = []
 
     def formula(self, schema: Schema) -> Formula:
-        """Schemas are left in it only inside shapes, where they apply to inner values."""
+        """Return a subschema's formula.
+
+        A `Schema` is left in it only inside a shape, where it applies to an inner value.
+        """
         if schema not in self._formulas:
             if schema in self._reading:
                 raise GrammarError("the schema refers to itself without describing a value", schema.pointer)
@@ -61,7 +66,7 @@ class Reader:
         return parts[0] if len(parts) == 1 else Every(parts)
 
     def _parts(self, keywords: Keywords, keyword: str) -> Iterator[Formula]:
-        """They come in the order of the text, which decides the order of keys."""
+        """Yield the formulas for one keyword. They come in the order of the text, which decides the order of keys."""
         schema, value = keywords.schema, keywords.values[keyword]
         match keyword:
             case "properties":
@@ -92,7 +97,7 @@ class Reader:
         # A branch is solved both as it is and negated, so each level doubles the work.
         limits.ONE_OF_DEPTH.check(depth)
         alone = (
-            Every((branch, Not((Either(rest),)))) for branch, rest in zip(branches, _rivals(branches), strict=True)
+            Every((branch, Not((Either(rest),)))) for branch, rest in zip(branches, _overlapping(branches), strict=True)
         )
         result = Either(tuple(alone), exclusive=True)
         self._one_of_depths[result] = depth
@@ -122,7 +127,10 @@ class Reader:
         return Either((Leaf.only_for_its_type(Object(properties={name: (NEVER,)})), present), exclusive=True)
 
     def _unevaluated(self, keywords: Keywords, others: Formula) -> Formula:
-        """Evaluating more only makes a value easier to accept, so it is enough that one way to evaluate it passes."""
+        """Return the formula for `unevaluatedProperties` and `unevaluatedItems`, given the `others` beside them.
+
+        Evaluating more only makes a value easier to accept, so it is enough that one way to evaluate it passes.
+        """
         members, items = keywords.subschema("unevaluatedProperties"), keywords.subschema("unevaluatedItems")
         branches = []
         for done, condition in self._ways(others).items():
@@ -141,7 +149,7 @@ class Reader:
         return result
 
     def _ways(self, formula: Formula) -> Ways:
-        """What a formula that holds may have evaluated, each with its condition."""
+        """Return what a formula that holds may have evaluated, each outcome with its condition."""
         if formula not in self._ways_of:
             ways: Ways = {formula.evaluated if isinstance(formula, Leaf) else UNEVALUATED: ALWAYS}
             if isinstance(formula, Every):
@@ -161,8 +169,8 @@ class Reader:
         return ((done, Every((formula, condition))) for done, condition in self._ways(formula).items())
 
 
-def _rivals(branches: AllOf) -> Iterator[AllOf]:
-    """For each branch, the others that could share a value with it. So a long list of constants costs no pairs."""
+def _overlapping(branches: AllOf) -> Iterator[AllOf]:
+    """Yield for each branch the others that could share a value with it, so that a list of constants costs no pairs."""
     lists = [_listed_values(branch) for branch in branches]
     unlisted, holders = {index for index, values in enumerate(lists) if values is None}, defaultdict(list)
     for index, values in enumerate(lists):
@@ -177,7 +185,7 @@ def _rivals(branches: AllOf) -> Iterator[AllOf]:
 
 
 def _listed_values(formula: Formula) -> Collection[Hashable] | None:
-    """The identities of all the values that could fit, if the schema itself lists them."""
+    """Return the identities of all the values that could fit, if the schema itself lists them."""
     parts = formula.parts if isinstance(formula, Every) else ()
     return next((part.constants for part in parts if isinstance(part, Leaf) and not part.typed), None)
 

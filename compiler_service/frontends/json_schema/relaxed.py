@@ -43,7 +43,7 @@ _DRAFT4_FLAGS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 
 class Relaxed(NamedTuple):
-    """A constraint that is no longer enforced. `formulas` hold for the values that keep it."""
+    """A constraint that is given up. `formulas` hold for the values that keep it."""
 
     field: str
     keyword: str
@@ -52,7 +52,7 @@ class Relaxed(NamedTuple):
 
 
 def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ...], list[Relaxed]]:
-    """The looser root, the names of the fields that it relaxes, and what it gives up."""
+    """Relax the tail's fields. Returns the looser root, the names of those fields, and the constraints given up."""
     shapes = values.shapes(root)
     objects = [shape for shape in shapes if isinstance(shape, Object)]
     if not (fields := _tail_fields(values, objects, tail)):
@@ -80,6 +80,7 @@ def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ..
 
 
 def _tail_fields(values: Values, objects: list[Object], tail: Tail) -> dict[str, AllOf]:
+    """Find the fields to relax, with their formulas: those named or marked or, if one is needed, a last free string."""
     members = [(name, values.membership.member(shape, name, loose=False)) for shape in objects for name in shape.names]
     if unknown := set(tail.fields).difference(name for name, _ in members):
         raise GrammarError(f"relaxed_fields names '{min(unknown)}', which is no property of the root object")
@@ -105,13 +106,13 @@ def _is_marked(formulas: AllOf) -> bool:
 
 
 def _schemas(formulas: AllOf) -> Iterator[Schema]:
-    """The subschemas that all apply, through `$ref` and `allOf`."""
+    """Yield the subschemas that all apply, following `$ref` and `allOf`."""
     schemas = [formula for formula in formulas if isinstance(formula, Schema)]
     seen = set(schemas)
     for schema in schemas:
         contents = schema.contents if isinstance(schema.contents, dict) else {}
         more = [schema.target("$ref", contents["$ref"])] if isinstance(contents.get("$ref"), str) else []
-        if not (more and schema.draft.ref_hides_siblings) and isinstance(contents.get("allOf"), list):
+        if not (more and schema.spec_version.ref_hides_siblings) and isinstance(contents.get("allOf"), list):
             more += (schema.child("allOf", index) for index in range(len(contents["allOf"])))
         schemas += (one for one in dict.fromkeys(more) if one not in seen)
         seen.update(more)
@@ -119,11 +120,11 @@ def _schemas(formulas: AllOf) -> Iterator[Schema]:
 
 
 def _constraints(formulas: AllOf) -> Iterator[tuple[str, str, Formula]]:
-    """Each one's keyword, its place, and a formula for it alone."""
+    """Yield each constraint's keyword, its place, and a formula for it alone."""
     yield from (("not", place_of((one,), ""), one) for one in formulas if not isinstance(one, Schema))
     for schema in _schemas(formulas):
         contents = schema.contents
-        if not isinstance(contents, dict) or ("$ref" in contents and schema.draft.ref_hides_siblings):
+        if not isinstance(contents, dict) or ("$ref" in contents and schema.spec_version.ref_hides_siblings):
             continue
         for keyword, value in contents.items():
             if keyword.startswith("unevaluated"):  # It depends on all of the others.
@@ -133,6 +134,7 @@ def _constraints(formulas: AllOf) -> Iterator[tuple[str, str, Formula]]:
 
 
 def _alone(contents: dict[str, object], keyword: str) -> dict[str, object]:
+    """Return a schema object that holds one keyword, and only what that needs to keep its meaning."""
     kept = {name: contents[name] for name in (keyword, *_KEYWORDS[keyword]) if name in contents}
     if isinstance(flag := contents.get(_DRAFT4_FLAGS.get(keyword, "")), bool):
         kept[_DRAFT4_FLAGS[keyword]] = flag

@@ -1,8 +1,8 @@
-"""Constraints on one JSON type each, and the formulas that combine them.
+"""Defines shapes, which each constrain one JSON type, and the formulas that combine them.
 
-Two shapes of a type meet in one, and the complement of a shape is a union of shapes. What a shape asks of the values
-inside it stays an unsolved formula, which keeps every shape finite however the schema recurses. Shapes are exact:
-narrowing happens only when they are solved or lowered.
+Two shapes of a type `meet`, or intersect, in one, and the complement of a shape is a union of shapes. What a shape asks
+of the values inside it stays an unsolved formula, which keeps every shape finite however the schema recurses. Shapes
+are exact: narrowing happens only when they are solved or lowered.
 """
 
 from collections.abc import Hashable, Mapping
@@ -18,6 +18,8 @@ _Member = TypeVar("_Member")
 
 
 class Size(NamedTuple):
+    """An inclusive range of lengths or counts."""
+
     least: int = 0
     most: int = UNBOUNDED
 
@@ -47,7 +49,7 @@ class Language(NamedTuple):
 
 
 class Contains(NamedTuple):
-    """How many of the items from `start` on fit `value`."""
+    """A demand that the number of items from `start` on that fit `value` lies in `times`."""
 
     value: "AllOf"
     times: Size
@@ -55,7 +57,7 @@ class Contains(NamedTuple):
 
 
 class Members(NamedTuple):
-    """Says something of the keys that fit `keys` and are not in `other_than`: that their values fit `value`."""
+    """A demand that values fit `value`, under the keys that fit `keys` and are not in `other_than`."""
 
     keys: "AllOf"
     other_than: frozenset[str]
@@ -63,7 +65,7 @@ class Members(NamedTuple):
 
 
 class Evaluated(NamedTuple):
-    """What `unevaluatedProperties` and `unevaluatedItems` need not look at."""
+    """The members and items that a schema has evaluated, which `unevaluatedProperties` and `unevaluatedItems` skip."""
 
     names: frozenset[str] = frozenset()
     keys: frozenset["Formula"] = frozenset()
@@ -82,6 +84,8 @@ UNEVALUATED = Evaluated()
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """The shape of exactly one value."""
+
     value: Any
 
     @cached_property
@@ -116,6 +120,8 @@ class String:
 
 @dataclass(frozen=True)
 class Array:
+    """The shape of some arrays. `unique` forbids equal items, and `repeats`, its negation, demands an equal pair."""
+
     count: Size = ANY_SIZE
     prefix: tuple["AllOf", ...] = ()
     rest: "AllOf" = ()
@@ -142,7 +148,10 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Object:
-    """Each of `every` holds for all of its keys, and each of `some` for at least one. `listed` only orders keys."""
+    """The shape of some objects.
+
+    Each of `every` holds for all of its keys, and each of `some` for at least one. `listed` only orders keys.
+    """
 
     count: Size = ANY_SIZE
     properties: Mapping[str, "AllOf"] = field(default_factory=dict)
@@ -158,7 +167,7 @@ class Object:
 
     @cached_property
     def demands(self) -> frozenset[object]:
-        """An object that demands all that another does accepts no more than it."""
+        """Its constraints, as a set. An object that demands all that another does accepts no more than it."""
         values = ((name, formula) for name, formulas in self.properties.items() for formula in formulas)
         return frozenset((self.count, *self.required, *values, *self.every, *((members,) for members in self.some)))
 
@@ -187,14 +196,14 @@ SHAPE_OF: dict[type, type] = {dict: Object, list: Array, str: String, int: Numbe
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """Any of some constants, and at most one shape of each type."""
+    """A formula that is a plain union: any of some constants, and at most one shape of each type."""
 
     shapes: tuple[Shape, ...]
     evaluated: Evaluated = UNEVALUATED
 
     @classmethod
     def only_for_its_type(cls, shape: Typed) -> Self:
-        """Values of the other types all pass."""
+        """Make a leaf that holds one type to a shape, and lets all values of the other types pass."""
         return cls(tuple(shape if type(other) is type(shape) else other for other in ANYTHING))
 
     @cached_property
@@ -208,17 +217,21 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class Every:
+    """The conjunction of its parts."""
+
     parts: "AllOf"
 
 
 @dataclass(frozen=True, eq=False)
 class Either:
+    """The disjunction of its parts."""
+
     parts: tuple["Formula", ...]
     exclusive: bool = False  # Whether it is known that no value fits two.
 
 
 class Not(NamedTuple):
-    """Not all of these."""
+    """The negation of a conjunction: at least one of its parts fails."""
 
     parts: "AllOf"
 
@@ -231,11 +244,12 @@ NEVER = Not(())
 
 
 def both(first: tuple[_Member, ...], second: tuple[_Member, ...]) -> tuple[_Member, ...]:
+    """Concatenate two tuples, keeping once what is in both. For formulas, that is their conjunction."""
     return tuple(dict.fromkeys(first + second)) if first and second else first or second
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
+    """Return a key that is equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
     match value:
         case dict():
             return frozenset((name, identity(member)) for name, member in value.items())
@@ -249,5 +263,5 @@ def identity(value: Any) -> Hashable:
 
 
 def exact(number: float) -> Decimal:
-    """A float stands for the shortest decimal that gives it, which is what its schema said."""
+    """Return the shortest decimal that gives this float, which is what its schema said."""
     return Decimal(repr(number))

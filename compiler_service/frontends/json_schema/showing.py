@@ -1,4 +1,4 @@
-"""A schema as a model is shown it: each reference replaced by what it names, unless that encloses the reference."""
+"""Writes a schema as a model is shown it: each reference is replaced by what it names, unless that encloses it."""
 
 import json
 from collections.abc import Mapping
@@ -11,17 +11,21 @@ from compiler_service.frontends.json_schema import document
 from compiler_service.frontends.json_schema.document import Schema
 from guiderail_shared.grammar.source import DATA_KEYWORDS, NAMED_SCHEMAS
 
-_PLUMBING = ("$defs", "definitions", "$schema", "$id", "$anchor")
+_REFERENCING_KEYWORDS = ("$defs", "definitions", "$schema", "$id", "$anchor")
 _DATA = (*DATA_KEYWORDS, "dependentRequired")
 
 
 def show(source: Any, references: Mapping[str, Any]) -> str:
+    """Return the schema as JSON text, with its references inlined."""
     with limits.budget(limits.SHOWN):
         return json.dumps(_expanded(document.load(source, references), "", {}), ensure_ascii=False)
 
 
 def _expanded(schema: Schema, pointer: str, around: Mapping[Schema, str]) -> Any:
-    """`pointer` is where it stands in the result, and `around` has that of each schema which encloses it."""
+    """Return a subschema with its references inlined.
+
+    `pointer` is where it stands in the result, and `around` has that of each schema which encloses it.
+    """
     if schema in around:
         return {"$ref": f"#{around[schema]}"}
     if not isinstance(contents := schema.contents, dict):
@@ -44,9 +48,9 @@ def _expanded(schema: Schema, pointer: str, around: Mapping[Schema, str]) -> Any
         shown = named if isinstance(named, dict) else {} if named else {"not": {}}
     for keyword, value in contents.items():
         limits.spend(len(keyword) + 4)
-        if keyword in _PLUMBING or (keyword == "$ref" and target):
+        if keyword in _REFERENCING_KEYWORDS or (keyword == "$ref" and target):
             continue
-        if target and schema.draft.ref_hides_siblings and keyword not in ("title", "description"):
+        if target and schema.spec_version.ref_hides_siblings and keyword not in ("title", "description"):
             continue
         if keyword in NAMED_SCHEMAS and isinstance(value, dict):
             members = {_copied(name): inner(member, keyword, name) for name, member in value.items()}

@@ -1,7 +1,18 @@
 """Solves formulas to unions of shapes.
 
-Both operations, keeping what fits a formula and removing what does, may lose valid values but never gain an invalid
-one. Whenever they do lose some, the solution says that it is not exact.
+It starts from `ANYTHING`, the union of all types, and applies one part of the formula after the other: it intersects
+the union with a part, or subtracts a part that is negated. For a schema with these keywords:
+
+    keywords                                                   the union after them
+    "type": ["integer", "string", "null"],
+    "minimum": 0, "maxLength": 8                               string of up to 8 | integer >= 0 | null
+    "not": {"type": "integer", "minimum": 10, "maximum": 20}   string of up to 8 | integer 0 to 9 | integer > 20 | null
+
+The subtraction keeps the string and null whole, since they share no value with the negated part. The integer meets each
+way to fail that part: below 10, above 20, and no integer. The last leaves an empty shape, which is dropped.
+
+Both operations may lose valid values but never gain an invalid one. Whenever they do lose some, the solution says that
+it is not exact.
 """
 
 from collections.abc import Iterable, Iterator
@@ -39,11 +50,15 @@ Shapes = tuple[Shape, ...]
 
 
 class Solution(NamedTuple):
+    """A union of shapes. Unless it `is_exact`, it lacks some of the values that fit the formulas."""
+
     shapes: Shapes
     is_exact: bool
 
 
 class Solver:
+    """Solves formulas and proves them empty, within budgets of steps."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._losses = 0
@@ -53,16 +68,19 @@ class Solver:
         self._disjoint: dict[tuple[Shape, Formula], bool] = {}
 
     def solve(self, formulas: AllOf) -> Solution:
-        """An object in the solution has no `some` that a declared key could satisfy."""
+        """Return the union of shapes that fit all of the formulas.
+
+        An object in the solution has no `some` that a declared key could satisfy.
+        """
         before, self._deadline = self._losses, self._membership.steps + limits.SOLUTION_STEPS
-        shapes = self._keep(ANYTHING, Every(formulas))
+        shapes = self._intersect(ANYTHING, Every(formulas))
         shapes = tuple(one for shape in shapes for one in self._named_witnesses(shape))
         self._membership.spend(sum(len(shape.names) for shape in shapes if isinstance(shape, Object)))  # To write.
         is_exact, self._losses = self._losses == before, before
         return Solution(shapes, is_exact)
 
     def is_empty(self, formulas: AllOf) -> bool:
-        """True only with a proof. Trimming the rules later finds all that this misses."""
+        """Tell whether a short proof shows that no value fits. Trimming the rules later finds all that this misses."""
         if _has_false(formulas):
             return True
         # Each negated `additionalProperties: false` is another formula that says nothing.
@@ -80,79 +98,80 @@ class Solver:
         self._empty[key] = False  # What a recursive schema finds.
         self._depth += 1
         cheap_first = tuple(sorted(formulas, key=lambda formula: isinstance(formula, Not)))
-        is_empty = self._empty[key] = self._nothing_of(ANYTHING, Every(cheap_first))
+        is_empty = self._empty[key] = self._are_disjoint(ANYTHING, Every(cheap_first))
         self._depth -= 1
-        if self._depth and self._is_late and not is_empty:
+        if self._depth and self._is_past_deadline and not is_empty:
             del self._empty[key]  # It was cut short by the proof around it.
         self._deadline = deadline
         return is_empty
 
     @property
-    def _is_late(self) -> bool:
+    def _is_past_deadline(self) -> bool:
         return self._membership.steps > self._deadline
 
     @property
-    def _is_spent(self) -> bool:
+    def _is_over_budget(self) -> bool:
         return self._membership.steps > limits.SCHEMA_STEPS
 
-    def _nothing_of(self, shapes: Shapes, formula: Formula) -> bool:
+    def _are_disjoint(self, shapes: Shapes, formula: Formula) -> bool:
+        """Tell whether it is certain that no value of these shapes fits the formula."""
         before = self._losses
-        nothing = not self._pruned(self._keep(shapes, formula)) and self._losses == before
+        nothing = not self._pruned(self._intersect(shapes, formula)) and self._losses == before
         self._losses = before
         return nothing
 
-    def _keep(self, shapes: Shapes, formula: Formula) -> Shapes:
+    def _intersect(self, shapes: Shapes, formula: Formula) -> Shapes:
         self._membership.spend()
         match formula:
             case _ if not shapes:
                 pass
-            case _ if self._depth and self._is_late:
+            case _ if self._depth and self._is_past_deadline:
                 self._losses += 1
                 return ()
             case Schema():
-                return self._keep(shapes, self._membership.reader.formula(formula))
+                return self._intersect(shapes, self._membership.reader.formula(formula))
             case Leaf():
                 if shapes is ANYTHING:
                     return formula.shapes
                 return tuple(dict.fromkeys(met for shape in shapes for met in self._meet(shape, formula)))
             case Every(parts):
                 for part in parts:
-                    shapes = self._bounded(shapes, self._keep(shapes, part))
+                    shapes = self._bounded(shapes, self._intersect(shapes, part))
             case Either(parts):
-                return self._pruned(kept for part in parts for kept in self._keep(shapes, part))
+                return self._pruned(kept for part in parts for kept in self._intersect(shapes, part))
             case Not(parts):
-                return self._remove(shapes, parts[0] if len(parts) == 1 else Every(parts))
+                return self._subtract(shapes, parts[0] if len(parts) == 1 else Every(parts))
         return shapes
 
-    def _remove(self, shapes: Shapes, formula: Formula) -> Shapes:
+    def _subtract(self, shapes: Shapes, formula: Formula) -> Shapes:
         match formula:
             case Schema():
-                return self._remove(shapes, self._membership.reader.formula(formula))
+                return self._subtract(shapes, self._membership.reader.formula(formula))
             case Either(parts):
                 for part in parts:
-                    shapes = self._bounded(shapes, self._remove(shapes, part))
+                    shapes = self._bounded(shapes, self._subtract(shapes, part))
                 return shapes
             case Not(parts):
-                return self._pruned(self._keep(shapes, Every(parts)))
+                return self._pruned(self._intersect(shapes, Every(parts)))
             case _:
-                return _widest([rest for shape in shapes for rest in self._remove_from(shape, formula)])
+                return _without_subsumed([rest for shape in shapes for rest in self._subtract_from(shape, formula)])
 
-    def _remove_from(self, shape: Shape, formula: Leaf | Every) -> Shapes:
+    def _subtract_from(self, shape: Shape, formula: Leaf | Every) -> Shapes:
         self._membership.spend()
         if isinstance(shape, Constant):
             return self._checked(shape, (Not((formula,)),))
         is_disjoint = self._disjoint.get((shape, formula))
         if is_disjoint is None:
-            is_disjoint = self._nothing_of((shape,), formula)
+            is_disjoint = self._are_disjoint((shape,), formula)
             if is_disjoint or not self._depth:
                 self._disjoint[shape, formula] = is_disjoint
         if is_disjoint:
             return (shape,)
-        if self._depth and self._is_late:
+        if self._depth and self._is_past_deadline:
             self._losses += 1
             return ()
         if isinstance(formula, Every):
-            return tuple(rest for part in formula.parts for rest in self._remove((shape,), part))
+            return tuple(rest for part in formula.parts for rest in self._subtract((shape,), part))
         shapes: Any = (shape,)
         for other in formula.shapes:
             if type(shape) is (SHAPE_OF.get(type(other.value)) if isinstance(other, Constant) else type(other)):
@@ -161,6 +180,7 @@ class Solver:
         return tuple(shapes)
 
     def _meet(self, shape: Shape, leaf: Leaf) -> Iterable[Shape]:
+        """Intersect one shape with a leaf."""
         if isinstance(shape, Constant):
             if SHAPE_OF.get(type(shape.value)) in leaf.typed:
                 return self._checked(shape, (leaf,))
@@ -173,6 +193,7 @@ class Solver:
         return (kept for constant in constants for kept in self._checked(constant, own))
 
     def _checked(self, constant: Constant, formulas: AllOf) -> Shapes:
+        """Return the constant if it certainly fits, and otherwise nothing. Dropping one that may fit is a loss."""
         value, leaf = constant.value, formulas[0]
         is_whole_float = isinstance(value, float) and value.is_integer()
         if is_whole_float and isinstance(leaf, Leaf) and leaf.typed.get(Number, Number()).integer:
@@ -183,10 +204,14 @@ class Solver:
         return (constant,)
 
     def _bounded(self, before: Shapes, after: Shapes, *, is_removal: bool = False) -> Shapes:
-        """A wide union is kept whole. Only a product of unions is cut short."""
+        """Limit the shapes that an operation has produced.
+
+        A wide union is kept whole, and only a product of unions is cut short.
+        """
         limits.ALTERNATIVES.check(len(after))
-        most = max(len(before), 1 if self._is_spent else limits.KEPT_ALTERNATIVES // (8 if self._is_late else 1))
-        is_product = len(before) > len(ANYTHING) or (self._is_spent and is_removal)
+        allowance = 1 if self._is_over_budget else limits.KEPT_ALTERNATIVES // (8 if self._is_past_deadline else 1)
+        most = max(len(before), allowance)
+        is_product = len(before) > len(ANYTHING) or (self._is_over_budget and is_removal)
         if len(after) <= most or not is_product:
             return after
         typed = [shape for shape in after if not isinstance(shape, Constant)]
@@ -194,18 +219,19 @@ class Solver:
         return *typed[:most], *(shape for shape in after if isinstance(shape, Constant))
 
     def _pruned(self, shapes: Iterable[Shape]) -> Shapes:
-        return tuple(one for one in dict.fromkeys(shapes) if isinstance(one, Constant) or not self._is_void(one))
+        """Drop the shapes that repeat or are proved empty."""
+        return tuple(one for one in dict.fromkeys(shapes) if isinstance(one, Constant) or not self._is_empty_shape(one))
 
-    def _is_void(self, shape: Typed) -> bool:
+    def _is_empty_shape(self, shape: Typed) -> bool:
         if shape not in self._empty:
             self._membership.spend(1 + len(shape.demands) // 8 if isinstance(shape, Object) else 1)
-            is_void = self._prove_void(shape)
-            if not is_void and self._depth:
+            is_empty = self._prove_empty_shape(shape)
+            if not is_empty and self._depth:
                 return False  # A proof with more depth left might succeed.
-            self._empty[shape] = is_void
+            self._empty[shape] = is_empty
         return self._empty[shape]
 
-    def _prove_void(self, shape: Typed) -> bool:
+    def _prove_empty_shape(self, shape: Typed) -> bool:
         match shape:
             case Number():
                 return _no_number(shape)
@@ -236,7 +262,7 @@ class Solver:
         )
 
     def _witnesses(self, shape: Object, members: Members) -> Iterator[str]:
-        """The declared keys that could be the one which `members` asks for."""
+        """Yield the declared keys that could be the one which `members` asks for."""
         names = both(shape.names, tuple(sorted({name for rule in shape.every for name in rule.other_than})))
         covered = (name for name in names if self._membership.covers(members, name, loose=True))
         for name in covered:
@@ -244,6 +270,7 @@ class Solver:
                 yield name
 
     def _may_be_undeclared(self, shape: Object, members: Members) -> bool:
+        """Tell whether an undeclared key could be the one which `members` asks for."""
         keys = members.keys
         for rule in shape.every:
             if self.is_empty(both(rule.value, members.value)):
@@ -261,7 +288,8 @@ class Solver:
             names = [name for name in self._witnesses(shape, members) if self._membership.covers(members, name, False)]
             ways = [Object(properties={name: members.value}, required=(name,)) for name in names]
             ways += [Object(some=(members._replace(other_than=frozenset()),))] * self._may_be_undeclared(shape, members)
-            shapes = self._bounded(shapes, _widest([one.meet(way) for one in shapes for way in ways]), is_removal=True)
+            split = _without_subsumed([one.meet(way) for one in shapes for way in ways])
+            shapes = self._bounded(shapes, split, is_removal=True)
         return tuple(shapes)
 
 
@@ -269,7 +297,7 @@ def _has_false(formulas: AllOf) -> bool:
     return any(isinstance(formula, Schema) and formula.contents is False for formula in formulas)
 
 
-def _widest(shapes: list[Shape]) -> Shapes:
+def _without_subsumed(shapes: list[Shape]) -> Shapes:
     """Drop the objects that demand more than another does."""
     distinct = list(dict.fromkeys(shapes))
     kept: list[Object] = []

@@ -1,4 +1,4 @@
-"""The texts of string constraints. With `loose` they are what may be valid, and otherwise what certainly is."""
+"""Builds the automata for string constraints. With `loose` they accept what may be valid, or else what certainly is."""
 
 from functools import reduce
 
@@ -16,14 +16,17 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 
 
 def is_in(language: Language, text: str, loose: bool) -> bool:
-    """Whether a text fits the pattern or format itself, whether or not that is to hold."""
+    """Tell whether a text fits the pattern or format itself, whatever `language.holds` says."""
     if language.keyword == "format":
         return format_dfa(language.source, loose).matches(text)
     return pieces.matches(pattern_piece(language.source, loose), text)
 
 
 def string_piece(shape: String) -> pieces.Piece:
-    """What is generated. A pattern that nothing else constrains need not fit in bands."""
+    """Return the strings that are generated for a shape.
+
+    A pattern that nothing else constrains need not fit in bands.
+    """
     match shape:
         case String(length, (Language("pattern", source, True),)) if has_large_repeat(source) and not shape.other_than:
             if all(map(length.holds, pattern_lengths(source))):
@@ -32,6 +35,7 @@ def string_piece(shape: String) -> pieces.Piece:
 
 
 def string_bands(shape: String, loose: bool) -> list[Band]:
+    """Return the strings of a shape as a union of bands."""
     found = [Band(ANY_TEXT, *shape.length)]
     for keyword, source, holds in sorted(shape.languages, key=lambda language: not language.holds):
         longest, way = max((band.most for band in found), default=0), loose == holds
@@ -43,7 +47,10 @@ def string_bands(shape: String, loose: bool) -> list[Band]:
 
 
 def keys_dfa(reader: Reader, formulas: AllOf, loose: bool) -> Dfa:
-    """The strings that fit. Keys are told apart by automata alone, so here lengths are states too."""
+    """Return the automaton of the strings that fit.
+
+    Keys are told apart by automata alone, so lengths are states too.
+    """
     return reduce(dfa.intersection, (_formula_dfa(reader, formula, loose) for formula in formulas), ANY_TEXT)
 
 

@@ -1,4 +1,4 @@
-"""What the writers of objects and arrays share: the rule for each inner value, and the tools to write with."""
+"""Holds what the writers of objects and arrays share: the rule for each inner value, and the tools to write with."""
 
 from collections import deque
 
@@ -16,7 +16,10 @@ from guiderail_shared.grammar.source import CompileOptions
 
 
 class Values:
-    """There is one rule for each set of formulas that applies to some value, so recursion in a schema stays finite."""
+    """The state of one schema's lowering, with its queue of values whose rules are still to be written.
+
+    There is one rule for each set of formulas that applies to some value, so recursion in a schema stays finite.
+    """
 
     def __init__(self, builder: Builder, options: CompileOptions) -> None:
         self.builder = builder
@@ -32,6 +35,7 @@ class Values:
         self._calls: dict[frozenset[Formula], RuleCall] = {}
 
     def call(self, formulas: AllOf) -> RuleCall:
+        """Return the call of the rule for the values that fit. A new rule is queued in `unwritten`."""
         key = frozenset(formulas)
         if key not in self._calls:
             rule = self.builder.rule()
@@ -40,6 +44,7 @@ class Values:
         return self._calls[key]
 
     def shapes(self, formulas: AllOf) -> Shapes:
+        """Solve a value's formulas, and keep the shapes for the outline. Warns if valid values were lost."""
         shapes, is_exact = self.solver.solve(formulas)
         if not is_exact:
             self.warn("the combinators here cannot be enforced exactly, so some valid values are never generated")
@@ -47,6 +52,7 @@ class Values:
         return shapes
 
     def check_digits(self, shape: Number | String, *, one_spelling: bool = False) -> None:
+        """Warn if every number of the shape has too many digits to be generated."""
         if isinstance(shape, Number):
             texts, longest, _ = numbers(shape, one_spelling=one_spelling)
             if texts.shortest > longest:
@@ -56,11 +62,13 @@ class Values:
         self.builder.findings.warn(self.place, message)
 
     def advise(self, message: str) -> None:
+        """Add advice on the value in hand to the width report, unless the value can be anything."""
         if not self.is_open:
             self.builder.findings.advise(self.place, message)
 
 
 def place_of(formulas: AllOf, default: str) -> str:
+    """Return the pointer of the first subschema among the formulas, or failing that, inside a negation."""
     for formula in formulas:
         if isinstance(formula, Schema):
             return formula.pointer

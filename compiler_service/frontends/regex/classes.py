@@ -1,4 +1,4 @@
-"""The characters that one position of a regex matches."""
+"""Computes the set of characters that one position of a regex matches."""
 
 import re
 import sys
@@ -20,10 +20,11 @@ _ECMA_SPACE = r"[\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufe
 
 
 class Flavor(Enum):
-    """JSON Schema's dialect is ECMA-262, but validators written in Python use their own, with Unicode classes.
+    """Whose meaning a regex's classes and anchors take: Python's, or a combination of that and ECMA-262's.
 
-    A pattern is therefore read in two ways: for the texts that both dialects match, and for those that either does. A
-    negation swaps the two, so that whatever is generated is valid under both.
+    JSON Schema's flavor is ECMA-262, but validators written in Python use their own, with Unicode classes. A pattern is
+    therefore read in two ways: for the texts that both match, and for those that either does. A negation swaps the two,
+    so that whatever is generated is valid under both.
     """
 
     PYTHON = auto()
@@ -34,13 +35,14 @@ class Flavor(Enum):
         return {Flavor.BOTH: Flavor.EITHER, Flavor.EITHER: Flavor.BOTH}.get(self, self)
 
 
-def dot(flags: int, dialect: Flavor) -> CharSet:
-    breaks = "\n\r\u2028\u2029" if dialect is Flavor.BOTH else "\n"
+def dot(flags: int, flavor: Flavor) -> CharSet:
+    """Return the characters that `.` matches."""
+    breaks = "\n\r\u2028\u2029" if flavor is Flavor.BOTH else "\n"
     return charset.complement(charset.of("" if flags & re.DOTALL else breaks))
 
 
-def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Flavor, *, negated: bool = False) -> CharSet:
-    """The characters of a bracketed class, given as the parser's literals, ranges and categories."""
+def members(parts: Iterable[tuple[Any, Any]], flags: int, flavor: Flavor, *, negated: bool = False) -> CharSet:
+    """Return the characters of a bracketed class, given as the parser's literals, ranges and categories."""
     listed: list[tuple[int, int]] = []
     named: list[tuple[int, int]] = []
     for op, value in parts:
@@ -52,7 +54,7 @@ def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Flavor, *, ne
             case "RANGE":
                 listed.append(value)
             case _:
-                named += _category(str(value), flags & re.ASCII, dialect.negated() if negated else dialect)
+                named += _category(str(value), flags & re.ASCII, flavor.negated() if negated else flavor)
     if flags & re.IGNORECASE and listed:
         same = re.findall(f"[{as_class_text(listed)}]", _cased_characters(), flags & (re.IGNORECASE | re.ASCII))
         listed += charset.of("".join(same))
@@ -63,7 +65,7 @@ def members(parts: Iterable[tuple[Any, Any]], flags: int, dialect: Flavor, *, ne
 
 
 def as_class_text(ranges: Iterable[tuple[int, int]]) -> str:
-    """The members of a bracketed class. With no ranges, that is a surrogate, since a class cannot be empty."""
+    """Write ranges as the inside of a bracketed class. A class cannot be empty, so no ranges give a surrogate."""
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges) or r"\ud800"
 
 
@@ -75,12 +77,12 @@ def unicode_property(name: str) -> CharSet:
 
 
 @cache
-def _category(name: str, ascii_only: int, dialect: Flavor) -> CharSet:
+def _category(name: str, ascii_only: int, flavor: Flavor) -> CharSet:
     escape, inverse = _CATEGORIES[name.rpartition("_")[2]], "_NOT_" in name
     chars = _matches(re.compile(f"{escape}+", ascii_only))
-    if dialect is not Flavor.PYTHON:
+    if flavor is not Flavor.PYTHON:
         ecma = _matches(re.compile(f"{_ECMA_SPACE if escape == _CATEGORIES['SPACE'] else escape}+", re.ASCII))
-        either = (dialect is Flavor.EITHER) != inverse
+        either = (flavor is Flavor.EITHER) != inverse
         chars = charset.union(chars + ecma) if either else charset.intersection(chars, ecma)
     return charset.complement(chars) if inverse else chars
 

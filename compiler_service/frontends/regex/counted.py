@@ -1,4 +1,14 @@
-"""The texts that a regex matches whole, with its large repeats counted and not written out.
+"""Lowers a regex to the texts that it matches whole, with its large repeats counted and not written out.
+
+Written out, a repeat takes a state for each copy. A large one loses its bounds, which are then checked outside the
+automaton: as a band's range of lengths, or as the count of a rule that loops.
+
+    regex                       becomes
+    [a-z]{1,20}                 one band of 21 states, since a small repeat is written out
+    id-[0-9]{1,500}             one band: id-[0-9]+ in 5 states, of length 4 to 503
+    (?=.{8,300}$)[a-z]+[0-9]    one band: [a-z]+[0-9], of length 8 to 300
+    [a-z]{1,300}@[a-z]{1,400}   a chain of three bands, since the total length does not tell the two counts
+    ([a-z]+,){1,500}            a loop that reads one band 1 to 500 times, since the body has no fixed length
 
 Bands count by the length of the whole text. They can be intersected with anything, but count only one repeat, beside
 any number of lookaheads that bound the length. Pieces count each repeat apart, but no assertion looks across a cut.
@@ -21,7 +31,7 @@ from compiler_service.frontends.regex.tree import (
     Branch,
     Chars,
     End,
-    Look,
+    Lookaround,
     Node,
     Nodes,
     Repeat,
@@ -38,30 +48,30 @@ _OPTIONAL_BREAK = Repeat((Chars(charset.of("\n")),), 0, 1)
 
 @lru_cache(maxsize=512)
 def regex_piece(source: str) -> Piece:
-    """The texts that `re.fullmatch(source, text)` accepts."""
+    """Return the texts that `re.fullmatch(source, text)` accepts, as a piece."""
     return _union([_piece(whole) for whole in _full(read_regex(source))])
 
 
 @lru_cache(maxsize=512)
 def regex_bands(source: str) -> list[Band]:
-    """The same texts. What bands cannot count is written out."""
+    """Return the texts of `regex_piece` as a union of bands. What bands cannot count is written out."""
     return [band for whole in _full(read_regex(source)) for band in _bands(whole, UNBOUNDED)]
 
 
 def needs_rules(source: str) -> bool:
-    """Whether `regex_bands` would write out a large repeat that `regex_piece` counts."""
+    """Tell whether `regex_bands` would write out a large repeat that `regex_piece` counts."""
     return any(not has_assertion(whole) and _variants(whole) is None for whole in _full(read_regex(source)))
 
 
 @lru_cache(maxsize=512)
 def pattern_piece(source: str, loose: bool) -> Piece:
-    """The texts in which a JSON Schema `pattern` certainly finds a match or, if `loose`, those in which it may."""
+    """Return the texts in which a JSON Schema `pattern` certainly finds a match or, if `loose`, in which it may."""
     return _union([_piece(whole) for whole in _searched(source, loose)])
 
 
 @lru_cache(maxsize=512)
 def pattern_bands(source: str, loose: bool, longest: int) -> list[Band]:
-    """The same, but right only for texts of up to `longest` characters."""
+    """Return the texts of `pattern_piece` as a union of bands, which is right only up to `longest` characters."""
     if not has_large_repeat(source):
         piece = pattern_piece(source, loose)
         if isinstance(piece, Band):
@@ -75,13 +85,13 @@ def has_large_repeat(pattern: str) -> bool:
 
 
 def pattern_lengths(source: str) -> tuple[int, int]:
-    """The fewest and the most characters in a text that certainly fits."""
+    """Return the fewest and the most characters in a text that certainly fits a `pattern`."""
     return width((Branch(_searched(source, False)),))
 
 
 def cut(nodes: Nodes) -> Piece:
-    """The texts of a regex that has no assertion, in pieces."""
-    if not repeats.has_large(nodes) or repeats.as_counter(nodes):
+    """Cut a regex that has no assertion into pieces, so that each large repeat is counted."""
+    if not repeats.has_large(nodes) or repeats.as_counted_repeat(nodes):
         return _band(nodes)
     match nodes:
         case (Branch(options),):
@@ -91,7 +101,7 @@ def cut(nodes: Nodes) -> Piece:
         case (Repeat(body, least, most),):
             piece = cut(body)
             return Loop(non_empty(piece), 0 if matches(piece, "") else least, most)
-    return Chain(tuple(map(cut, repeats.stretches(nodes))))
+    return Chain(tuple(map(cut, repeats.segments(nodes))))
 
 
 def _union(parts: list[Piece]) -> Piece:
@@ -103,13 +113,16 @@ def _piece(whole: Nodes) -> Piece:
 
 
 def _band(nodes: Nodes) -> Band:
-    counter = repeats.as_counter(nodes)
-    return Band(full_matches(counter.unbounded), *counter.lengths) if counter else Band(full_matches(nodes))
+    counted = repeats.as_counted_repeat(nodes)
+    return Band(full_matches(counted.unbounded), *counted.lengths) if counted else Band(full_matches(nodes))
 
 
 def _bands(whole: Nodes, longest: int) -> list[Band]:
+    """Return a regex's texts as bands. A leading lookahead with a large repeat gives bands of its own to intersect."""
     lookaheads = [
-        node for node in _leading(whole) if isinstance(node, Look) and node.is_ahead and repeats.has_large(node.body)
+        node
+        for node in _leading(whole)
+        if isinstance(node, Lookaround) and node.is_ahead and repeats.has_large(node.body)
     ]
     whole, allowed = tuple(node for node in whole if node not in lookaheads), [Band(ANY_TEXT, 0, longest)]
     for look in lookaheads:
@@ -120,24 +133,25 @@ def _bands(whole: Nodes, longest: int) -> list[Band]:
     longest = max((band.most for band in allowed), default=0)
 
     def within_length(repeat: Repeat) -> Repeat:
-        """No text is long enough to meet some upper bounds."""
+        """Drop an upper bound that no text is long enough to meet."""
         return replace(repeat, most=UNBOUNDED) if (repeat.most + 1) * width(repeat.body)[0] > longest else repeat
 
-    if not repeats.as_counter(whole):
+    if not repeats.as_counted_repeat(whole):
         whole = repeats.with_large_repeats(whole, within_length)
     return bands.intersection(allowed, [_band(variant) for variant in _variants(whole) or [whole]])
 
 
 def _variants(nodes: Nodes) -> list[Nodes] | None:
-    """Alternatives that one band each can count, such as one for `http` and one for `https` before a large repeat."""
+    """Expand a regex to alternatives that one band each can count, such as `http` and `https` before a large repeat."""
     if not repeats.has_large(nodes):
         return [nodes]
     variants = repeats.unfolded(nodes, lambda node: not (is_fixed((node,)) or repeats.is_countable(node)))
-    return variants if all(repeats.as_counter(one) or not repeats.has_large(one) for one in variants or ()) else None
+    are_counted = all(repeats.as_counted_repeat(one) or not repeats.has_large(one) for one in variants or ())
+    return variants if are_counted else None
 
 
 def _as_length(nodes: Nodes, alphabet: CharSet) -> Nodes:
-    """In a text whose characters are all in a class, to start with so many of them is only to be that long."""
+    """Rewrite "starts with so many of a class" as "is that long", if the class holds the text's whole alphabet."""
     match nodes:
         case (Repeat((Chars(members),), least), last) if last is ANYTHING:
             if charset.intersection(alphabet, members) == alphabet:
@@ -146,7 +160,7 @@ def _as_length(nodes: Nodes, alphabet: CharSet) -> Nodes:
 
 
 def _leading(nodes: Nodes) -> Nodes:
-    """The assertions before the first character."""
+    """Return the assertions before the first character."""
     return nodes[: next((at for at, node in enumerate(nodes) if not isinstance(node, Assertion)), len(nodes))]
 
 
@@ -161,7 +175,7 @@ def _alternatives(nodes: Nodes) -> list[Nodes]:
 
 
 def _full(nodes: Nodes) -> list[Nodes]:
-    """Alternatives without the anchors that a match of the whole text always meets."""
+    """Return a regex's alternatives, without the anchors that a match of the whole text always meets."""
     options = map(_unanchored, _alternatives(nodes))
     return [option[:-1] if option and isinstance(option[-1], End) else option for option in options]
 
@@ -177,7 +191,7 @@ def _searched(source: str, loose: bool) -> tuple[Nodes, ...]:
 
 
 def _search(nodes: Nodes) -> list[Nodes]:
-    """Alternatives that match the whole of any text in which the regex finds a match."""
+    """Return alternatives that match the whole of any text in which the regex finds a match."""
     return [_to_the_end(_from_the_start(option)) for option in _alternatives(nodes)]
 
 
@@ -194,11 +208,11 @@ def _to_the_end(nodes: Nodes) -> Nodes:
 
 
 def _is_at_start(node: Node) -> bool:
-    if isinstance(node, Look) and node.is_ahead and not node.is_negated:
+    if isinstance(node, Lookaround) and node.is_ahead and not node.is_negated:
         return any(map(_is_at_start, _leading(node.body)))
     return isinstance(node, Start)
 
 
 def _fewest(node: Node) -> Node:
-    """Beside free text, further matches of a repeat can be taken for part of that."""
+    """Cut a repeat down to its least count. Beside free text, further matches can be taken for part of that text."""
     return replace(node, most=node.least) if isinstance(node, Repeat) else node

@@ -1,4 +1,7 @@
-"""Thompson's construction over a regex's tree. It writes every repeat out, so large ones go to `counted` first."""
+"""Lowers a regex's tree to an automaton, by Thompson's construction and then the subset construction.
+
+It writes every repeat out, so large ones go to `counted` first.
+"""
 
 from functools import cache, lru_cache
 
@@ -12,9 +15,9 @@ from compiler_service.frontends.regex.tree import (
     Assertion,
     Branch,
     Chars,
+    EmbeddedDfa,
     End,
-    Language,
-    Look,
+    Lookaround,
     Node,
     Nodes,
     Repeat,
@@ -29,32 +32,39 @@ _END_OR_LAST_BREAK = dfa.one_of(frozenset({"", "\n"}))
 
 @lru_cache(maxsize=512)
 def regex_dfa(source: str) -> Dfa:
-    """The texts that `re.fullmatch(source, text)` accepts."""
+    """Return the automaton of the texts that `re.fullmatch(source, text)` accepts."""
     return full_matches(read_regex(source))
 
 
 def full_matches(nodes: Nodes) -> Dfa:
+    """Return the automaton of the texts that the nodes match whole."""
     lowering = _Lowering()
     return any_match(lowering.nfa, lowering.whole(nodes))
 
 
 def first_matches(nodes: Nodes) -> list[tuple[Dfa, Dfa]]:
-    """What a lexer that calls `re.match` reads: pairs of a language, and all that may follow it."""
+    """Return what a lexer that calls `re.match` reads, as pairs of a language and all that may follow it."""
     lowering = _Lowering(is_ordered=True)
     return first_match(lowering.nfa, lowering.sequence(nodes, 0))
 
 
 class _Lowering:
-    """Each method adds a piece that begins at `start`, adds no way back to it, and returns the state where it ends."""
+    """Builds the NFA of a regex.
 
-    def __init__(self, *, is_ordered: bool = False, within: Look | None = None) -> None:
+    Each method adds a fragment that begins at `start`, adds no way back to it, and returns the state where it ends.
+    """
+
+    def __init__(self, *, is_ordered: bool = False, within: Lookaround | None = None) -> None:
         self.nfa = Nfa()
         self._is_ordered = is_ordered
         self._within = within
         self._guard = cache(self._new_guard)
 
     def whole(self, nodes: Nodes) -> int:
-        """From the first state. A last `ANYTHING` becomes a sink, where the subset construction drops other threads."""
+        """Add a whole regex, from the first state.
+
+        A last `ANYTHING` becomes a sink, where the subset construction drops other threads.
+        """
         if nodes[-1:] != (ANYTHING,):
             return self.sequence(nodes, 0)
         self.nfa.skip(self.sequence(nodes[:-1], 0), end := self.nfa.sink())
@@ -76,7 +86,7 @@ class _Lowering:
                     self.nfa.skip(self.sequence(option, entry), end)
             case Repeat():
                 self._repeat(node, start, end)
-            case Language(texts):
+            case EmbeddedDfa(texts):
                 self.nfa.embed(start, texts, end)
             case _:
                 self.nfa.skip(start, end, self._guard(node))
@@ -116,14 +126,14 @@ class _Lowering:
             return Ahead(end, end)
         if self._within and not (self._within.is_ahead and node.is_ahead):
             refuse("a lookbehind or word boundary nested with another lookaround")
-        first = _looked_at(node, at_start=True)
+        first = _lookaround_dfa(node, at_start=True)
         if node.is_ahead:
-            return Ahead(first, _looked_at(node, at_start=False) if has_start_anchor else first)
+            return Ahead(first, _lookaround_dfa(node, at_start=False) if has_start_anchor else first)
         return Behind(first, width(node.body)[1] if self._is_ordered else 0)
 
 
-def _looked_at(look: Look, *, at_start: bool) -> Dfa:
-    """The texts, after or before a point, with which a lookaround holds there."""
+def _lookaround_dfa(look: Lookaround, *, at_start: bool) -> Dfa:
+    """Return the texts, after or before a point, with which a lookaround holds there."""
     inner = _Lowering(within=look)
     end = inner.whole((*look.body, ANYTHING) if look.is_ahead else (ANYTHING, *look.body))
     matches = any_match(inner.nfa, end, at_start=at_start)

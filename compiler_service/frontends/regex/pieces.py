@@ -1,4 +1,4 @@
-"""A regex cut into pieces, for when it has more to count than one lexeme can. The parser joins them again."""
+"""Defines the pieces into which a regex is cut when it has more to count than one lexeme can. The parser joins them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ from guiderail_shared.grammar.rules import Lexeme, RuleCall
 
 @dataclass(frozen=True)
 class Chain:
+    """A concatenation of pieces."""
+
     parts: tuple["Piece", ...]
 
 
@@ -26,6 +28,8 @@ class Union:
 
 @dataclass(frozen=True)
 class Loop:
+    """A repeated piece, which a rule counts."""
+
     body: "Piece"  # It is never empty, or the parser would follow every count that empty matches can reach.
     least: int
     most: int
@@ -35,7 +39,7 @@ Piece = Band | Chain | Union | Loop
 
 
 def non_empty(piece: Piece) -> Piece:
-    """All of its texts but the empty one."""
+    """Return a piece with the same texts, but for the empty one."""
     limits.spend(1)
     if not matches(piece, ""):
         return piece
@@ -55,7 +59,7 @@ def matches(piece: Piece, text: str) -> bool:
 
 
 def _ends(piece: Piece, text: str, starts: set[int]) -> set[int]:
-    """The offsets at which a match can end that began at one of `starts`."""
+    """Return the offsets at which a match can end that began at one of `starts`."""
     match piece:
         case Band(texts, least, most):
             lengths = ((start, size) for start in starts for size in texts.prefixes(text[start : start + most]))
@@ -77,7 +81,7 @@ def _ends(piece: Piece, text: str, starts: set[int]) -> set[int]:
 
 
 def as_symbol(builder: Builder, piece: Piece, spell: Callable[[Dfa], Automaton] = as_utf8) -> Lexeme | RuleCall:
-    """A lexeme if the piece is one band, and otherwise a call of a new rule."""
+    """Return the symbol that reads a piece: a lexeme if it is one band, and otherwise a call of a new rule."""
 
     def write(piece: Piece, rule: MutableRule, start: int) -> int:
         limits.spend(4)

@@ -6,11 +6,21 @@ from itertools import groupby
 from typing import NamedTuple
 
 from compiler_service import limits
-from compiler_service.frontends.regex.tree import Branch, Chars, Look, Node, Nodes, Repeat, descendants, is_fixed, width
+from compiler_service.frontends.regex.tree import (
+    Branch,
+    Chars,
+    Lookaround,
+    Node,
+    Nodes,
+    Repeat,
+    descendants,
+    is_fixed,
+    width,
+)
 from guiderail_shared.grammar.bounds import UNBOUNDED
 
 
-class Counter(NamedTuple):
+class CountedRepeat(NamedTuple):
     """A regex whose length tells how often its one large repeat has matched, so that a lexeme can count it."""
 
     before: Nodes
@@ -27,6 +37,7 @@ class Counter(NamedTuple):
 
 
 def is_large(node: Node) -> bool:
+    """Tell whether a node is a repeat that would cost too many states to write out."""
     if not isinstance(node, Repeat) or _copies(node) < 2:
         return False
     return _size((node,)) > (limits.WRITTEN_OUT if _copies(node) > limits.FEW_REPEATS else limits.FEW_WRITTEN_OUT)
@@ -36,30 +47,36 @@ def has_large(nodes: Nodes) -> bool:
     return any(map(is_large, descendants(nodes)))
 
 
-def as_counter(nodes: Nodes) -> Counter | None:
+def as_counted_repeat(nodes: Nodes) -> CountedRepeat | None:
+    """Split a regex around its one countable repeat.
+
+    None unless there is one, and the rest is small and of one length.
+    """
     for index, node in enumerate(nodes):
         if isinstance(node, Repeat) and is_countable(node):
             before, after = nodes[:index], nodes[index + 1 :]
-            return Counter(before, node, after) if is_fixed(before + after) and not has_large(before + after) else None
+            rest = before + after
+            return CountedRepeat(before, node, after) if is_fixed(rest) and not has_large(rest) else None
     return None
 
 
 def is_countable(node: Node) -> bool:
-    """Whether it is a large repeat of something small that has one length."""
+    """Tell whether a node is a large repeat of something small that has one length."""
     if not (isinstance(node, Repeat) and is_large(node)):
         return False
     return is_fixed(node.body) and width(node.body)[0] > 0 and not has_large(node.body)
 
 
 def without_bounds(repeat: Repeat) -> Repeat:
+    """Return the repeat as a `*` or, if it must match at least once, a `+`."""
     return replace(repeat, least=min(repeat.least, 1), most=UNBOUNDED)
 
 
-def stretches(nodes: Nodes) -> Iterator[Nodes]:
-    """Each node that holds a large repeat, and each run of those that hold none."""
+def segments(nodes: Nodes) -> Iterator[Nodes]:
+    """Split a sequence into each node that holds a large repeat, and each run of those that hold none."""
     for holds, run in groupby(nodes, lambda node: has_large((node,))):
-        stretch = tuple(run)
-        yield from zip(stretch) if holds else [stretch]
+        segment = tuple(run)
+        yield from zip(segment) if holds else [segment]
 
 
 def with_large_repeats(nodes: Nodes, change: Callable[[Repeat], Repeat]) -> Nodes:
@@ -68,7 +85,7 @@ def with_large_repeats(nodes: Nodes, change: Callable[[Repeat], Repeat]) -> Node
     def changed(node: Node) -> Node:
         if isinstance(node, Branch):
             return Branch(tuple(with_large_repeats(option, change) for option in node.options))
-        if isinstance(node, Repeat | Look):
+        if isinstance(node, Repeat | Lookaround):
             node = replace(node, body=with_large_repeats(node.body, change))
         return change(node) if isinstance(node, Repeat) and is_large(node) else node
 
@@ -76,7 +93,7 @@ def with_large_repeats(nodes: Nodes, change: Callable[[Repeat], Repeat]) -> Node
 
 
 def unfolded(nodes: Nodes, opens: Callable[[Node], bool]) -> list[Nodes] | None:
-    """The regex as alternatives in which no branch or repeat is left that `opens`. None if that takes too many."""
+    """Expand a regex to alternatives in which no branch or repeat is left that `opens`. None if that takes too many."""
     done: list[Nodes] = []
     pending = [nodes]
     while pending:
@@ -101,7 +118,10 @@ def _copies(repeat: Repeat) -> int:
 
 
 def _size(nodes: Nodes) -> int:
-    """What it costs to write these out, where an ASCII class is 1. Other characters need states between their bytes."""
+    """Estimate the cost of writing nodes out, with 1 for an ASCII class.
+
+    Other characters need states between their bytes.
+    """
     size = 0
     for node in nodes:
         match node:
@@ -111,6 +131,6 @@ def _size(nodes: Nodes) -> int:
                 size += sum(map(_size, options))
             case Repeat(body):
                 size += _copies(node) * _size(body)
-            case Look(body):
+            case Lookaround(body):
                 size += _size(body)
     return size

@@ -16,7 +16,7 @@ from compiler_service.frontends.regex.tree import Branch, Nodes, Repeat, descend
 
 
 def shadowed_texts(source: str) -> Iterator[str]:
-    """For each such branch of a terminal, a text that the regex matches only through it."""
+    """Yield, for each shadowed branch of a terminal, a text that the regex matches only through that branch."""
     nodes = repeats.with_large_repeats(read_regex(source, stands_alone=False), repeats.without_bounds)
     branches = dict.fromkeys(node for node in descendants(nodes) if isinstance(node, Branch))
     if not branches:
@@ -45,12 +45,15 @@ def _with_options(nodes: Nodes, branch: Branch, options: tuple[Nodes, ...]) -> N
 
 
 def _is_lost(source: str, text: str) -> bool:
-    """The search ignores the bounds of large repeats, so what it finds is tried against them."""
+    """Tell whether the regex matches a text that the terminal never reads.
+
+    The search ignores the bounds of large repeats, so what it finds is tried against them here.
+    """
     return matches(regex_piece(source), text) and not matches(Union(terminal(source).pieces), text)
 
 
 def _example(texts: Dfa) -> str:
-    """One of the shortest, in visible characters where there is a choice."""
+    """Return one of the shortest texts, in visible characters where there is a choice."""
     found = {0: ""}
     for state in range(len(texts.moves)):  # They are numbered breadth first.
         for low, high, target in sorted(texts.ranges(state), key=lambda span: span[1] <= ord(" ")):

@@ -1,4 +1,4 @@
-"""What front ends call to put a regex in a rule. Both functions may add rules, so the grammar's own must exist."""
+"""Turns a regex into symbols for a front end's rule. Both functions may add rules, so the grammar's own must exist."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,12 @@ from guiderail_shared.grammar.rules import Lexeme, RuleCall
 
 
 def regex_symbol(builder: Builder, source: str) -> Lexeme | RuleCall:
-    """Reads the texts that `re.fullmatch` accepts."""
+    """Return a symbol that reads the texts that `re.fullmatch` accepts."""
     return as_symbol(builder, regex_piece(source))
 
 
 def terminal_symbols(builder: Builder, source: str, warn: Callable[[str], None]) -> list[Lexeme | RuleCall]:
-    """Alternatives that read the one match which `re.match` returns."""
+    """Return alternative symbols that together read the one match which `re.match` returns."""
     pieces, is_exact = terminals.terminal(source)
     if not is_exact:
         warn(terminals.NARROWED)

@@ -1,4 +1,4 @@
-"""The one match that `re.match` returns, with large repeats counted and not written out.
+"""Lowers a terminal to the one match that `re.match` returns, with large repeats counted and not written out.
 
 If each part of a regex takes its own first match and the whole succeeds, that is the whole's first match. So a terminal
 is cut into pieces wherever no part would have to give characters back to the next. Otherwise it is written out.
@@ -37,6 +37,7 @@ class Terminal(NamedTuple):
 
 @lru_cache(maxsize=512)
 def terminal(source: str) -> Terminal:
+    """Return the pieces that read a regex's first match, each with the limit on what may follow it."""
     nodes = read_regex(source, stands_alone=False)
     if not width(nodes)[0]:
         raise GrammarError("a terminal must not match the empty text")
@@ -51,7 +52,10 @@ class _BacktrackingError(Exception):
 
 
 class _Cutter:
-    """Each method gives the first matches that are not empty and that are followed by a text of `then`."""
+    """Cuts a terminal into pieces around its large repeats, or raises `_BacktrackingError`.
+
+    Each method gives the first matches that are not empty and that are followed by a text of `then`.
+    """
 
     def __init__(self) -> None:
         self.is_exact = True
@@ -59,12 +63,12 @@ class _Cutter:
     def first(self, nodes: Nodes, then: Dfa) -> Union:
         if not repeats.has_large(nodes):
             parts: Iterable[Piece] = map(non_empty, _written_out(nodes, then))
-        elif counter := repeats.as_counter(nodes):
-            parts = map(non_empty, self._counted(counter, then))
+        elif counted := repeats.as_counted_repeat(nodes):
+            parts = map(non_empty, self._counted(counted, then))
         elif has_assertion(nodes):
             raise _BacktrackingError
         elif len(nodes) > 1:
-            head = next(repeats.stretches(nodes))
+            head = next(repeats.segments(nodes))
             parts = self._chain(head, nodes[len(head) :], then)
         elif isinstance(node := nodes[0], Repeat):
             parts = self._loop(node, then)
@@ -73,10 +77,13 @@ class _Cutter:
             parts = self._branch(node, then)
         return Union(tuple(parts))
 
-    def _counted(self, counter: repeats.Counter, then: Dfa) -> list[Band]:
-        """A first match of the unbounded regex that keeps the bounds is the bounded one's too."""
-        before, repeat, after = counter
-        least, most = counter.lengths
+    def _counted(self, counted: repeats.CountedRepeat, then: Dfa) -> list[Band]:
+        """Count the one large repeat by length.
+
+        A first match of the unbounded regex that keeps the bounds is the bounded one's too.
+        """
+        before, repeat, after = counted
+        least, most = counted.lengths
         if repeat.is_lazy and repeat.least < repeat.most:  # It stops as early as it may, so its lower bound stays.
             unbounded = _written_out((*before, replace(repeat, most=UNBOUNDED), *after), then)
             return [replace(band, most=most) for band in unbounded]
@@ -93,14 +100,14 @@ class _Cutter:
 
     def _chain(self, head: Nodes, rest: Nodes, then: Dfa) -> list[Piece]:
         if width(rest)[0]:
-            _keep_apart(_extensions(head), _beginnings(rest))  # Then only the head's longest match can go on.
+            _require_disjoint(_extensions(head), _first_chars(rest))  # Then only the head's longest match can go on.
             return [Chain((cut(head), self.first(rest, then)))]
         tail = self.first(rest, then)
         alone = self.first(head, dfa.intersection(then, _skipping(rest)))
         parts: list[Piece] = [Chain((self.first(head, ANY_TEXT), tail)), alone]
         if width(head)[0]:
             return parts
-        _keep_apart(_beginnings(head), _beginnings(rest))
+        _require_disjoint(_first_chars(head), _first_chars(rest))
         return [*parts, tail]
 
     def _loop(self, repeat: Repeat, then: Dfa) -> list[Piece]:
@@ -108,7 +115,7 @@ class _Cutter:
         if (repeat.is_lazy and least < most) or not width(body)[0]:
             raise _BacktrackingError
         if least > 1:
-            _keep_apart(_extensions(body), _beginnings(body))
+            _require_disjoint(_extensions(body), _first_chars(body))
         each, parts = self.first(body, ANY_TEXT), list[Piece]()
         if max(least, 1) < most:
             last = self.first(body, dfa.intersection(then, _skipping((Repeat(body, 0, 1),))))
@@ -123,8 +130,8 @@ class _Cutter:
         large = [option for option in branch.options if repeats.has_large(option)]
         small = tuple(option for option in branch.options if option not in large)
         options = large + [(Branch(small),)] * bool(small)
-        for ours, theirs in combinations(map(_beginnings, options), 2):
-            _keep_apart(ours, theirs)
+        for ours, theirs in combinations(map(_first_chars, options), 2):
+            _require_disjoint(ours, theirs)
         return [self.first(option, then) for option in options]
 
 
@@ -140,17 +147,17 @@ def _unbounded(nodes: Nodes) -> Nodes:
 
 
 def _skipping(nodes: Nodes) -> Dfa:
-    """The texts on which the first match is empty."""
+    """Return the texts on which the first match is empty."""
     return next((rest for texts, rest in first_matches(_unbounded(nodes)) if 0 in texts.finals), NO_TEXT)
 
 
-def _beginnings(nodes: Nodes) -> CharSet:
-    """The characters with which a match can begin."""
+def _first_chars(nodes: Nodes) -> CharSet:
+    """Return the characters with which a match can begin."""
     return _read_in(full_matches(_unbounded(nodes)), [0])
 
 
 def _extensions(nodes: Nodes) -> CharSet:
-    """The characters with which one match can go on to a longer one."""
+    """Return the characters with which one match can go on to a longer one."""
     texts = full_matches(_unbounded(nodes))
     return _read_in(texts, texts.finals)
 
@@ -160,6 +167,6 @@ def _read_in(texts: Dfa, states: Iterable[int]) -> CharSet:
     return charset.union(span for index in indexes for span in texts.classes[index])
 
 
-def _keep_apart(ours: CharSet, theirs: CharSet) -> None:
+def _require_disjoint(ours: CharSet, theirs: CharSet) -> None:
     if charset.intersection(ours, theirs):
         raise _BacktrackingError

@@ -48,10 +48,12 @@ POSIX_MEMBERS = {
 
 
 def from_ecma(pattern: str) -> str:
+    """Rewrite an ECMA-262 pattern in Python's syntax."""
     return _PIECE.sub(_piece, pattern)
 
 
 def from_python(source: str) -> str:
+    """Write out the Unicode properties, such as `\\p{L}`, in a regex that is otherwise in Python's syntax."""
     return _PYTHON_PIECE.sub(_python_piece, source)
 
 
@@ -70,13 +72,16 @@ def _python_member(member: re.Match[str]) -> str:
 
 
 def _refuse_posix_class(members: str) -> None:
-    """Python and ECMA-262 would take `[[:digit:]]` for one of `[:digt` and then a bracket, which nobody means."""
-    if (found := _POSIX_CLASS.search(members)) and (cure := POSIX_MEMBERS.get(found["name"])):
-        raise GrammarError(f"the regex has the POSIX class [:{found['name']}:], which is not read; write it as {cure}")
+    """Refuse a POSIX class.
+
+    Python and ECMA-262 would take `[[:digit:]]` for one of `[:digt` and then a bracket, which nobody means.
+    """
+    if (found := _POSIX_CLASS.search(members)) and (hint := POSIX_MEMBERS.get(found["name"])):
+        raise GrammarError(f"the regex has the POSIX class [:{found['name']}:], which is not read; write it as {hint}")
 
 
 def _property(escape: re.Match[str], *, is_negated: bool = False) -> str:
-    """The members of a class that has this property."""
+    """Write the characters that have a Unicode property as the inside of a bracketed class."""
     chars = classes.unicode_property(escape["property"] or escape["letter"])
     limits.spend(10 * len(chars))  # Each range is written out here, and then parsed.
     return classes.as_class_text(charset.complement(chars) if is_negated else chars)

@@ -1,4 +1,4 @@
-"""A regex as a tree. Groups and flags are gone from it, and each class is a set of characters."""
+"""Defines a regex's syntax tree. Groups and flags are gone from it, and each class is a set of characters."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,37 +28,39 @@ class Repeat:
 
 
 @dataclass(frozen=True, eq=False)
-class Look:
+class Lookaround:
     body: "Nodes"
     is_ahead: bool
     is_negated: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Language:
-    """The texts of an automaton, such as the complement of another regex."""
+class EmbeddedDfa:
+    """A node that matches the texts of an automaton, such as the complement of another regex."""
 
     texts: Dfa
 
 
 class Start:
-    """The start of the text."""
+    """An anchor at the start of the text."""
 
 
 @dataclass(frozen=True, eq=False)
 class End:
+    """An anchor at the end of the text."""
+
     or_last_break: bool  # Whether it also holds before a line break that ends the text.
 
 
-Assertion = Look | Start | End
-Node = Chars | Branch | Repeat | Language | Assertion
+Assertion = Lookaround | Start | End
+Node = Chars | Branch | Repeat | EmbeddedDfa | Assertion
 Nodes = tuple[Node, ...]  # One after the other.
 
 ANYTHING = Repeat((Chars(charset.EVERYTHING),))
 
 
 def width(nodes: Nodes) -> tuple[int, int]:
-    """The fewest and the most characters in a match."""
+    """Return the fewest and the most characters in a match."""
     least = most = 0
     for node in nodes:
         match node:
@@ -70,25 +72,25 @@ def width(nodes: Nodes) -> tuple[int, int]:
             case Repeat(body):
                 low, high = width(body)
                 least, most = least + low * node.least, most + high * node.most
-            case Language(texts):
+            case EmbeddedDfa(texts):
                 least, most = least + texts.shortest, UNBOUNDED
     return least, min(most, UNBOUNDED)
 
 
 def is_fixed(nodes: Nodes) -> bool:
-    """Whether all matches have one length."""
+    """Tell whether all matches have one length."""
     least, most = width(nodes)
     return least == most < UNBOUNDED
 
 
 def descendants(nodes: Nodes) -> Iterator[Node]:
-    """These nodes and all that they hold."""
+    """Yield these nodes and all that they hold."""
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
         if isinstance(node, Branch):
             pending += (inner for option in node.options for inner in option)
-        elif isinstance(node, Repeat | Look):
+        elif isinstance(node, Repeat | Lookaround):
             pending += node.body
 
 
