@@ -9,19 +9,21 @@ from huggingface_hub import snapshot_download
 
 from decode_service.checkpoint import generation_config, rope
 from decode_service.checkpoint.model_config import read_config
-from decode_service.checkpoint.tokenizer import check_spelling, load_tokenizer, use_chat_template
+from decode_service.checkpoint.tokenizer import check_round_trip, load_tokenizer, use_chat_template
 from decode_service.checkpoint.weights import Weights, weight_patterns
 from decode_service.config import ModelOptions
 from guiderail_shared.runtime.errors import StartupError
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_METADATA_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _NO_OPTIONS = ModelOptions()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files on this machine, with its configuration as transformers reads it."""
+
     folder: Path
     config: Any
     options: ModelOptions = _NO_OPTIONS
@@ -30,17 +32,17 @@ class Checkpoint:
     @classmethod
     def find(cls, name: str, options: ModelOptions = _NO_OPTIONS, check: Callable[[Self], None] | None = None) -> Self:
         """Fetch a model's files. The weights are downloaded only once the configuration has passed, `check` too."""
-        folder, tokenizer_folder = _fetch("model", name, options.revision, _DESCRIPTION, options), None
+        folder, tokenizer_folder = _fetch("model", name, options.revision, _METADATA_FILES, options), None
         try:
             config = read_config(folder, options.hf_overrides)
-            rope.settle_longrope(config, rope.context_length(config, options.max_model_len))
+            rope.pin_longrope(config, rope.context_length(config, options.max_model_len))
             patterns = weight_patterns(folder)
         except Exception as error:  # Transformers raises many kinds.
             raise StartupError(f"cannot load model '{name}': {first_line(error)}") from None
         if options.tokenizer or options.tokenizer_revision:
             source = options.tokenizer or name
             revision = options.tokenizer_revision or (options.revision if source == name else None)
-            tokenizer_folder = _fetch("tokenizer", source, revision, _DESCRIPTION, options)
+            tokenizer_folder = _fetch("tokenizer", source, revision, _METADATA_FILES, options)
         checkpoint = cls(folder, config, options, tokenizer_folder)
         if check:
             check(checkpoint)
@@ -53,7 +55,7 @@ class Checkpoint:
 
     @property
     def is_tuned(self) -> bool:
-        """Whether the tuned decoder computes this model."""
+        """Whether `LlamaModel` computes this model. Any other runs on transformers' own layers."""
         config = self.config
         is_family = config.model_type in _FAMILIES
         return is_family and config.hidden_act == "silu" and config.rope_parameters.get("partial_rotary_factor", 1) == 1
@@ -62,16 +64,17 @@ class Checkpoint:
         return Weights(self.folder)
 
     def sampling_defaults(self) -> dict[str, Any]:
+        """Return the model's sampling defaults, by the names of a request's fields."""
         return generation_config.sampling_defaults(self.folder, self.options)
 
     def tokenizer(self) -> tuple[Any, Vocabulary]:
-        """The tokenizer, and a vocabulary that stops at every end token which any of the files names."""
+        """Load the tokenizer, and a vocabulary that stops at every end token which any of the files names."""
         folder = self.tokenizer_folder or self.folder
         ends = generation_config.end_tokens(self.folder, self.options) or self.config.eos_token_id
         try:
             tokenizer = load_tokenizer(folder)
             whole = Vocabulary.from_tokenizer(tokenizer, ends if isinstance(ends, list) else [ends])
-            check_spelling(tokenizer, whole)
+            check_round_trip(tokenizer, whole)
             size = self.config.vocab_size  # A token that the model has no embedding for must never be forced.
             named = {name: token for name, token in whole.named.items() if token < size}
             vocabulary = Vocabulary(whole.tokens[:size], (end for end in whole.stop_tokens if end < size), named)
@@ -83,7 +86,7 @@ class Checkpoint:
 
 
 def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: ModelOptions) -> Path:
-    """The folder that holds a repository's files, of which those that match are downloaded."""
+    """Return the folder that holds a repository's files, after downloading those that match. A folder is used as is."""
     if Path(name).is_dir():
         return Path(name)
     try:
@@ -97,4 +100,5 @@ def _fetch(what: str, name: str, revision: str | None, patterns: list[str], opti
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, or its type's name if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

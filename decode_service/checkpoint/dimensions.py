@@ -1,9 +1,11 @@
-"""A model's dimensions."""
+"""Reads a model's dimensions from its configuration."""
 
 from typing import Any, NamedTuple
 
 
 class ModelDimensions(NamedTuple):
+    """A model's sizes. `inner` is the MLP's intermediate size, `head` a head's size, and `epsilon` the RMS norm's."""
+
     layers: int
     hidden: int
     inner: int
@@ -15,7 +17,7 @@ class ModelDimensions(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> "ModelDimensions":
-        """Only the tuned decoder needs `inner` and `epsilon`."""
+        """Read the sizes from a transformers configuration. Only `LlamaModel` needs `inner` and `epsilon`."""
         heads, hidden, layers = config.num_attention_heads, config.hidden_size, config.num_hidden_layers
         head = getattr(config, "head_dim", None) or hidden // heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads

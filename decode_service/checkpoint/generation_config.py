@@ -15,23 +15,28 @@ _FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", *_P
 
 
 def end_tokens(folder: Path, options: ModelOptions) -> list[int]:
-    """The model's own always count, since turning its sampling defaults off must not make replies endless."""
-    ends = (settings.get("eos_token_id") for settings in (_own(folder), _chosen(folder, options)))
+    """List the tokens that end a reply, from the model's generation config and from the one that the flags choose.
+
+    The model's own always count, since turning its sampling defaults off must not make replies endless.
+    """
+    configs = _model_settings(folder), _effective_settings(folder, options)
+    ends = (settings.get("eos_token_id") for settings in configs)
     return [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
 
 
 def sampling_defaults(folder: Path, options: ModelOptions) -> dict[str, Any]:
-    """The defaults, by the names of a request's fields. Their values have not been checked."""
+    """Return the sampling defaults, by the names of a request's fields. Their values have not been checked."""
     if unknown := options.override_generation_config.keys() - {*_FIELDS, "eos_token_id"}:
         raise StartupError(f"--override-generation-config cannot set {min(unknown)}, only {', '.join(_FIELDS)}")
-    settings = _chosen(folder, options)
+    settings = _effective_settings(folder, options)
     return {field: settings[name] for name, field in _FIELDS.items() if settings.get(name) is not None}
 
 
-def _chosen(folder: Path, options: ModelOptions) -> dict[str, Any]:
+def _effective_settings(folder: Path, options: ModelOptions) -> dict[str, Any]:
+    """Return the settings that `--generation-config` chooses, with `--override-generation-config` on top."""
     match options.generation_config:
         case "auto":
-            settings = _own(folder)
+            settings = _model_settings(folder)
         case "vllm":
             settings = {}
         case path:
@@ -39,7 +44,7 @@ def _chosen(folder: Path, options: ModelOptions) -> dict[str, Any]:
     return settings | dict(options.override_generation_config)
 
 
-def _own(folder: Path) -> dict[str, Any]:
+def _model_settings(folder: Path) -> dict[str, Any]:
     return _read(folder / _NAME) if (folder / _NAME).exists() else {}
 
 

@@ -15,6 +15,7 @@ _ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "rope_parameters", "rope_sc
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
+    """Load a model's configuration with `--hf-overrides` applied. Raises `ValueError` if it cannot be served."""
     if not (folder / "config.json").exists():
         hint = "; params.json is not read, so take a copy in transformers' layout" * (folder / "params.json").exists()
         raise ValueError(f"it has no config.json{hint}")

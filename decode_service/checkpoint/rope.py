@@ -1,4 +1,4 @@
-"""How a model's kind of RoPE bears on the length of its context.
+"""Checks a model's kind of RoPE, and works out the context length that it allows.
 
 A position's rotation must not depend on the other positions in its batch, or on how long its request later grows: keys
 are rotated once, and then shared through the prefix cache.
@@ -6,17 +6,18 @@ are rotated once, and then shared through the prefix cache.
 
 from typing import Any
 
-_STATIC = ("default", "linear", "llama3", "yarn", "longrope")  # Longrope is so once it has been settled.
+_STATIC = ("default", "linear", "llama3", "yarn", "longrope")  # Longrope is so once it has been pinned.
 
 
 def check_rope(config: Any) -> None:
+    """Raise `ValueError` unless the model's RoPE rotates each position in one fixed way."""
     for rope in _ropes(config):
         if rope["rope_type"] not in _STATIC:
             raise ValueError(f"its kind of RoPE, {rope['rope_type']}, is not supported")
 
 
 def context_length(config: Any, asked: int | None) -> int:
-    """The length that was asked for, if the model can take it, or else the model's own."""
+    """Return the length that was asked for, or else the model's own. Raises `ValueError` if it asks too much."""
     usual = longest = config.max_position_embeddings
     match _ropes(config):
         case [{"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}] if factor:
@@ -30,7 +31,7 @@ def context_length(config: Any, asked: int | None) -> int:
     return int(asked or usual)
 
 
-def settle_longrope(config: Any, context: int) -> None:
+def pin_longrope(config: Any, context: int) -> None:
     """Give every position the factors that suit a text of `context` tokens. Transformers would switch by the batch."""
     for rope in _ropes(config):
         if rope["rope_type"] == "longrope":
@@ -41,6 +42,6 @@ def settle_longrope(config: Any, context: int) -> None:
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
-    """A model has none, one, or one for each type of layer."""
+    """List a model's RoPE settings. It has none, one, or one for each type of layer."""
     ropes = getattr(config, "rope_parameters", None) or {}
     return [rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict) and "rope_type" in rope]

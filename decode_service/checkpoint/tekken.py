@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from guiderail_shared.tokens.vocabulary import byte_alphabet
 
-_FIRST, _LAST = "<s>", "</s>"
+_BOS, _EOS = "<s>", "</s>"
 # The first files do not name their special tokens.
 _UNNAMED = """
     <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] [IMG]
@@ -28,7 +28,7 @@ def read_tekken(path: Path, chat_template: Any) -> PreTrainedTokenizerFast:
     if not chat_template and (version := _VERSIONS.get(file["config"].get("version"))):
         template = Path(__file__).with_suffix(".jinja").read_text("utf-8")
         chat_template = f"{{% set version = {version} %}}{template}"
-    tokens = {"bos_token": _FIRST, "eos_token": _LAST}
+    tokens = {"bos_token": _BOS, "eos_token": _EOS}
     return PreTrainedTokenizerFast(tokenizer_object=_backend(file), chat_template=chat_template, **tokens)
 
 
@@ -48,6 +48,6 @@ def _backend(file: dict[str, Any]) -> Tokenizer:
     words = pre_tokenizers.Split(Regex(config["pattern"]), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, as_bytes]), decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(f"{_FIRST} $A", special_tokens=[(_FIRST, ids[_FIRST])])
+    tokenizer.post_processor = processors.TemplateProcessing(f"{_BOS} $A", special_tokens=[(_BOS, ids[_BOS])])
     tokenizer.add_special_tokens(specials)
     return tokenizer

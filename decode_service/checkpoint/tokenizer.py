@@ -17,7 +17,7 @@ _PROBE = "two words"
 
 
 def tokenizer_file(folder: Path) -> str:
-    """The name of the file that the tokenizer will be read from."""
+    """Return the name of the file that the tokenizer will be read from."""
     found = next((name for name in _FILES if (folder / name).exists()), None)
     if found is None:  # Transformers would make up a tokenizer that has no words.
         raise StartupError(f"{folder} has none of {', '.join(_FILES)}; --tokenizer names another place")
@@ -34,15 +34,18 @@ def load_tokenizer(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
-def check_spelling(tokenizer: Any, vocabulary: Vocabulary) -> None:
-    """Transformers builds a tokenizer by the class that its files name, and a wrong name can lose the spaces."""
+def check_round_trip(tokenizer: Any, vocabulary: Vocabulary) -> None:
+    """Check that a text's tokens spell that text again.
+
+    Transformers builds a tokenizer by the class that its files name, and a wrong name can lose the spaces.
+    """
     spelled = b"".join(vocabulary.tokens[token] for token in tokenizer.encode(_PROBE, add_special_tokens=False))
     if spelled.lstrip() != _PROBE.encode():
         raise ValueError(f"as a {type(tokenizer).__name__}, it turns '{_PROBE}' into '{spelled.decode('latin-1')}'")
 
 
 def use_chat_template(tokenizer: Any, template: str) -> None:
-    """Replace the tokenizer's template with one that has been tried on a message."""
+    """Replace the tokenizer's chat template, and check it on a message."""
     tokenizer.chat_template = template
     try:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": _PROBE}], tokenize=False)

@@ -23,7 +23,7 @@ _OLD_BUFFER = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|a
 
 
 def weight_patterns(folder: Path) -> list[str]:
-    """The files that transformers would read. Others, such as a second copy in another precision, are left alone."""
+    """List the patterns of the files that transformers would read, and so of no second copy in another precision."""
     if (folder / _SINGLE).exists():
         return [_SINGLE]
     if (folder / _INDEX).exists():
@@ -32,12 +32,15 @@ def weight_patterns(folder: Path) -> list[str]:
 
 
 def check_all_used(unread: Iterable[str]) -> None:
+    """Raise `StartupError` if a tensor was left unread, unless it is a buffer that transformers computes itself."""
     if names := sorted(name for name in unread if not _OLD_BUFFER.search(name)):
         others = f" and {len(names) - 1} more tensors" * (len(names) > 1)
         raise StartupError(f"the checkpoint holds {names[0]}{others}, which config.json gives the model no use for")
 
 
 class Weights:
+    """The tensors in a folder's safetensors files, by name. `unread` names those that nobody has asked for."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, Path] = {}
@@ -56,6 +59,7 @@ class Weights:
         return name in self._files
 
     def get(self, name: str, *shape: int) -> Tensor:
+        """Read a tensor, which must have this shape."""
         if name not in self._files:
             raise StartupError(f"no model*.safetensors in {self._folder} holds {name}")
         # The copy lets the file's mapping go, which would otherwise hold a second copy of the model in memory.

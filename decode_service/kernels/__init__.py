@@ -1,1 +1,1 @@
-"""The arithmetic of a step, three times over: in Numba for CPUs, in Triton for GPUs, and in plain torch."""
+"""Computes a forward pass's arithmetic in three ways: in Numba for CPUs, in Triton for GPUs, and in plain torch."""

@@ -1,4 +1,4 @@
-"""What a model asks of its kernels. Tensors are contiguous, and kernels trust their shapes."""
+"""Defines what a model asks of its kernels. Tensors are contiguous, and kernels trust their shapes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -16,7 +16,10 @@ MatMul = Callable[[Tensor], Tensor]
 
 
 class RowContexts(NamedTuple):
-    """A row reads the slots `slots[start : start + position + 1]`. Rows of padding come last, and start at -1."""
+    """The KV slots that each row attends to: `slots[start : start + position + 1]`.
+
+    Rows of padding come last, and start at -1.
+    """
 
     slots: Ints
     starts: Ints
@@ -24,6 +27,8 @@ class RowContexts(NamedTuple):
 
 
 class Scoring(NamedTuple):
+    """How one layer's attention turns dot products into scores."""
+
     scale: float
     cap: float  # Scores are squashed into this range, unless it is 0.
     window: int  # A row sees only so many of its latest slots.
@@ -31,6 +36,8 @@ class Scoring(NamedTuple):
 
 
 class Kernels(Protocol):
+    """The operations that a model's layers are made of, for one device and dtype."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -38,36 +45,41 @@ class Kernels(Protocol):
     def name(self) -> str: ...
 
     def width(self, head: int) -> int:
-        """A head's size in the KV pool and in queries, where it is padded with zeros."""
+        """Return a head's size in the KV pool and in queries, where it is padded with zeros."""
 
     def matmul(self, weight: Tensor) -> MatMul:
-        """`x @ weight.T`."""
+        """Prepare a weight for these kernels, and return the function that computes `x @ weight.T`."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """Add `update` to `residual`, and leave the RMS norm of the sum in `update`."""
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """`silu(gate) * up`, where each row holds its gate and then its up."""
+        """Compute `silu(gate) * up`, where each row holds its gate and then its up."""
 
     def rotate_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        """Split `[row, head, size]`: rotated queries are returned, and rotated keys and values go to their slots."""
+        """Apply RoPE to `qkv`, which is `[row, head, size]`. Store keys and values at `slots`, and return queries."""
 
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
     ) -> list[Ints]:
-        """What `attend` needs as `metadata`, in every layer of one pass."""
+        """Compute, on the host, the arrays that `attend` needs as `metadata` in every layer of one pass."""
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
-        """Queries and the result are `[row, head, width]`. Keys and values are `[kv head, slot, width]`."""
+        """Compute causal attention over the KV pool.
+
+        Queries and the result are `[row, head, width]`. Keys and values are `[kv head, slot, width]`.
+        """
 
 
 class DeviceKernels(Kernels, Protocol):
+    """Kernels that also sample on their device, so that logits need not be copied to the host."""
+
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
-        """Three tokens for each row of float32 logits, which are overwritten, as `[3, row]`.
+        """Pick three tokens for each row of float32 logits, and return them as `[3, row]`. Overwrites the logits.
 
         They are the sample under the row's first mask, the likeliest token under its second, and the likeliest of all.
         `mask_rows` are `[row, 2]`, and index `masks`. A -1 there stands for no first mask, or asks for no second token.

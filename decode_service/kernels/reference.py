@@ -1,4 +1,4 @@
-"""The kernels in plain torch, for any device: what the Triton kernels are checked against, and fall back to."""
+"""Implements the kernels in plain torch, for any device: the Triton kernels' reference, and their fallback."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -47,7 +47,10 @@ class TorchKernels:
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
     ) -> list[Ints]:
-        """Runs of one request's rows: the first row, the end, and where their slots start and end."""
+        """Cut the rows into runs within one request. Return the runs and the slots.
+
+        A run is its first row, its end, and where its slots start and end.
+        """
         firsts, runs = np.flatnonzero(np.diff(contexts.starts, prepend=-1)), []
         for first, end in zip(firsts, [*firsts[1:], len(contexts.starts)], strict=True):
             start, most = contexts.starts[first], max(_MOST_SCORES // (int(contexts.positions[end - 1]) + 1), 1)
@@ -79,7 +82,7 @@ class TorchKernels:
         def is_banned(rows: Tensor) -> Tensor:
             return (masks[rows][:, ids >> 5] >> (ids & 31) & 1 == 0) & (rows[:, None] >= 0)
 
-        wish, (score, ending) = logits.argmax(1), logits.masked_fill(is_banned(mask_rows[:, 1]), -torch.inf).max(1)
+        unmasked, (score, ending) = logits.argmax(1), logits.masked_fill(is_banned(mask_rows[:, 1]), -torch.inf).max(1)
         ending = ending.masked_fill((mask_rows[:, 1] < 0) | ~score.isfinite(), NO_TOKEN)
         peak, best = logits.masked_fill_(is_banned(mask_rows[:, 0]), -torch.inf).max(1, keepdim=True)
         weights = ((logits - peak) / temperature.clamp(min=GREEDY_BELOW)).exp().nan_to_num(0)
@@ -94,4 +97,4 @@ class TorchKernels:
         first = (weights > 0).int().argmax(1, keepdim=True)
         drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
         token = torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)
-        return torch.stack([token[:, 0], ending, wish]).int()
+        return torch.stack([token[:, 0], ending, unmasked]).int()

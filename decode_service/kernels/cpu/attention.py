@@ -1,4 +1,4 @@
-"""Causal attention over a token-granular pool, for any mix of requests and any number of new tokens each.
+"""Computes causal attention over a token-granular pool, for any mix of requests and any number of new tokens each.
 
 A layer's keys and values are `[kv head, slot, width]`. The width is the head's size padded with zeros to whole strips.
 What a tile of rows has in common goes to `shared_prefix`. Each query then reads the rest of its context alone.
@@ -10,7 +10,7 @@ from numba import prange
 from decode_service.kernels.cpu import shared_prefix
 from decode_service.kernels.cpu.shared_prefix import QUERIES, STEP
 from decode_service.kernels.cpu.simd import LANES, exp, fma, greatest, load, maximum, soft_cap, splat, store, total
-from decode_service.kernels.cpu.tasks import claim, deal
+from decode_service.kernels.cpu.tasks import claim_task, split_tasks
 from guiderail_shared.jit import Floats, Ints, kernel
 
 STRIP = 4 * LANES  # As much of a head as is held in registers at once.
@@ -32,15 +32,18 @@ def attend(
     threads: int,
     out: Floats,
 ) -> None:
-    """A row reads the last `window` of `context[start : start + position + 1]`. A sink is a score with no value."""
+    """Write each row's attention to `out`. A row reads the last `window` of `context[start : start + position + 1]`.
+
+    A sink is a score with no value. A task is one KV head of one of the `tiles`.
+    """
     heads, width = queries.shape[1:]
     group = heads // len(keys)
-    runs = deal(len(keys) * len(tiles), threads)  # One head's tasks are adjacent, for the cache.
+    runs = split_tasks(len(keys) * len(tiles), threads)  # One head's tasks are adjacent, for the cache.
     for thread in prange(threads):
         scores = np.empty(positions.max() + 1 + LANES, np.float32)
         lanes, sums = np.zeros((width, QUERIES), np.float32), np.zeros((width, QUERIES), np.float32)
-        tallies = np.zeros((2, QUERIES), np.float32)
-        task = claim(runs, thread)
+        stats = np.zeros((2, QUERIES), np.float32)
+        task = claim_task(runs, thread)
         while task >= 0:
             kv_head, (first, end, high) = task // len(tiles), tiles[task % len(tiles)]
             low = min(max(positions[first:end].max() + 1 - window, 0), high)
@@ -49,31 +52,32 @@ def attend(
             if low < high:
                 for lane in range(count):
                     row, head = first + lane // group, kv_head * group + lane % group
-                    tallies[0, lane], tallies[1, lane] = sinks[head], 1
+                    stats[0, lane], stats[1, lane] = sinks[head], 1
                     for index in range(width):
                         lanes[index, lane], sums[index, lane] = queries[row, head, index] * scale, 0
                 shared = context[starts[first] + low : starts[first] + high]
-                shared_prefix.attend(lanes, own_keys, own_values, shared, cap, sums, tallies)
+                shared_prefix.attend(lanes, own_keys, own_values, shared, cap, sums, stats)
             for lane in range(count):
                 row, head = first + lane // group, kv_head * group + lane % group
                 slots, summed = context[starts[row] : starts[row] + positions[row] + 1], out[row, head]
-                peak, mass = (tallies[0, lane], tallies[1, lane]) if low < high else (sinks[head], np.float32(1))
+                peak, mass = (stats[0, lane], stats[1, lane]) if low < high else (sinks[head], np.float32(1))
                 for index in range(width):
                     summed[index] = sums[index, lane] if low < high else 0
                 oldest = max(len(slots) - window, 0)
                 for part in (slots[oldest:low], slots[max(high, oldest) :]):
                     if len(part):
                         _score(queries[row, head], own_keys, part, scale, scores)
-                        peak, shrink, more = _weigh(scores, len(part), cap, peak)
-                        _mix(own_values, part, scores, shrink, summed)
+                        peak, shrink, more = _softmax(scores, len(part), cap, peak)
+                        _accumulate(own_values, part, scores, shrink, summed)
                         mass = mass * shrink + more
                 for index in range(0, width, LANES):
                     store(summed, index, load(summed, index) * splat(1 / mass))
-            task = claim(runs, thread)
+            task = claim_task(runs, thread)
 
 
 @kernel(forceinline=True)
 def _score(query: Floats, keys: Floats, slots: Ints, scale: float, scores: Floats) -> None:
+    """Write one query's scaled dot products with the keys at `slots` into `scores`."""
     width, factor = len(query), splat(scale)
     for strip in range(0, width, STRIP):
         q0, q1 = load(query, strip) * factor, load(query, strip + LANES) * factor
@@ -86,8 +90,11 @@ def _score(query: Floats, keys: Floats, slots: Ints, scale: float, scores: Float
 
 
 @kernel(forceinline=True)
-def _weigh(scores: Floats, count: int, cap: float, before: np.float32) -> tuple[np.float32, np.float32, np.float32]:
-    """Turn scores into weights. Returns the new peak, the factor by which earlier weights shrink, and their total."""
+def _softmax(scores: Floats, count: int, cap: float, before: np.float32) -> tuple[np.float32, np.float32, np.float32]:
+    """Turn scores into weights, as one step of an online softmax.
+
+    Return the new peak, the factor by which earlier weights shrink, and the total of the new weights.
+    """
     for token in range(0, count if cap else 0, LANES):
         store(scores, token, soft_cap(load(scores, token), cap))
     for token in range(count, count + LANES):
@@ -104,7 +111,8 @@ def _weigh(scores: Floats, count: int, cap: float, before: np.float32) -> tuple[
 
 
 @kernel(forceinline=True)
-def _mix(values: Floats, slots: Ints, weights: Floats, shrink: np.float32, out: Floats) -> None:
+def _accumulate(values: Floats, slots: Ints, weights: Floats, shrink: np.float32, out: Floats) -> None:
+    """Scale `out` by `shrink`, and add the weighted values at `slots`."""
     width = len(out)
     for strip in range(0, width, STRIP):
         v0 = v1 = v2 = v3 = splat(0)

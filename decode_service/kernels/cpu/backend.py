@@ -1,4 +1,4 @@
-"""The Numba kernels, over tensors."""
+"""Wraps the Numba kernels, so that they take and return tensors."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Ways to multiply rows by a weight matrix in float32, and the rule that picks one.
+"""Multiplies rows by a weight matrix in float32, in one of three ways, and has the rule that picks one.
 
 Each adds its terms in another order, and so rounds differently. The rule looks only at the weight's type, never at a
 clock, so that a restart changes no reply. `benchmarks.matrix_products` has the measurement behind it.

@@ -1,4 +1,4 @@
-"""The row-by-row steps between matrix products, each fused into one pass."""
+"""Computes the row-by-row steps between matrix products, each fused into one pass."""
 
 import numpy as np
 from numba import prange
@@ -23,7 +23,7 @@ def add_and_normalize(update: Floats, residual: Floats, weight: Floats, epsilon:
 
 @kernel(parallel=True)
 def gated_silu(gate_up: Floats, out: Floats) -> None:
-    """`silu(gate) * up`, where each row holds its gate and then its up."""
+    """Write `silu(gate) * up` to `out`, where each row holds its gate and then its up."""
     width = out.shape[1]
     whole = width - width % LANES
     for row in prange(len(out)):

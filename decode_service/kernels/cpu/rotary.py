@@ -1,4 +1,4 @@
-"""Rotary position embedding, fused with the write to the KV pool."""
+"""Applies rotary position embedding, fused with the write to the KV pool."""
 
 from numba import prange
 

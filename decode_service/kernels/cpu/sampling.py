@@ -9,7 +9,10 @@ from guiderail_shared.jit import Bits, Floats, kernel
 def sample(
     logits: Floats, mask: Bits | None, temperature: float, top_k: int, top_p: float, min_p: float, noise: float
 ) -> int:
-    """Overwrites `logits`. `noise`, in [0, 1), is a point along the kept tokens' weights in the order of their ids."""
+    """Sample a token that the mask allows, or return `NO_TOKEN`. Overwrites `logits`.
+
+    `noise`, in [0, 1), is a point along the kept tokens' weights in the order of their ids.
+    """
     token = int(logits.argmax())
     if mask is not None and not (temperature < GREEDY_BELOW and mask[token >> 5] >> (token & 31) & 1):
         _apply_mask(logits, mask)
@@ -23,14 +26,14 @@ def sample(
     if 0 < top_k < len(kept):
         kept = kept[weights[kept] >= np.partition(weights[kept], -top_k)[-top_k]]
     if top_p < 1:
-        kept = kept[weights[kept] >= _lightest_of_nucleus(weights[kept], top_p)]
+        kept = kept[weights[kept] >= _top_p_threshold(weights[kept], top_p)]
     sums = weights[kept].cumsum(dtype=np.float64)
     return int(kept[np.searchsorted(sums, noise * sums[-1], side="right")])
 
 
 @kernel()
 def likeliest(logits: Floats, mask: Bits) -> int:
-    """The first token of a mask that has its greatest logit."""
+    """Return the mask's token with the greatest logit, and the first of any that tie."""
     best, peak = NO_TOKEN, -np.inf
     for word in range(len(mask)):
         for token in range(32 * word, min(32 * word + 32, len(logits)) if mask[word] else 0):
@@ -39,7 +42,8 @@ def likeliest(logits: Floats, mask: Bits) -> int:
     return best
 
 
-def _lightest_of_nucleus(weights: Floats, top_p: float) -> float:
+def _top_p_threshold(weights: Floats, top_p: float) -> float:
+    """Return the least weight among the heaviest tokens that make up `top_p` of the total."""
     mass = float(weights.sum(dtype=np.float64))
     # Tokens this light sum to less than the tail, so they need not be sorted.
     falling = np.sort(weights[weights >= min((1 - top_p) * mass / len(weights), 1)])[::-1]
@@ -48,7 +52,7 @@ def _lightest_of_nucleus(weights: Floats, top_p: float) -> float:
 
 @kernel()
 def _apply_mask(logits: Floats, bits: Bits) -> None:
-    """There is a bit for every logit: the model's head is cut to the vocabulary."""
+    """Set banned tokens' logits to -inf. Every logit has a bit, since the model's head is cut to the vocabulary."""
     for word in range((len(logits) + 31) // 32):
         part, allowed = logits[32 * word : 32 * word + 32], bits[word]
         for index in range(len(part)):

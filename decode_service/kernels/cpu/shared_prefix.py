@@ -1,7 +1,14 @@
-"""Attention of many queries over the slots that they all read: a prefix that requests share, or one prompt's past.
+"""Computes the attention of many queries over slots that they all read: a shared prefix, or one prompt's past.
 
-Each query has a lane, so a key or value is read once for all of them, and no sum crosses lanes. The softmax is kept as
-a running peak, total and weighted sum, for `attention` to go on from.
+Each query has a SIMD lane, so a key or value is read once for all of them, and no sum crosses lanes. The softmax is
+online: it is kept as a running peak, total and weighted sum, for `attention` to go on from.
+
+Take four decoding rows, with 4 query heads for each KV head. Rows 0 to 2 have the same first 100 slots and 5 of their
+own, and row 3 has 50 of its own. `tiles` gives:
+
+    first row   end   shared slots
+    0           3     100            12 queries read these here, together. Each then reads its last 5 in `attention`
+    3           4     0              Nothing is shared, so `attention` does all of it
 """
 
 import numpy as np
@@ -17,14 +24,14 @@ _FEWEST_QUERIES, _FEWEST_TOKENS = QUERIES // 3, 16  # Below these, a query at a 
 
 @kernel()
 def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_requests: bool) -> Ints:
-    """Cuts the rows into runs. For each: its first row, its end, and how many leading slots its rows read together."""
+    """Cut the rows into tiles. Each is its first row, its end, and how many leading slots its rows read together."""
     found, first = [(0, 0, 0)][:0], 0
     while first < len(starts):
         end, common = first + 1, int64(positions[first] + 1)
         while end < len(starts) and (end + 1 - first) * group <= QUERIES:
             same = min(common, positions[end] + 1)
             if starts[end] != starts[end - 1]:
-                same = _same(context[starts[first] :], context[starts[end] :], same) if across_requests else 0
+                same = _common_length(context[starts[first] :], context[starts[end] :], same) if across_requests else 0
             if same * (end + 1 - first) < common * (end - first):
                 break
             end, common = end + 1, same
@@ -36,7 +43,7 @@ def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_reque
 
 
 @kernel()
-def _same(ours: Ints, theirs: Ints, most: int) -> int:
+def _common_length(ours: Ints, theirs: Ints, most: int) -> int:
     for index in range(most):
         if ours[index] != theirs[index]:
             return index
@@ -44,29 +51,29 @@ def _same(ours: Ints, theirs: Ints, most: int) -> int:
 
 
 @kernel()
-def attend(
-    queries: Floats, keys: Floats, values: Floats, slots: Ints, cap: float, sums: Floats, tallies: Floats
-) -> None:
-    """`queries` and `sums` are `[head size, lane]`, and `tallies` the peak and total of each lane.
+def attend(queries: Floats, keys: Floats, values: Floats, slots: Ints, cap: float, sums: Floats, stats: Floats) -> None:
+    """Attend every lane's query to the same slots, and update `sums` and `stats`.
 
-    The head's size and the count of slots are multiples of `STEP`.
+    `queries` and `sums` are `[head size, lane]`, and `stats` the peak and total of each lane. The head's size and the
+    count of slots are multiples of `STEP`.
     """
     scores = np.empty((_CHUNK, QUERIES), np.float32)
     for start in range(0, len(slots), _CHUNK):
         chunk = slots[start : start + _CHUNK]
         _score(queries, keys, chunk, cap, scores)
-        _mix(
+        _accumulate(
             values,
             chunk,
             scores,
-            _weigh(scores, len(chunk), tallies, 0),
-            _weigh(scores, len(chunk), tallies, LANES),
+            _softmax(scores, len(chunk), stats, 0),
+            _softmax(scores, len(chunk), stats, LANES),
             sums,
         )
 
 
 @kernel(forceinline=True)
 def _score(queries: Floats, keys: Floats, slots: Ints, cap: float, scores: Floats) -> None:
+    """Write every lane's dot product with the keys at `slots` into `scores`, which is `[token, lane]`."""
     width = keys.shape[1]
     for token in range(0, len(slots), STEP):
         a, b, c, d = slots[token] * width, slots[token + 1] * width, slots[token + 2] * width, slots[token + 3] * width
@@ -82,24 +89,27 @@ def _score(queries: Floats, keys: Floats, slots: Ints, cap: float, scores: Float
 
 
 @kernel(forceinline=True)
-def _weigh(scores: Floats, count: int, tallies: Floats, lane: int) -> Floats:
-    """Turn one vector of lanes' scores into weights. Returns the factor by which their earlier weights shrink."""
-    before = peak = load(tallies, lane)
+def _softmax(scores: Floats, count: int, stats: Floats, lane: int) -> Floats:
+    """Turn one vector of lanes' scores into weights. Return the factor by which their earlier weights shrink."""
+    before = peak = load(stats, lane)
     for token in range(count):
         peak = maximum(peak, load(scores, token * QUERIES + lane))
     shrink: Floats = exp(before - peak)
-    running = load(tallies, QUERIES + lane) * shrink
+    running = load(stats, QUERIES + lane) * shrink
     for token in range(count):
         weight = exp(load(scores, token * QUERIES + lane) - peak)
         store(scores, token * QUERIES + lane, weight)
         running = running + weight
-    store(tallies, lane, peak)
-    store(tallies, QUERIES + lane, running)
+    store(stats, lane, peak)
+    store(stats, QUERIES + lane, running)
     return shrink
 
 
 @kernel(forceinline=True)
-def _mix(values: Floats, slots: Ints, weights: Floats, shrink_low: Floats, shrink_high: Floats, sums: Floats) -> None:
+def _accumulate(
+    values: Floats, slots: Ints, weights: Floats, shrink_low: Floats, shrink_high: Floats, sums: Floats
+) -> None:
+    """Scale each lane's `sums` by its shrink factor, and add the weighted values at `slots`."""
     width = values.shape[1]
     for index in range(0, len(sums), STEP):
         a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0)

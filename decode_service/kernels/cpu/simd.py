@@ -1,4 +1,4 @@
-"""A float32 vector for Numba, as wide as this processor's registers.
+"""Gives Numba a float32 vector type, as wide as this processor's registers.
 
 LLVM vectorizes plain loops, but does not keep a tile of sums in registers across one. These few operations let a kernel
 say so itself. Addresses are an array and an index into its flat data, and nothing checks them.
@@ -33,15 +33,18 @@ register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager,
 
 
 def emit_address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    """Emit the address of an element of an array's flat data."""
     return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
 
 
 def emit_splat(builder: Any, value: Any) -> Any:
+    """Emit a vector that has one value in every lane."""
     first = builder.insert_element(FLOATS(ir.Undefined), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, WORDS([0] * LANES))
 
 
 def emit_call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    """Emit a call to the LLVM intrinsic of this name."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
 
@@ -51,7 +54,7 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
-    """A function for kernels to call, made of what `emit(builder, *arguments)` writes."""
+    """Make a function for kernels to call out of the instructions that `emit(builder, *arguments)` writes."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return emit(builder, *arguments)
@@ -106,6 +109,8 @@ _overload(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
+    """Load the vector that starts at a flat index."""
+
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         address = emit_address(context, builder, array, *arguments)
         return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
@@ -115,6 +120,8 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def broadcast(_: Any, array: Any, index: Any) -> Any:
+    """Load one element into every lane."""
+
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return emit_splat(builder, builder.load(emit_address(context, builder, array, *arguments)))
 
@@ -123,6 +130,8 @@ def broadcast(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Store a vector from a flat index on."""
+
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         address = emit_address(context, builder, array, *arguments[:2])
         builder.store(arguments[2], builder.bitcast(address, FLOATS.as_pointer()), align=4)
@@ -132,7 +141,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @kernel(forceinline=True)
 def exp(x: Any) -> Any:
-    """To float32's precision: e**x is 2**n times a short series in what is left of x."""
+    """Compute e**x to float32's precision, as 2**n times a short series in what is left of x."""
     x = minimum(maximum(x, splat(-60)), splat(60))  # Further out, products would be denormal, and slow.
     n = _round(x * splat(1.4426950408889634))
     rest = fma(n, splat(2.12194440e-4), fma(n, splat(-0.693359375), x))  # ln 2 in two parts, the first exact
@@ -144,5 +153,5 @@ def exp(x: Any) -> Any:
 
 @kernel(forceinline=True)
 def soft_cap(x: Any, cap: float) -> Any:
-    """`cap * tanh(x / cap)`, or `x` if the cap is 0."""
+    """Return `cap * tanh(x / cap)`, or `x` if the cap is 0."""
     return splat(cap) - splat(2 * cap) / (exp(x * splat(2 / cap)) + splat(1)) if cap else x

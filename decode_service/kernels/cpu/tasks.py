@@ -1,4 +1,4 @@
-"""Shares a kernel's tasks among its threads. Each works through its own run of them, and then helps with the others'.
+"""Shares a kernel's tasks among its threads by work stealing: each does its own run, and then helps with the others'.
 
 An even split would go at the pace of the slowest core, and cores differ: one may share its hardware with another
 machine's, or be interrupted by the API process.
@@ -18,7 +18,8 @@ _LINE = 16  # A run has a cache line or two to itself, for its next task and its
 
 
 @kernel()
-def deal(tasks: int, threads: int) -> NDArray[np.int64]:
+def split_tasks(tasks: int, threads: int) -> NDArray[np.int64]:
+    """Give each thread an even run of the tasks, as its next task and its end."""
     runs = np.zeros((threads, _LINE), np.int64)
     for thread in range(threads):
         runs[thread, 0], runs[thread, 1] = tasks * thread // threads, tasks * (thread + 1) // threads
@@ -26,8 +27,8 @@ def deal(tasks: int, threads: int) -> NDArray[np.int64]:
 
 
 @kernel()
-def claim(runs: NDArray[np.int64], thread: int) -> int:
-    """A task that no other thread has, or -1 if none is left."""
+def claim_task(runs: NDArray[np.int64], thread: int) -> int:
+    """Take a task that no other thread has, or return -1 if none is left."""
     for turn in range(len(runs)):
         run = (np.int64(thread) + turn) % len(runs)
         task: int = _fetch_and_increment(runs, run * _LINE)

@@ -1,4 +1,4 @@
-"""A float32 matrix product that keeps bfloat16 weights as they are, and widens them as it reads them.
+"""Multiplies in float32 by weights that stay in bfloat16, and are widened as they are read.
 
 Widening is a shift, and exact. The result is that of float32 weights, for half of the memory and half of its traffic,
 which is what bounds a step of few rows. Each output is summed in one fixed order, whatever else is in the batch.
@@ -27,7 +27,7 @@ from decode_service.kernels.cpu.simd import (
     emit_fma,
     emit_splat,
 )
-from decode_service.kernels.cpu.tasks import claim, deal
+from decode_service.kernels.cpu.tasks import claim_task, split_tasks
 from guiderail_shared.jit import Floats, kernel
 
 PANEL = 2 * LANES
@@ -35,6 +35,7 @@ _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels p
 
 
 def pack(weight: torch.Tensor) -> NDArray[np.int32]:
+    """Lay a bfloat16 weight out as `[panel, input, lane]`, with its outputs padded to whole panels."""
     padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
     panels = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
     return np.asarray(panels.view(torch.int32).squeeze(-1).numpy())
@@ -42,16 +43,16 @@ def pack(weight: torch.Tensor) -> NDArray[np.int32]:
 
 @kernel(parallel=True)
 def multiply(x: Floats, panels: NDArray[np.int32], out: Floats, threads: int) -> None:
-    """`out = x @ weight.T`, where `out` has a column for every output of every panel."""
-    runs = deal(-(-len(x) // _BLOCK_ROWS) * len(panels), threads)
+    """Compute `out = x @ weight.T`, where `out` has a column for every output of every panel."""
+    runs = split_tasks(-(-len(x) // _BLOCK_ROWS) * len(panels), threads)
     for thread in prange(threads):
-        task = claim(runs, thread)
+        task = claim_task(runs, thread)
         while task >= 0:
             first = task // len(panels) * _BLOCK_ROWS
             last = min(first + _BLOCK_ROWS, len(x))
             for row in range(first, last, TILE_ROWS):
                 _tile(x, panels, out, row, min(last - row, TILE_ROWS), task % len(panels))
-            task = claim(runs, thread)
+            task = claim_task(runs, thread)
 
 
 @intrinsic

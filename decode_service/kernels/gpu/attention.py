@@ -1,4 +1,4 @@
-"""Causal attention over a token-granular pool, one task at a time, as `tasks` lays them out.
+"""Computes causal attention over a token-granular pool, one task at a time, as `tasks` lays them out.
 
 A query head of a row is a *lane*, and all lanes of a task meet each key once. The grids and the size of every array but
 the last depend only on the number of rows, so that a CUDA graph can be replayed for any contexts.
@@ -22,7 +22,10 @@ _PARTS = 8  # Merged at a time.
 
 
 def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
-    """A table of tasks has their count in its first row."""
+    """Return the tables of narrow and of wide tasks, where each row's parts begin, the positions and the slots.
+
+    A table of tasks has their count in its first row.
+    """
     found, parts = tasks.attention_metadata(*contexts, shape.most_rows, shape.splits, shares_prefixes)
     is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
     tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
@@ -32,19 +35,20 @@ def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: boo
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring) -> Tensor:
+    """Run the tasks of each table, and then merge each row's parts."""
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
     *tables, parts, positions, context = metadata
     shape = shape_of(heads, kv_heads, size, keys.dtype, keys.device)
     count = tasks.most_parts(rows, shape.splits, shape.most_rows)
-    sums, tallies = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))
-    tensors = queries, keys, values, context, positions, parts, sums, tallies
+    sums, stats = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))
+    tensors = queries, keys, values, context, positions, parts, sums, stats
     for table, lanes in zip(tables, shape.lanes, strict=True):
         if lanes == shape.lanes[0] or rows * shape.group > shape.lanes[0]:
             grid = min(len(table) - 1, 2 * shape.splits), kv_heads
             sizes = heads, shape.group, size, shape.padded, lanes, shape.block
             _attend[grid](table, *tensors, capacity, scoring.window, scoring.scale, scoring.cap, *sizes, num_stages=2)
     out = torch.empty_like(queries)
-    _merge[rows, heads](parts, sums, tallies, scoring.sinks, out, heads, size, shape.padded, _PARTS, num_warps=2)
+    _merge[rows, heads](parts, sums, stats, scoring.sinks, out, heads, size, shape.padded, _PARTS, num_warps=2)
     return out
 
 
@@ -58,7 +62,7 @@ def _attend(
     positions: tl.tensor,
     parts: tl.tensor,
     sums: tl.tensor,
-    tallies: tl.tensor,
+    stats: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -70,7 +74,10 @@ def _attend(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A part is a sum of weighted values, and a tally of the peak score and the total weight below that peak."""
+    """Compute the tasks of one table, for one KV head. Each leaves a part for each of its lanes.
+
+    A part is a sum of weighted values, with `stats`: the peak score, and the total weight relative to that peak.
+    """
     kv_head, lanes, dims = tl.program_id(1), tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     head, pool = kv_head * GROUP + lanes % GROUP, kv_head.to(tl.int64) * capacity
     for number in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
@@ -99,15 +106,15 @@ def _attend(
             peak, mass = higher, mass * shrink + tl.sum(weights, 1)
         part = (tl.load(parts + row, is_live, 0) + tl.load(task + 5)).to(tl.int64) * HEADS + head
         tl.store(sums + part[:, None] * SIZE + dims, total, is_own)
-        tl.store(tallies + 2 * part, peak, is_live)
-        tl.store(tallies + 2 * part + 1, mass, is_live)
+        tl.store(stats + 2 * part, peak, is_live)
+        tl.store(stats + 2 * part + 1, mass, is_live)
 
 
 @triton.jit
 def _merge(
     parts: tl.tensor,
     sums: tl.tensor,
-    tallies: tl.tensor,
+    stats: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
@@ -115,17 +122,17 @@ def _merge(
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """It starts from the sink, so a row of padding, which has no parts, comes out as zeros."""
+    """Combine the parts of one row and head. It starts from the sink, so a row of padding, with no parts, is zeros."""
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     peak, mass, total = tl.load(sinks + head), tl.full([], 1, tl.float32), tl.zeros([PADDED], tl.float32)
     end = tl.load(parts + row + 1)
     for start in range(tl.load(parts + row), end, BLOCK):
         index = start + tl.arange(0, BLOCK)
         part, inside = index.to(tl.int64) * HEADS + head, index < end
-        peaks = tl.load(tallies + 2 * part, inside, -float("inf"))
+        peaks = tl.load(stats + 2 * part, inside, -float("inf"))
         higher = tl.maximum(peak, tl.max(peaks))
         weights, shrink = tl.exp(peaks - higher), tl.exp(peak - higher)
         own = tl.load(sums + part[:, None] * SIZE + dims[None, :], inside[:, None] & (dims < SIZE)[None, :], 0)
         total = total * shrink + tl.sum(own * weights[:, None], 0)
-        peak, mass = higher, mass * shrink + tl.sum(weights * tl.load(tallies + 2 * part + 1, inside, 0))
+        peak, mass = higher, mass * shrink + tl.sum(weights * tl.load(stats + 2 * part + 1, inside, 0))
     tl.store(out + (row.to(tl.int64) * HEADS + head) * SIZE + dims, total / mass, dims < SIZE)

@@ -1,4 +1,4 @@
-"""The Triton kernels as one set. Matrix products stay with torch."""
+"""Gathers the Triton kernels into one backend. Matrix products stay with torch."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The row-by-row steps between matrix products, each fused into one pass and computed in float32."""
+"""Computes the row-by-row steps between matrix products, each fused into one pass and done in float32."""
 
 import triton
 import triton.language as tl

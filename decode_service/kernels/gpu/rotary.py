@@ -1,4 +1,4 @@
-"""Rotary position embedding, fused with the write to the KV pool. A row whose slot is negative writes nothing."""
+"""Applies rotary position embedding, fused with the write to the KV pool. A row with a negative slot writes nothing."""
 
 import triton
 import triton.language as tl
@@ -30,7 +30,7 @@ def _rotate_and_store(
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row and KV head, with that head's group of queries."""
+    """Rotate one row's key for one KV head, with that head's group of queries, and store the key and its value."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     members, pairs = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
     size, heads, inside = 2 * HALF, KV_HEADS * GROUP, pairs < HALF

@@ -39,12 +39,12 @@ def _sample(
     logits, settings = logits + row * SIZE, settings + row * 5
     mask_row, endings_row = tl.load(mask_rows + 2 * row), tl.load(mask_rows + 2 * row + 1)
     mask, is_masked = masks + mask_row.to(tl.int64) * WORDS, mask_row >= 0
-    top, wish = _best(logits, masks, mask_row < -1, SIZE, BLOCK)  # Under no mask.
+    top, unmasked = _argmax(logits, masks, mask_row < -1, SIZE, BLOCK)  # Under no mask.
     endings, has_endings = masks + endings_row.to(tl.int64) * WORDS, endings_row >= 0
-    score, ending = _best_allowed(logits, endings, has_endings, top, wish, SIZE, BLOCK)
+    score, ending = _masked_argmax(logits, endings, has_endings, top, unmasked, SIZE, BLOCK)
     tl.store(tokens + rows + row, tl.where(has_endings & (tl.abs(score) < float("inf")), ending, _NO_TOKEN))
-    tl.store(tokens + 2 * rows + row, wish)
-    peak, token = _best_allowed(logits, mask, is_masked, top, wish, SIZE, BLOCK)
+    tl.store(tokens + 2 * rows + row, unmasked)
+    peak, token = _masked_argmax(logits, mask, is_masked, top, unmasked, SIZE, BLOCK)
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     if tl.abs(peak) == float("inf"):
         token = tl.full([], _NO_TOKEN, tl.int32)
@@ -56,11 +56,11 @@ def _sample(
         tl.debug_barrier()  # Threads now read what others have written.
         floor = tl.maximum(tl.load(settings + 3).to(tl.int32, bitcast=True), 1)
         if top_k > 0:
-            floor = _raise(logits, floor, top_k, True, SIZE, BLOCK)
+            floor = _bisect(logits, floor, top_k, True, SIZE, BLOCK)
         if top_p < 1:
-            floor = _raise(logits, floor, top_p * _measure(logits, floor, False, SIZE, BLOCK)[0], False, SIZE, BLOCK)
+            floor = _bisect(logits, floor, top_p * _measure(logits, floor, False, SIZE, BLOCK)[0], False, SIZE, BLOCK)
         point = tl.load(settings + 4) * _measure(logits, floor, False, SIZE, BLOCK)[0]
-        token = _find(logits, floor, point, SIZE, BLOCK)
+        token = _draw(logits, floor, point, SIZE, BLOCK)
     tl.store(tokens + row, token)
 
 
@@ -71,10 +71,10 @@ def _masked(logits: tl.tensor, mask: tl.tensor, is_masked: tl.tensor, ids: tl.te
 
 
 @triton.jit
-def _best(
+def _argmax(
     logits: tl.tensor, mask: tl.tensor, is_masked: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The greatest logit, and the first token that has it. What is not a number counts as infinite."""
+    """Return the greatest logit, and the first token that has it. What is not a number counts as infinite."""
     peaks, owners = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, SIZE, BLOCK):
         ids = start + tl.arange(0, BLOCK)
@@ -86,7 +86,7 @@ def _best(
 
 
 @triton.jit
-def _best_allowed(
+def _masked_argmax(
     logits: tl.tensor,
     mask: tl.tensor,
     is_masked: tl.tensor,
@@ -95,9 +95,9 @@ def _best_allowed(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same under a mask, given the best under none. The row is read again only if the mask bans that."""
+    """Return `_argmax` under a mask, given its result under none. The row is read again only if that is banned."""
     if (tl.load(mask + (token >> 5), is_masked, -1) >> (token & 31)) & 1 == 0:
-        peak, token = _best(logits, mask, is_masked, SIZE, BLOCK)
+        peak, token = _argmax(logits, mask, is_masked, SIZE, BLOCK)
     return peak, token
 
 
@@ -105,7 +105,7 @@ def _best_allowed(
 def _measure(
     weights: tl.tensor, floor: tl.tensor, COUNTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count or the sum of the weights from the floor up, the least of them, and the greatest of the others."""
+    """Return the count or the sum of the weights from the floor up, the least of them, and the greatest other."""
     totals = tl.zeros([BLOCK], tl.float32)
     above, below = tl.full([BLOCK], _ONE, tl.int32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, SIZE, BLOCK):
@@ -119,10 +119,10 @@ def _measure(
 
 
 @triton.jit
-def _raise(
+def _bisect(
     weights: tl.tensor, floor: tl.tensor, goal: tl.tensor, COUNTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The highest floor that still leaves the goal. Each bound moves to a weight that exists, which saves turns."""
+    """Find the highest floor that still leaves the goal. Each bound moves to a weight that exists, to save turns."""
     ceiling = tl.full([], _ONE, tl.int32)
     while floor < ceiling:
         total, above, below = _measure(weights, ceiling - (ceiling - floor) // 2, COUNTS, SIZE, BLOCK)
@@ -131,8 +131,8 @@ def _raise(
 
 
 @triton.jit
-def _find(weights: tl.tensor, floor: tl.tensor, point: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """The last kept token that begins at or before the point. However the sums round, there is one."""
+def _draw(weights: tl.tensor, floor: tl.tensor, point: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return the last kept token that begins at or before the point. However the sums round, there is one."""
     block, rest = tl.zeros([], tl.int32), point
     for start in range(0, SIZE, BLOCK):
         total = tl.sum(_kept(weights, floor, start + tl.arange(0, BLOCK), SIZE))

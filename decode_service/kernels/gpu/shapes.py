@@ -12,12 +12,16 @@ _BLOCK_BYTES = 16 << 10  # Of keys, in one turn of the inner loop.
 
 
 class Card(NamedTuple):
+    """The properties of a GPU that decide the kernel's blocks."""
+
     processors: int
     capability: int  # Such as 75 for a T4.
     shared_bytes: int  # For one block.
 
 
 class Shape(NamedTuple):
+    """The attention kernel's block sizes. `splits` is about how many tasks for each KV head fill the card."""
+
     group: int  # Query heads for each KV head.
     padded: int  # A head's size, as a power of two.
     lanes: tuple[int, int]  # Of narrow tasks, such as one decoding row, and of wide ones.
@@ -26,6 +30,7 @@ class Shape(NamedTuple):
 
     @property
     def most_rows(self) -> int:
+        """The most rows that one task can have."""
         return self.lanes[1] // self.group
 
 
@@ -38,7 +43,7 @@ def card_of(device: torch.device) -> Card:
 
 @cache
 def shape_of(heads: int, kv_heads: int, head: int, dtype: torch.dtype, device: torch.device) -> Shape:
-    """The fastest blocks that fit: first the keys of a turn are halved, and then the lanes."""
+    """Choose the fastest blocks that fit: first the keys of a turn are halved, and then the lanes."""
     card, group = card_of(device), heads // kv_heads
     narrow, padded = (max(triton.next_power_of_2(count), _FEWEST) for count in (group, head))
     wide, block = max(narrow, _WIDE_LANES), min(max(_BLOCK_BYTES // (padded * dtype.itemsize), _FEWEST), 64)
