@@ -48,7 +48,7 @@ class ServiceConfig:
     required: frozenset[str]  # The features that a flag has named.
     data_dir: Path
     link: str
-    most_queued: int
+    max_num_queued: int
     address: str = ""  # Where it listens.
     link_key: str | None = field(default=None, repr=False)
     access: Access = NO_KEYS
@@ -125,7 +125,7 @@ async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCach
             sampling_defaults=defaults,
             aliases=aliases,
         )
-        app = InferenceApi(model, config.most_queued).application()
+        app = InferenceApi(model, config.max_num_queued).application()
         protect(app, config.access, open_paths={"/health"})
         app[FAILURE] = engine.failure
         yield app

@@ -4,10 +4,8 @@ The HTTP library is imported on first use, since it would double the time of `gu
 """
 
 import json
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,28 +35,24 @@ class Http:
         import httpx2
 
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        settings: Json = {
-            "headers": headers,
-            "timeout": timeout,
-            "limits": httpx2.Limits(max_keepalive_connections=128),
-        }
-        self._blocking_client, self._lock = cache(lambda: httpx2.Client(**settings)), threading.Lock()
-        self._async_client = cache(lambda: httpx2.AsyncClient(**settings))
+        limits, tls = httpx2.Limits(max_keepalive_connections=128), httpx2.create_ssl_context()
+        self._client = httpx2.Client(headers=headers, timeout=timeout, limits=limits, verify=tls)
+        self._async_client = httpx2.AsyncClient(headers=headers, timeout=timeout, limits=limits, verify=tls)
 
     def call(self, method: str, url: str, **request: Any) -> Any:
         """Send a request, and return the JSON of its reply. Raises `ApiError`."""
         with _reaching(url):
-            response = self._client().request(method, url, **request)
+            response = self._client.request(method, url, **request)
         return _checked(response, response.text)
 
     async def acall(self, method: str, url: str, **request: Any) -> Any:
         with _reaching(url):
-            response = await self._async_client().request(method, url, **request)
+            response = await self._async_client.request(method, url, **request)
         return _checked(response, response.text)
 
     def events(self, url: str, body: Json) -> Iterator[Json]:
         """Post a request, and yield the server-sent events of its reply. Raises `ApiError`."""
-        with _reaching(url), self._client().stream("POST", url, json=body) as response, _events_of(response) as read:
+        with _reaching(url), self._client.stream("POST", url, json=body) as response, _events_of(response) as read:
             for line in response.iter_lines():
                 yield from read(line)
                 if line == _DONE:
@@ -66,7 +60,7 @@ class Http:
 
     async def aevents(self, url: str, body: Json) -> AsyncIterator[Json]:
         with _reaching(url):
-            async with self._async_client().stream("POST", url, json=body) as response:
+            async with self._async_client.stream("POST", url, json=body) as response:
                 with _events_of(response) as read:
                     async for line in response.aiter_lines():
                         for event in read(line):
@@ -75,14 +69,10 @@ class Http:
                             break
 
     def close(self) -> None:
-        self._client().close()
+        self._client.close()
 
     async def aclose(self) -> None:
-        await self._async_client().aclose()
-
-    def _client(self) -> "httpx2.Client":
-        with self._lock:  # The threads of a batch start together, and each would make a client of its own.
-            return self._blocking_client()
+        await self._async_client.aclose()
 
 
 @contextmanager

@@ -158,7 +158,7 @@ def decode(
             required=frozenset(["cuda_graphs"] * bool(enable_cuda_graphs) + ["overlap"] * bool(enable_overlap)),
             data_dir=common.data_dir,
             link=common.link,
-            most_queued=max_num_queued,
+            max_num_queued=max_num_queued,
             address=f"{common.host}:{bound.getsockname()[1]}",
             link_key=common.link_key,
             access=common.access(allowed_origins),

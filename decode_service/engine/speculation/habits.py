@@ -56,7 +56,7 @@ class Habits:
         """
         if state.signature is None:
             lexemes = hash(frozenset([(item.lexeme.automaton.digest, at) for item, at, *_ in state.threads]))
-            state.signature = lexemes, hash(frozenset([item.place[:2] for item, *_ in state.threads]))
+            state.signature = lexemes, hash(frozenset([item.position[:2] for item, *_ in state.threads]))
         here = salt, snapshot, state.signature
         return hash((here, previous)), hash(here), hash((salt, state.signature[0], previous))
 

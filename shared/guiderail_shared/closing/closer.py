@@ -105,7 +105,7 @@ class Closer:
         """Choose the most promising lexeme or special token. Return None if even that is hopeless within the budget."""
         least, best = budget * self._trie.depth, None
         for item, state, length, read in threads:
-            if (rest := self._estimates.to_end(item.place)) < least:
+            if (rest := self._estimates.to_end(item.position)) < least:
                 text = finish(item.lexeme, (state, length), read, item.bans, self._padding)
                 if text and rest + len(text) <= least - (best is not None):
                     least, best = rest + len(text), (item, state, read, text)

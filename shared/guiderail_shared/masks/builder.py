@@ -115,7 +115,7 @@ class MaskBuilder:
         if past_distinct:
             # The text before may equal this one or, in a finite language, leave a prefix of it spent.
             doubts += [] if lexeme.is_endless and not reach.ends_a_token else [reach]
-        used = len(item.place[3].texts) + self.trie.depth
+        used = len(item.position[3].texts) + self.trie.depth
         if reach.exits and (past_distinct or not (lexeme.is_endless or has_texts((lexeme,), 1 << used.bit_length()))):
             doubts.append(reach.exits)  # Or this text may be the language's last, and then no separator may follow.
         return doubts

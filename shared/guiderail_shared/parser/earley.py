@@ -23,7 +23,7 @@ from typing import NamedTuple
 from guiderail_shared.grammar.rules import Edge, Lexeme, Rule, RuleCall, Special
 from guiderail_shared.parser.distinct import Bans, bans
 
-MAX_PLACES = 50_000  # Parses alive at one point of the text.
+MAX_POSITIONS = 50_000  # Parses alive at one point of the text.
 _BYTES_PER_ENTRY = 400
 
 
@@ -59,7 +59,7 @@ class EarleyItem:
     """A lexeme that may be read next, and the position in a rule that it leads to."""
 
     lexeme: Lexeme
-    place: RulePosition
+    position: RulePosition
     bans: Bans | None
     first_bytes: int
 
@@ -103,7 +103,7 @@ class Parser:
         key = tuple([(item, text) if text else item for item, text in endings])
         row = self._rows.get(key)
         if row is None:
-            seeds = [_with_text(item.place, text) if text else item.place for item, text in endings]
+            seeds = [_with_text(item.position, text) if text else item.position for item, text in endings]
             row = self._rows[key] = self.row(seeds)
         return row
 
@@ -111,7 +111,7 @@ class Parser:
         """Return the row that follows these items, as `after` does, but remember no distinct lexeme's text."""
         row = self._rows.get(items)
         if row is None:
-            row = self._rows[items] = self.row([item.place for item in items])
+            row = self._rows[items] = self.row([item.position for item in items])
         return row
 
     def row(self, seeds: list[RulePosition]) -> EarleyRow:
@@ -162,8 +162,8 @@ def _closure(
         if position in visited:
             continue
         visited.add(position)
-        if len(pending) > MAX_PLACES:
-            raise AmbiguityError(f"the text has more than {MAX_PLACES} partial parses")
+        if len(pending) > MAX_POSITIONS:
+            raise AmbiguityError(f"the text has more than {MAX_POSITIONS} partial parses")
         index, node, origin, tally = position
         rule = rules[index]
         if node in rule.finals and (rule.count is None or tally.ticks >= rule.count.least):

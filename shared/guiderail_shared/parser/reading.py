@@ -54,9 +54,9 @@ def _drop_dominated(parser: Parser, threads: list[Thread]) -> list[Thread]:
     Where a text can be shared among repeats in many ways, as in `(\\w+ ?){1,500}`, this keeps a few of those ways.
     """
     kept: dict[object, list[tuple[int, Thread]]] = {}
-    for thread in sorted(threads, key=lambda thread: (thread[0].place[3].ticks, thread[2])):
+    for thread in sorted(threads, key=lambda thread: (thread[0].position[3].ticks, thread[2])):
         item, state, length, read = thread
-        index, node, origin, (ticks, marks, texts) = item.place
+        index, node, origin, (ticks, marks, texts) = item.position
         count, bounds = parser.rules[index].count, item.lexeme.length
         counted = min(ticks, count.least if count else 0), min(length, bounds.least if bounds else 0)
         alike = kept.setdefault((item.lexeme, state, read, index, node, origin, marks, texts, counted), [])

@@ -127,7 +127,7 @@ class UniqueItems:
             going = []
             for runs, earlier in open_sets:
                 if (reader := earlier.read(piece)) and reader.has_repeat:
-                    threads = tuple(one for one in threads if (one[0].place[0], one[0].place[2]) not in runs)
+                    threads = tuple(one for one in threads if (one[0].position[0], one[0].position[2]) not in runs)
                     row = EarleyRow(tuple(one for one in row.threads if one in threads), row.specials, row.complete)
                 elif reader:
                     going.append(OpenSet(runs, reader))
@@ -154,7 +154,7 @@ class UniqueItems:
 
     def _opened(self, threads: tuple[Thread, ...]) -> frozenset[tuple[int, RuleOrigin | None]]:
         """Return the rule and origin of each parse in which a `[` would open a set."""
-        positions = (item.place for item, state, *_ in threads if not state and item.first_bytes >> ord("[") & 1)
+        positions = (item.position for item, state, *_ in threads if not state and item.first_bytes >> ord("[") & 1)
         return frozenset((rule, origin) for rule, _, origin, _ in positions if self._parser.rules[rule].is_set)
 
     def _search(self, start: ParseState) -> bytes | None:

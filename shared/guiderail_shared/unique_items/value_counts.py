@@ -50,7 +50,7 @@ class ValueCounter:
             if most == _PLENTY or count == _LOOKAHEAD:
                 break
             for following, *_ in () if item.bans else self._parser.after_any_text((item,)).threads:
-                if following not in seen and not self._parser.rules[following.place[0]].is_set:
+                if following not in seen and not self._parser.rules[following.position[0]].is_set:
                     seen.add(following)
                     pending.append(following)
                     most = max(most, _within(following, (0, 0)))

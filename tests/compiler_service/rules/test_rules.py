@@ -117,6 +117,6 @@ def test_free_text_then_a_special_token_then_a_grammar_compiled_apart():
 
 
 def test_runaway_ambiguity_is_an_error_and_not_a_stall(monkeypatch):
-    monkeypatch.setattr(earley, "MAX_PLACES", 60)
+    monkeypatch.setattr(earley, "MAX_POSITIONS", 60)
     with pytest.raises(AmbiguityError):
         accepts(lower({"start": [("start", "start"), ("A",)]}), "a" * 100)

@@ -128,7 +128,7 @@ def test_a_closing_may_hold_special_tokens():
 
 def test_past_the_work_limit_a_reply_is_closed_or_if_it_may_be_cut_fails(monkeypatch):
     grammar, bias = compiled('start: s "."\ns: s s | "a"', "lark"), {97: 100}
-    monkeypatch.setattr(earley, "MAX_PLACES", 100)
+    monkeypatch.setattr(earley, "MAX_POSITIONS", 100)
     requests = (constrained(n, grammar, 900, closes=not n, logit_bias=bias) for n in range(2))
     events = finish(engine_of(Flat()), *requests)
     assert re.fullmatch(rb"a{5,99}\.", reply(events[0]))
