@@ -7,11 +7,11 @@ serve: .venv/.installed
 	@exec $(BIN)/guiderail serve $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
 
-# Heavy clients, other versions of libraries, and whatever else takes minutes.
+# Packaging, the console, killed processes, heavy clients, and whatever else needs a server or an install of its own.
 test-slow: .venv/.installed
-	$(BIN)/pytest tests/slow $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 # Other people's clients, and generated requests. They need Linux.
 test-clients: .venv/.installed .venv-clients/.installed

@@ -25,15 +25,15 @@ class GrammarError(ValueError):
         self.column = place[1] if isinstance(place, tuple) else None
 
     def __str__(self) -> str:
-        return self.reason if self.place is None else f"{self.reason} (at {describe_place(self.place)})"
+        return self.reason if self.place is None else f"{self.reason} (at {describe_location(self.place)})"
 
 
-def place_in(text: str, offset: int) -> tuple[int, int]:
+def location_in(text: str, offset: int) -> tuple[int, int]:
     """Return the line and column of an offset, both counted from 1."""
     return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
 
 
-def describe_place(place: Location) -> str:
+def describe_location(place: Location) -> str:
     """Write a location as messages show it: `#/properties/name`, or `line 3, column 1`."""
     return f"#{escape_surrogates(place)}" if isinstance(place, str) else f"line {place[0]}, column {place[1]}"
 

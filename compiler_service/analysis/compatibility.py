@@ -29,9 +29,9 @@ from compiler_service.frontends.json_schema import document
 from compiler_service.frontends.json_schema.inclusion import is_provably_empty
 from compiler_service.frontends.json_schema.lower import lower_formulas
 from compiler_service.frontends.json_schema.membership import Membership
-from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.reader import FormulaReader
 from compiler_service.frontends.json_schema.shapes import Not
-from compiler_service.frontends.json_schema.values import Values
+from compiler_service.frontends.json_schema.values import SchemaLowering
 from compiler_service.frontends.regex.lower import regex_dfa
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.findings import Findings
@@ -77,7 +77,7 @@ def _compare_schemas(inner: CompileJob, outer: CompileJob) -> Verdict:
     with suppress(*_GIVING_UP):
         if is_provably_empty(difference):
             return Verdict(True)
-    return _shortest_witness(lower_formulas(Values(Builder(), _ANY_KEYS), difference))
+    return _shortest_witness(lower_formulas(SchemaLowering(Builder(), _ANY_KEYS), difference))
 
 
 def _compare_regexes(inner: CompileJob, outer: CompileJob) -> Verdict:
@@ -107,7 +107,7 @@ def _acceptor(job: CompileJob) -> Callable[[str], bool]:
         speller = Speller(_compiled(job))
         # The name of a token may have been meant as text, or the reverse, so such a sample proves nothing.
         return lambda text: speller.accepts(text) or any(name in text for name in speller.names)
-    root, membership = _root_schema(job), Membership(Reader(Findings()))
+    root, membership = _root_schema(job), Membership(FormulaReader(Findings()))
 
     def accepts(text: str) -> bool:
         try:

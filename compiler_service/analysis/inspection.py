@@ -8,7 +8,7 @@ from typing import Any
 
 from compiler_service.analysis.samples import sample_text
 from compiler_service.compile.compiler import compile_source
-from compiler_service.errors import place_in, refusing_ambiguity
+from compiler_service.errors import location_in, refusing_ambiguity
 from compiler_service.rules.speller import END, Speller
 from guiderail_shared.grammar.source import SERVED, CompileOptions, Source
 from guiderail_shared.matcher.states import GrammarState
@@ -51,7 +51,7 @@ def _match(speller: Speller, text: str) -> dict[str, Any]:
     state, offset = speller.start, 0
     while offset < len(text) and (onward := speller.read(state, text, offset)):
         state, offset = onward
-    line, column = place_in(text, offset)
+    line, column = location_in(text, offset)
     matches = offset == len(text) and state.row.complete
     return {"matches": matches, "offset": offset, "line": line, "column": column, "expected": _expected(speller, state)}
 

@@ -27,7 +27,7 @@ class SchemaBody(BaseModel):
 
 
 class Registration(SchemaBody):
-    """Confluent's imports and data contracts are refused, since ignoring them would lose what the caller meant."""
+    """A schema to register. Confluent's imports and data contracts are refused, not ignored."""
 
     id: Any = None
     version: Any = None

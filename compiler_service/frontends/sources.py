@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any, Literal
 
-from compiler_service.errors import GrammarError, place_in
+from compiler_service.errors import GrammarError, location_in
 from compiler_service.frontends import yaml_text
 from guiderail_shared.grammar.source import Kind, Source, escape_surrogates
 from guiderail_shared.runtime.validation import parse_json
@@ -34,7 +34,7 @@ def read_source(data: bytes, schema_type: str) -> Source:
     except UnicodeDecodeError as error:
         read = error.object[: error.start].decode(encoding, "replace")
         reason = f"the file is not {encoding.removesuffix('-sig').upper()} text; save it as UTF-8"
-        raise GrammarError(reason, place_in(read, len(read))) from None
+        raise GrammarError(reason, location_in(read, len(read))) from None
     text = _LINE_END.sub("\n", text.lstrip(_BOM))
     return read_content(_BLANK_LINES_AT_END.sub("", text) if schema_type == "REGEX" else text, schema_type)
 
@@ -51,7 +51,7 @@ def read_content(content: Any, schema_type: str) -> Source:
         raise GrammarError(f"a schema of type {schema_type} must be a string")
     text = content if schema_type == "REGEX" else _LINE_END.sub("\n", content.lstrip(_BOM)).rstrip(" \t\n") + "\n"
     if "\0" in text:
-        raise GrammarError(r"the grammar holds a NUL character; write it as \x00", place_in(text, text.index("\0")))
+        raise GrammarError(r"the grammar holds a NUL character; write it as \x00", location_in(text, text.index("\0")))
     return Source(kind=KINDS[schema_type], text=escape_surrogates(text))
 
 

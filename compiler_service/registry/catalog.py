@@ -18,7 +18,7 @@ from compiler_service.registry.names import selector_of, subject_of
 from compiler_service.registry.queries import Queries, SchemaReference
 from compiler_service.registry.store import Store
 from compiler_service.workers.pool import WorkerPool
-from guiderail_shared.grammar.snapshot import SnapshotError, check_seal
+from guiderail_shared.grammar.snapshot import SnapshotError, verify_checksum
 from guiderail_shared.grammar.source import REGISTRY_SCHEME, Binding, CompileOptions, Source, Version, snapshot_key
 from guiderail_shared.runtime.tasks import SingleFlight
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -87,7 +87,7 @@ class Catalog:
         """Return a stored snapshot, or None if it is missing or damaged."""
         snapshot = await self.store.read(Queries.snapshot, key)
         try:
-            check_seal(snapshot or b"")
+            verify_checksum(snapshot or b"")
         except SnapshotError:
             return None
         return snapshot

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from compiler_service.errors import Location, describe_place
+from compiler_service.errors import Location, describe_location
 from guiderail_shared.grammar.bounds import UNBOUNDED
 from guiderail_shared.grammar.rules import Lexeme, Symbol
 from guiderail_shared.grammar.source import escape_surrogates
@@ -29,11 +29,11 @@ class Findings:
 
     def warn(self, place: Location, message: str) -> None:
         """Note a place where valid texts were given up, or a keyword is not what it seems."""
-        self.warnings[Finding(describe_place(place), escape_surrogates(message))] = None
+        self.warnings[Finding(describe_location(place), escape_surrogates(message))] = None
 
     def advise(self, place: Location, message: str) -> None:
         """Note a place that leaves much open, with advice on narrowing it."""
-        self.wide[Finding(describe_place(place), escape_surrogates(message))] = None
+        self.wide[Finding(describe_location(place), escape_surrogates(message))] = None
 
 
 def is_wide(symbol: Symbol) -> bool:

@@ -54,7 +54,7 @@ class Checkpoint:
         return rope.context_length(self.config, self.options.max_model_len)
 
     @property
-    def is_tuned(self) -> bool:
+    def is_llama_family(self) -> bool:
         """Whether `LlamaModel` computes this model. Any other runs on transformers' own layers."""
         config = self.config
         is_family = config.model_type in _FAMILIES

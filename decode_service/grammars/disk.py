@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from guiderail_shared.grammar.snapshot import check_seal
+from guiderail_shared.grammar.snapshot import verify_checksum
 from guiderail_shared.grammar.source import Binding, Version
 
 _TABLES = """
@@ -63,7 +63,7 @@ class DiskCache:
         """Read a snapshot. Return None if it is missing or fails its seal."""
         try:
             data = (self._snapshots / digest / key).read_bytes()
-            check_seal(data)
+            verify_checksum(data)
         except (OSError, ValueError):
             return None
         return data

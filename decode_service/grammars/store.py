@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from decode_service.engine.messages import KeyedSnapshot
 from decode_service.grammars.disk import DiskCache
 from decode_service.grammars.link import CompilerLink, RefusedError
-from guiderail_shared.grammar.snapshot import Preface, SnapshotError, check_seal
+from guiderail_shared.grammar.snapshot import Preface, SnapshotError, verify_checksum
 from guiderail_shared.grammar.source import SERVED, CompileOptions, Source, Version, snapshot_key
 from guiderail_shared.link import wire
 from guiderail_shared.runtime.fair_semaphore import CURRENT_CALLER
@@ -121,7 +121,7 @@ class SnapshotStore:
             question = question.model_copy(update={"request_id": REQUEST_ID.get(), "caller": CURRENT_CALLER.get()})
             snapshot = (await self.link.ask(question, wire.Compiled)).snapshot
             try:
-                await asyncio.to_thread(check_seal, snapshot)
+                await asyncio.to_thread(verify_checksum, snapshot)
             except SnapshotError as error:
                 wire.drop(str(error))
                 raise RefusedError("compiler_unavailable", f"the compiler's answer is unusable: {error}") from None

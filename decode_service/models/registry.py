@@ -21,6 +21,6 @@ def load_model(
     """Load this rank's shard of a model. Its pool is still to be allocated."""
     sizes = ModelDimensions.of(checkpoint.config)
     pool = KVPool(tp_group.shard(sizes).of(sizes), kernels, shares_attention=shares_attention)
-    if checkpoint.is_tuned:
+    if checkpoint.is_llama_family:
         return LlamaModel(checkpoint, vocabulary_size, pool, tp_group)
     return TransformersModel(checkpoint, vocabulary_size, pool)

@@ -27,7 +27,7 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
         ("--tp", hardware.tensor_parallel_size > 1),
         ("--enable-cuda-graphs", "cuda_graphs" in required),
     ):
-        if is_given and not checkpoint.is_tuned:
+        if is_given and not checkpoint.is_llama_family:
             raise StartupError(f"{flag} needs a Llama, Mistral, Qwen2 or Qwen3, and this is a {family}")
     TensorParallelGroup(size=hardware.tensor_parallel_size).shard(ModelDimensions.of(checkpoint.config))
     if hardware.dtype == "float16" and overflows_float16(family):

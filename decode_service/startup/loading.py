@@ -44,25 +44,30 @@ class LoadedModel(NamedTuple):
 def load(setup: RankSetup) -> LoadedModel:
     """Load this rank's shard of the model, allocate its pool, and capture its graphs."""
     checkpoint, hardware, features, size = setup.checkpoint, setup.hardware, setup.features, len(setup.vocabulary)
-    ranks = TensorParallelGroup(
+    tp_group = TensorParallelGroup(
         setup.rank, hardware.tensor_parallel_size, features.overlapped_all_reduce and hardware.tensor_parallel_size > 1
     )
-    device = claim_device(hardware, ranks, setup.rendezvous)
-    kernels = choose_kernels(hardware, device, ranks, checkpoint.config, size)
+    device = claim_device(hardware, tp_group, setup.rendezvous)
+    kernels = choose_kernels(hardware, device, tp_group, checkpoint.config, size)
     try:
-        model = load_model(checkpoint, size, kernels, ranks, shares_attention=features.shared_attention)
-        runner = ModelRunner(model, ranks)
-        capacity = kv_sizing.allocate_kv_pool(runner, ranks, setup.limits, checkpoint.context_length)
+        model = load_model(checkpoint, size, kernels, tp_group, shares_attention=features.shared_attention)
+        runner = ModelRunner(model, tp_group)
+        capacity = kv_sizing.allocate_kv_pool(runner, tp_group, setup.limits, checkpoint.context_length)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model and its KV pool do not fit on the GPU: {first_line(error)}") from None
-    if features.cuda_graphs and device.type == "cuda" and checkpoint.is_tuned and type(kernels) is not TorchKernels:
+    if (
+        features.cuda_graphs
+        and device.type == "cuda"
+        and checkpoint.is_llama_family
+        and type(kernels) is not TorchKernels
+    ):
 
         def graphs() -> CudaGraphs:
             captured = CudaGraphs(model, capacity, cuda_capture())
             captured.check()
             return captured
 
-        runner.graphs = try_fast_path(graphs, ranks, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
+        runner.graphs = try_fast_path(graphs, tp_group, "the CUDA graphs", _fallback(setup, "cuda_graphs"))
     elif "cuda_graphs" in setup.required:
         raise StartupError("--enable-cuda-graphs needs Triton's kernels")
     return LoadedModel(runner, capacity)
@@ -103,8 +108,8 @@ def describe(loaded: LoadedModel, ranks: int) -> str:
     return ", ".join(parts + ["CUDA graphs"] * bool(loaded.runner.graphs))
 
 
-def _fallback(setup: RankSetup, mechanism: str) -> str | None:
-    return None if mechanism in setup.required else "none"
+def _fallback(setup: RankSetup, feature: str) -> str | None:
+    return None if feature in setup.required else "none"
 
 
 def _checked_overlap(executor: Executor) -> OverlapPolicy:

@@ -20,11 +20,11 @@ from guiderail.commands.common import CommandError, needing_extra, reporting_err
 from guiderail.commands.config_file import read_config_file
 from guiderail.commands.fields import with_value
 from guiderail.commands.model_flags import parse_json
-from guiderail.commands.vllm_flags import FOREIGN, RENAMED, SHORT, TRANSLATED
+from guiderail.commands.vllm_flags import RENAMED, SHORT, TRANSLATED, VLLM_ONLY
 from guiderail.http import Json
 
 _OWN_OBJECTS = ("default-chat-template-kwargs", "hf-overrides", "override-generation-config")
-_OBJECTS = {*_OWN_OBJECTS, *(name.partition(".")[0] for name in FOREIGN if "." in name)}  # Taken key by key.
+_OBJECTS = {*_OWN_OBJECTS, *(name.partition(".")[0] for name in VLLM_ONLY if "." in name)}  # Taken key by key.
 _LISTS = ("api-key", "cudagraph-capture-sizes", "ignore-patterns", "lora-modules", "served-model-name")
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class _CommandLine:
     def __init__(self, options: Mapping[str, TyperOption]) -> None:
         self._repeatable = {name for name, one in options.items() if one.multiple}
         self._switches = {name for name, one in options.items() if one.is_flag}
-        self._switches |= {name for name, one in FOREIGN.items() if one.is_switch}
-        self._known = {*options, *FOREIGN, *RENAMED, *_OBJECTS, *(f"no-{name}" for name in self._switches)}
+        self._switches |= {name for name, one in VLLM_ONLY.items() if one.is_switch}
+        self._known = {*options, *VLLM_ONLY, *RENAMED, *_OBJECTS, *(f"no-{name}" for name in self._switches)}
 
     def rewrite(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return the arguments for Typer, and a note on each flag that needs no action."""
@@ -71,7 +71,7 @@ class _CommandLine:
         greedy = next((flag.name for flag in given if len(flag.values) > 1), None)
         if greedy and "model" not in flags and not os.environ.get("GUIDERAIL_MODEL"):
             raise CommandError(f"--{greedy} takes all the words that follow it, so name the model first")
-        foreign = [name for name in flags if {name, _stem(name)} & FOREIGN.keys()]
+        foreign = [name for name in flags if {name, _stem(name)} & VLLM_ONLY.keys()]
         notes = [_note(Flag(name, flags.pop(name))) for name in foreign]
         return list(self._to_arguments(flags)), notes
 
@@ -110,7 +110,7 @@ class _CommandLine:
         if stem not in self._known:
             near = "".join(f"; did you mean --{one}?" for one in get_close_matches(stem, self._known, 1))
             raise CommandError(f"{flag} is not one of Guiderail's flags, or of those that it takes from vLLM{near}")
-        if dot and stem not in _OBJECTS and stem not in FOREIGN:
+        if dot and stem not in _OBJECTS and stem not in VLLM_ONLY:
             raise CommandError(f"{flag} has no keys, so {spelled} means nothing")
         return stem + dot + key
 
@@ -125,7 +125,7 @@ class _CommandLine:
     def _normalize(self, flag: Flag) -> Iterator[Flag]:
         """Yield what a flag stands for: Guiderail's own name, a switch as `true` or `false`, and JSON taken apart."""
         name, values = RENAMED.get(flag.name, flag.name), flag.values
-        if len(values) > 1 and not (name in _LISTS or name in self._repeatable or name in FOREIGN):
+        if len(values) > 1 and not (name in _LISTS or name in self._repeatable or name in VLLM_ONLY):
             raise CommandError(f"--{name} takes one value")
         if name in _OBJECTS:
             for key, value in parse_json(name, values[0], dict).items():
@@ -160,7 +160,7 @@ class _CommandLine:
 
 def _note(flag: Flag) -> str:
     """Say why one of vLLM's flags needs no action. It raises if the flag asks for what cannot be done."""
-    foreign, value = FOREIGN.get(flag.name) or FOREIGN[_stem(flag.name)], " ".join(flag.values)
+    foreign, value = VLLM_ONLY.get(flag.name) or VLLM_ONLY[_stem(flag.name)], " ".join(flag.values)
     shown = f"--{'no-' * (value == 'false')}{flag.name}" if foreign.is_switch else f"--{flag.name} {value}"
     if not re.fullmatch(foreign.harmless, value):
         raise CommandError(f"{shown} cannot be honoured: {foreign.reason}")

@@ -76,7 +76,7 @@ _GRAMMARS = "Guiderail has one grammar engine, its own"
 _ONE_MACHINE = "a model is split only by --tp, on one machine; for more copies, put several decoders behind a router"
 _CORS = "--allowed-origins is the only setting for other sites' pages"
 
-FOREIGN = {
+VLLM_ONLY = {
     **_switches(_CALLS, "enable-auto-tool-choice"),
     **_flags(_CALLS, "tool-call-parser tool-strict-level"),
     **_switches(_THOUGHTS, "enable-reasoning"),

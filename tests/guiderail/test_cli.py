@@ -68,6 +68,7 @@ def test_the_command_line_loads_no_service():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_services_outlive_a_killed_compiler_and_all_end_on_ctrl_c(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path) as served:
 
@@ -94,6 +95,7 @@ def test_the_services_outlive_a_killed_compiler_and_all_end_on_ctrl_c(tiny_model
     assert "Traceback" not in served.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path) as served:
         engine = descendant(served, "decode_service.processes.rank")
@@ -110,6 +112,7 @@ def test_a_dead_engine_fails_its_requests_and_ends_the_service(tiny_model, tmp_p
     assert all(map(has_ended, processes))
 
 
+@pytest.mark.slow
 def test_the_services_end_with_a_supervisor_that_is_killed(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path, "--tp", "2") as served:
         assert served.client.completions.create(model=str(tiny_model), prompt="a", max_tokens=2).usage.total_tokens

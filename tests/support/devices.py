@@ -8,7 +8,7 @@ from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
-from tests.support.models import forward_of
+from tests.support.models import runner_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with NumPy, which has no bfloat16.
@@ -23,7 +23,7 @@ def capture_again(run):
 
 def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
-    runner = forward_of(checkpoint, len(vocabulary), capacity.slots, kernels)
+    runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels)
     if graphs:
         runner.graphs = CudaGraphs(runner.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
     executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)))

@@ -17,7 +17,7 @@ TEMPLATE = (
 )
 
 
-def forward_of(checkpoint, vocabulary_size, slots, kernels=None):
+def runner_of(checkpoint, vocabulary_size, slots, kernels=None):
     model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), TensorParallelGroup())
     model.pool.allocate(slots)
     return ModelRunner(model, TensorParallelGroup())

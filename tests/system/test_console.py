@@ -18,7 +18,7 @@ SUBJECT = '<b id="planted">a%b'
 OLD = {"type": "object", "properties": {"2": {"const": MARKUP}, "1": {"const": 10**20 + 1}}, "required": ["2", "1"]}
 NEW = {**OLD, "properties": {**OLD["properties"], "why": {"type": "string"}}, "required": ["2", "1", "why"]}
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on the PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on the PATH")]
 
 
 @pytest.fixture(scope="module")

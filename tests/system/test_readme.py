@@ -9,12 +9,15 @@ import sys
 import time
 from contextlib import suppress
 
+import pytest
+
 from tests.support.models import SMALL_MODEL
 from tests.support.paths import ROOT
 from tests.support.schemas import is_valid
 from tests.support.services import free_port, get
 
 
+@pytest.mark.slow
 def test_the_first_screen_gets_two_valid_replies(tmp_path):
     start, commands, script = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     port, registry_port = free_port(), free_port()

@@ -8,7 +8,7 @@ from lark.exceptions import VisitError
 from lark.load_grammar import PackageResource, _parse_grammar, load_grammar, stdlib_loader
 
 from compiler_service import limits
-from compiler_service.errors import GrammarError, Location, place_in
+from compiler_service.errors import GrammarError, Location, location_in
 from compiler_service.frontends.cfg.lark_size import check_rules, check_terminals
 
 _POSITION = re.compile(r"line (\d+),? col(?:umn)? (\d+)")
@@ -25,7 +25,7 @@ class Bnf(NamedTuple):
 def load(source: str) -> Bnf:
     """Parse a Lark grammar and expand it to BNF. Whatever Lark finds wrong with it is a `GrammarError`."""
     if gbnf := re.search(r"^[\w-]+[ \t]*::=", source, re.MULTILINE):
-        raise GrammarError("'::=' is GBNF, not Lark", place_in(source, gbnf.end() - 3))
+        raise GrammarError("'::=' is GBNF, not Lark", location_in(source, gbnf.end() - 3))
     try:
         check_terminals(_parse_grammar(source, "<string>"))  # type: ignore[no-untyped-call]
         grammar, _ = load_grammar(source, "<string>", [partial(_bundled, source)], False)  # type: ignore[no-untyped-call]
@@ -55,7 +55,7 @@ def place_of(source: str, name: str, regex: str | None = None) -> Location | Non
         *([f"({re.escape(regex)})"] if regex else []),
     ):
         if found := re.search(pattern, source, re.MULTILINE):
-            return place_in(source, found.start(1))
+            return location_in(source, found.start(1))
     return None
 
 

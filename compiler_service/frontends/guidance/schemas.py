@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from compiler_service.errors import GrammarError, describe_place
+from compiler_service.errors import GrammarError, describe_location
 from compiler_service.frontends.cfg.tree import Node
 from compiler_service.frontends.json_schema.lower import lower_schema
 from compiler_service.frontends.sources import read_content
@@ -26,7 +26,7 @@ def lower_json(node: Node, options: CompileOptions, findings: Findings) -> Snaps
         style = {"whitespace": _whitespace(given) or options.whitespace, "tail": None}
         snapshot = lower_schema(builder, schema, options.model_copy(update=style), {})
     except GrammarError as error:
-        inside = "" if error.pointer is None else f" at {describe_place(error.pointer)}"
+        inside = "" if error.pointer is None else f" at {describe_location(error.pointer)}"
         raise GrammarError(f"in %json{inside}, {error.reason}", place) from None
     for found, note in ((builder.findings.warnings, findings.warn), (builder.findings.wide, findings.advise)):
         for finding in found:

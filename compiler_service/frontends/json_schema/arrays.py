@@ -18,7 +18,7 @@ from compiler_service.frontends.json_schema.shapes import (
     String,
     both,
 )
-from compiler_service.frontends.json_schema.values import Values
+from compiler_service.frontends.json_schema.values import SchemaLowering
 from compiler_service.rules.mutable_rule import START, MutableRule
 from guiderail_shared.grammar.bounds import UNBOUNDED
 from guiderail_shared.grammar.rules import Lexeme, RuleCall
@@ -33,7 +33,7 @@ _REQUIRED_CONTAINERS = (  # Their values are not counted, however many they are.
 )
 
 
-def write_array(values: Values, shape: Array, rule: MutableRule) -> None:
+def write_array(values: SchemaLowering, shape: Array, rule: MutableRule) -> None:
     """Write the rule for an array of this shape. Each item ticks, so the rule's bounds are the array's."""
     if shape.repeats:
         values.warn("arrays that are valid only because an item repeats are never generated")
@@ -93,7 +93,7 @@ class _UniqueItemWriter:
     Scalars are told apart by their text. Objects and arrays make the rule a set, which the matcher watches.
     """
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: SchemaLowering) -> None:
         self._values = values
 
     def check(self, shape: Array, kinds: Iterable[tuple[int, AllOf]]) -> None:

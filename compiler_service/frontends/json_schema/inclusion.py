@@ -13,7 +13,7 @@ from compiler_service.automata.bands import Band
 from compiler_service.automata.spelling import as_utf8
 from compiler_service.frontends.json_schema.document import Schema
 from compiler_service.frontends.json_schema.membership import Membership
-from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.reader import FormulaReader
 from compiler_service.frontends.json_schema.shapes import (
     ANYTHING,
     NO_FLOOR,
@@ -37,7 +37,7 @@ _MOST_TRIED = 1_000  # Multiples between two bounds.
 
 def is_provably_empty(formulas: AllOf) -> bool:
     """Tell whether there is a proof that no value fits all of the formulas. False proves nothing."""
-    membership, unproved = Membership(Reader(Findings())), set[frozenset[Formula]]()
+    membership, unproved = Membership(FormulaReader(Findings())), set[frozenset[Formula]]()
     while True:
         prover = _Prover(membership, unproved)
         if not prover.is_empty(formulas):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from compiler_service.errors import GrammarError, describe_place, located
+from compiler_service.errors import GrammarError, describe_location, located
 from compiler_service.frontends.json_schema import document
 from compiler_service.frontends.json_schema.arrays import write_array
 from compiler_service.frontends.json_schema.objects import write_object
@@ -20,7 +20,7 @@ from compiler_service.frontends.json_schema.shapes import (
     Shape,
     String,
 )
-from compiler_service.frontends.json_schema.values import Values, place_of
+from compiler_service.frontends.json_schema.values import SchemaLowering, place_of
 from compiler_service.rules.builder import Builder
 from compiler_service.rules.mutable_rule import START, MutableRule
 from compiler_service.rules.trim import EmptyGrammarError
@@ -39,18 +39,18 @@ def lower_schema(builder: Builder, source: Any, options: CompileOptions, referen
 
     With `options.tail`, the last fields are relaxed, and each constraint that this gives up is compiled as a check.
     """
-    values, root = Values(builder, options), (document.load(source, references),)
+    values, root = SchemaLowering(builder, options), (document.load(source, references),)
     if options.tail is None:
         return lower_formulas(values, root)
     loosened, names, given_up = relax(values, root, options.tail)
     checks = (
-        RelaxedCheck(*one[:3], lower_formulas(Values(Builder(), _ANY_STYLE), one.formulas).to_bytes())
+        RelaxedCheck(*one[:3], lower_formulas(SchemaLowering(Builder(), _ANY_STYLE), one.formulas).to_bytes())
         for one in given_up
     )
     return replace(lower_formulas(values, loosened, names), relaxed=names, checks=tuple(checks))
 
 
-def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
+def lower_formulas(values: SchemaLowering, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
     """Write the rules for the values that fit `root`. `tail` names the properties of the root that stay last."""
     containers: dict[Shape, RuleCall] = {}
     values.solved.clear()
@@ -67,7 +67,7 @@ def lower_formulas(values: Values, root: AllOf, tail: Collection[str] = ()) -> S
 
 
 def _write_value(
-    values: Values, formulas: AllOf, rule: MutableRule, containers: dict[Shape, RuleCall], tail: Collection[str]
+    values: SchemaLowering, formulas: AllOf, rule: MutableRule, containers: dict[Shape, RuleCall], tail: Collection[str]
 ) -> None:
     """Solve one value's formulas, and write its shapes as the alternatives of its rule."""
     shapes, end = values.shapes(formulas), rule.node(final=True)
@@ -96,7 +96,7 @@ def _write_value(
             rule.edge(START, containers[shape], end)
 
 
-def _unsatisfiable(values: Values, formulas: AllOf, productive: frozenset[int]) -> GrammarError:
+def _unsatisfiable(values: SchemaLowering, formulas: AllOf, productive: frozenset[int]) -> GrammarError:
     """Return the error for a schema with no values. It blames the innermost required value that nothing fits."""
     seen, place = set(), ""
     while formulas not in seen:
@@ -110,7 +110,7 @@ def _unsatisfiable(values: Values, formulas: AllOf, productive: frozenset[int]) 
             case _:
                 break
         formulas = next((inner for inner in needed if values.call(inner).rule not in productive), formulas)
-    narrowed = [message for at, message in values.builder.findings.warnings if at == describe_place(place)]
+    narrowed = [message for at, message in values.builder.findings.warnings if at == describe_location(place)]
     if narrowed:
         return GrammarError(f"no valid value can be generated: {narrowed[0]}", place)
     return GrammarError("the schema is unsatisfiable: no finite value fits it", place)

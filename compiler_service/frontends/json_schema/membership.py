@@ -10,7 +10,7 @@ from typing import Any
 
 from compiler_service import limits
 from compiler_service.frontends.json_schema.document import Schema
-from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.reader import FormulaReader
 from compiler_service.frontends.json_schema.shapes import (
     SHAPE_OF,
     AllOf,
@@ -37,7 +37,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Membership:
     """Validates values against formulas. It also counts the `steps` that it and the solver take."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: FormulaReader) -> None:
         self.reader = reader
         self.steps = 0
 

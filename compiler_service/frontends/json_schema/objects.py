@@ -21,7 +21,7 @@ from compiler_service.automata import dfa
 from compiler_service.automata.dfa import Dfa
 from compiler_service.frontends.json_schema.shapes import AllOf, Object, both
 from compiler_service.frontends.json_schema.strings import keys_dfa
-from compiler_service.frontends.json_schema.values import Values
+from compiler_service.frontends.json_schema.values import SchemaLowering
 from compiler_service.rules.mutable_rule import START, MutableRule
 from guiderail_shared.grammar.bounds import UNBOUNDED
 from guiderail_shared.grammar.rules import Lexeme, RuleCall
@@ -39,7 +39,7 @@ class _Member(NamedTuple):
     mark: int
 
 
-def write_object(values: Values, shape: Object, rule: MutableRule, tail: Collection[str]) -> None:
+def write_object(values: SchemaLowering, shape: Object, rule: MutableRule, tail: Collection[str]) -> None:
     """Write the rule for an object of this shape. With `key_order="auto"`, the properties in `tail` stay last."""
     required = len(shape.required) + bool(shape.some)
     if required > shape.count.most:
@@ -50,7 +50,7 @@ def write_object(values: Values, shape: Object, rule: MutableRule, tail: Collect
 
 
 class _ObjectWriter:
-    def __init__(self, values: Values, shape: Object, rule: MutableRule) -> None:
+    def __init__(self, values: SchemaLowering, shape: Object, rule: MutableRule) -> None:
         self._values = values
         self._notation = values.notation
         self._shape = shape

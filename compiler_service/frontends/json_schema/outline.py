@@ -21,7 +21,7 @@ from compiler_service.frontends.json_schema.shapes import (
     Typed,
 )
 from compiler_service.frontends.json_schema.solver import Shapes
-from compiler_service.frontends.json_schema.values import Values
+from compiler_service.frontends.json_schema.values import SchemaLowering
 from guiderail_shared.grammar.bounds import UNBOUNDED
 
 Json = dict[str, Any]
@@ -29,7 +29,7 @@ Json = dict[str, Any]
 _TYPES = {str: "string", int: "number", float: "number", dict: "object", list: "array", bool: "boolean"}
 
 
-def outline(values: Values) -> str:
+def outline(values: SchemaLowering) -> str:
     """Return the outline of all the values that have been written, as JSON text."""
     indexes = {formulas: index for index, formulas in enumerate(values.solved)}
 

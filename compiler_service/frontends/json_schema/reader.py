@@ -28,7 +28,7 @@ from compiler_service.rules.findings import Findings
 Ways = dict[Evaluated, Formula]  # For each outcome of annotation, a condition under which at least that is evaluated.
 
 
-class Reader:
+class FormulaReader:
     """Reads each subschema as a formula, once."""
 
     def __init__(self, findings: Findings) -> None:

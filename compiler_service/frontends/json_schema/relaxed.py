@@ -23,7 +23,7 @@ from compiler_service.frontends.json_schema.shapes import (
     Shape,
     String,
 )
-from compiler_service.frontends.json_schema.values import Values, place_of
+from compiler_service.frontends.json_schema.values import SchemaLowering, place_of
 from guiderail_shared.grammar.source import Tail, escape_surrogates
 
 # Each constraining keyword, with those that it needs beside it to mean what it does.
@@ -51,7 +51,7 @@ class Relaxed(NamedTuple):
     formulas: AllOf
 
 
-def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ...], list[Relaxed]]:
+def relax(values: SchemaLowering, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ...], list[Relaxed]]:
     """Relax the tail's fields. Returns the looser root, the names of those fields, and the constraints given up."""
     shapes = values.shapes(root)
     objects = [shape for shape in shapes if isinstance(shape, Object)]
@@ -79,7 +79,7 @@ def relax(values: Values, root: AllOf, tail: Tail) -> tuple[AllOf, tuple[str, ..
     return (Either(tuple(Leaf((shape,)) for shape in loosened)),), tuple(fields), given_up
 
 
-def _tail_fields(values: Values, objects: list[Object], tail: Tail) -> dict[str, AllOf]:
+def _tail_fields(values: SchemaLowering, objects: list[Object], tail: Tail) -> dict[str, AllOf]:
     """Find the fields to relax, with their formulas: those named or marked or, if one is needed, a last free string."""
     members = [(name, values.membership.member(shape, name, loose=False)) for shape in objects for name in shape.names]
     if unknown := set(tail.fields).difference(name for name, _ in members):

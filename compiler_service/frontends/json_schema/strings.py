@@ -8,7 +8,7 @@ from compiler_service.automata.bands import Band
 from compiler_service.automata.dfa import ANY_TEXT, NO_TEXT, Dfa
 from compiler_service.frontends.json_schema.document import Schema
 from compiler_service.frontends.json_schema.formats import format_dfa
-from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.reader import FormulaReader
 from compiler_service.frontends.json_schema.shapes import AllOf, Either, Every, Formula, Language, Leaf, Not, String
 from compiler_service.frontends.regex import pieces
 from compiler_service.frontends.regex.counted import has_large_repeat, pattern_bands, pattern_lengths, pattern_piece
@@ -46,7 +46,7 @@ def string_bands(shape: String, loose: bool) -> list[Band]:
     return found
 
 
-def keys_dfa(reader: Reader, formulas: AllOf, loose: bool) -> Dfa:
+def keys_dfa(reader: FormulaReader, formulas: AllOf, loose: bool) -> Dfa:
     """Return the automaton of the strings that fit.
 
     Keys are told apart by automata alone, so lengths are states too.
@@ -54,7 +54,7 @@ def keys_dfa(reader: Reader, formulas: AllOf, loose: bool) -> Dfa:
     return reduce(dfa.intersection, (_formula_dfa(reader, formula, loose) for formula in formulas), ANY_TEXT)
 
 
-def _formula_dfa(reader: Reader, formula: Formula, loose: bool) -> Dfa:
+def _formula_dfa(reader: FormulaReader, formula: Formula, loose: bool) -> Dfa:
     limits.spend(4)  # References can share a part so often that merely visiting it is too much.
     match formula:
         case Schema():

@@ -6,7 +6,7 @@ from compiler_service.frontends.json_schema.document import Schema
 from compiler_service.frontends.json_schema.membership import Membership
 from compiler_service.frontends.json_schema.notation import Notation
 from compiler_service.frontends.json_schema.numbers import numbers
-from compiler_service.frontends.json_schema.reader import Reader
+from compiler_service.frontends.json_schema.reader import FormulaReader
 from compiler_service.frontends.json_schema.shapes import AllOf, Formula, Not, Number, String
 from compiler_service.frontends.json_schema.solver import Shapes, Solver
 from compiler_service.rules.builder import Builder
@@ -15,7 +15,7 @@ from guiderail_shared.grammar.rules import RuleCall
 from guiderail_shared.grammar.source import CompileOptions
 
 
-class Values:
+class SchemaLowering:
     """The state of one schema's lowering, with its queue of values whose rules are still to be written.
 
     There is one rule for each set of formulas that applies to some value, so recursion in a schema stays finite.
@@ -25,7 +25,7 @@ class Values:
         self.builder = builder
         self.options = options
         self.notation = Notation(builder, options)
-        self.membership = Membership(Reader(builder.findings))
+        self.membership = Membership(FormulaReader(builder.findings))
         self.solver = Solver(self.membership)
         self.unwritten: deque[tuple[AllOf, MutableRule, str]] = deque()
         self.place = ""  # The pointer of the value being written.

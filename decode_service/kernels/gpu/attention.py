@@ -26,7 +26,7 @@ def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: boo
 
     A table of tasks has their count in its first row.
     """
-    found, parts = tasks.attention_metadata(*contexts, shape.most_rows, shape.splits, shares_prefixes)
+    found, parts = tasks.make_tasks(*contexts, shape.most_rows, shape.splits, shares_prefixes)
     is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
     tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
     for table, own in zip(tables, (found[is_narrow], found[~is_narrow]), strict=True):

@@ -34,7 +34,7 @@ def most_parts(rows: int, splits: int, most_rows: int) -> int:
 
 
 @kernel()
-def attention_metadata(
+def make_tasks(
     context: Ints, starts: Ints, positions: Ints, most_rows: int, splits: int, shares_prefixes: bool
 ) -> tuple[Ints, Ints]:
     """Return the tasks, and where each row's parts begin, followed by their end. Splitting adds at most `splits`."""

@@ -66,7 +66,7 @@ class Preface(NamedTuple):
 
     @classmethod
     def read(cls, data: bytes) -> "Preface":
-        """Read only the preface, from bytes that have passed `check_seal`."""
+        """Read only the preface, from bytes that have passed `verify_checksum`."""
         unpacker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=len(data), use_list=False)
         unpacker.read_bytes(_PAYLOAD)
         unpacker.read_map_header()
@@ -131,7 +131,7 @@ class Snapshot:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Load what `to_bytes` gave. Raises `SnapshotError` if it is damaged or of another format version."""
-        check_seal(data)
+        verify_checksum(data)
         try:
             fields = msgpack.unpackb(data[_PAYLOAD:], use_list=False)
             automata = [Automaton.of(words) for words in fields["automata"]]
@@ -146,7 +146,7 @@ class Snapshot:
         return cls(rules, warm=warm, costs=costs, **preface._asdict())
 
 
-def check_seal(data: bytes) -> None:
+def verify_checksum(data: bytes) -> None:
     """Raise unless these are the undamaged bytes of a snapshot in this format. Much cheaper than loading them."""
     if data[: len(_MAGIC)] != _MAGIC:
         raise SnapshotError("these bytes are not a snapshot")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgpack
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
-from guiderail_shared.grammar.snapshot import check_seal
+from guiderail_shared.grammar.snapshot import verify_checksum
 from guiderail_shared.grammar.source import Binding, CompileOptions, Digest, FrozenModel, Source, Version
 
 PROTOCOL = 1
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def _sealed(snapshot: bytes) -> bytes:
-    check_seal(snapshot)
+    verify_checksum(snapshot)
     return snapshot
 
 

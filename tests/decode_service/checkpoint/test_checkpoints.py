@@ -17,7 +17,7 @@ from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.config import ModelOptions
 from decode_service.service import sampling_defaults
 from guiderail_shared.runtime.errors import StartupError
-from tests.support.models import END, TOKENS, TURN, forward_of, save_tiny_model
+from tests.support.models import END, TOKENS, TURN, runner_of, save_tiny_model
 
 TEXT = "the cat sat, 猫 🍋\n"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -51,7 +51,7 @@ def with_tensors(source, folder, changes):
 
 def logits_of(checkpoint, tokens):
     span = SequenceRows(tokens, np.arange(len(tokens), dtype=np.int32), range(len(tokens)))
-    return forward_of(checkpoint, TOKENS, 100)(ForwardBatch.pack([span]))
+    return runner_of(checkpoint, TOKENS, 100)(ForwardBatch.pack([span]))
 
 
 def reference_logits(folder, tokens):
@@ -126,14 +126,14 @@ UP, ATTENTION = "model.layers.1.mlp.up_proj", "model.layers.1.self_attn"
 )
 def test_a_tensor_of_another_type_or_of_no_use_is_refused(changes, cause, either, tmp_path):
     with pytest.raises(StartupError, match=cause):
-        forward_of(find(with_tensors(either, tmp_path, changes)), TOKENS, 10)
+        runner_of(find(with_tensors(either, tmp_path, changes)), TOKENS, 10)
 
 
 @pytest.mark.parametrize(("family", "tensor"), [("qwen2", "q_proj.bias"), ("qwen3", "q_norm.weight")])
 def test_a_checkpoint_that_lacks_a_tensor_of_its_family_is_refused(family, tensor, folder):
     amend(folder / "config.json", model_type=family)
     with pytest.raises(StartupError, match=f"holds model.layers.0.self_attn.{tensor}"):
-        forward_of(find(folder), TOKENS, 10)
+        runner_of(find(folder), TOKENS, 10)
 
 
 def test_a_copy_of_a_tied_head_old_buffers_and_a_second_set_of_weights_do_no_harm(either, tmp_path):

@@ -12,7 +12,7 @@ from decode_service.engine.structured.grammar import EngineGrammar
 from shared import Vocabulary
 from tests.support.engines import Checksum, Flat, as_bytes, compiled, constrained, engine_of, finish, reply, tokens_of
 from tests.support.matching import BYTES
-from tests.support.models import forward_of
+from tests.support.models import runner_of
 from tests.support.seeds import seeds
 
 STOP = frozenset({256})
@@ -81,7 +81,7 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_wr
 def test_a_hundred_simultaneous_requests_compute_their_cold_prefix_once(rows, tiny_model):
     checkpoint, passes = Checkpoint.find(str(tiny_model)), []
     _, vocabulary = checkpoint.tokenizer()
-    decoder = forward_of(checkpoint, len(vocabulary), 2000)
+    decoder = runner_of(checkpoint, len(vocabulary), 2000)
     engine = engine_of(
         lambda batch: passes.append(len(batch.tokens)) or decoder(batch), vocabulary, Capacity(512, 2000, 100, rows)
     )

@@ -12,7 +12,7 @@ from decode_service.engine.messages import EngineRequest, SamplingParams, TokenO
 from decode_service.engine.structured.grammar import plain_encoder
 from shared import Vocabulary
 from tests.support.engines import Flat, as_bytes, compiled, constrained, engine_of, finish, reply, tokens_of
-from tests.support.models import SMALL_MODEL, forward_of
+from tests.support.models import SMALL_MODEL, runner_of
 
 
 def run(tokenizer, source, kind="regex", **sampling):
@@ -81,7 +81,7 @@ def test_guessing_stops_where_it_does_not_pay_and_resumes_where_it_does():
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_the_real_model_drafts_save_passes_and_change_nothing(temperature, tokenizer, vocabulary):
-    model = forward_of(Checkpoint.find(SMALL_MODEL), len(vocabulary), 1000)
+    model = runner_of(Checkpoint.find(SMALL_MODEL), len(vocabulary), 1000)
     grammar = compiled(tickets.schema(), "json_schema", vocabulary)
     requests = [
         EngineRequest(

@@ -116,7 +116,7 @@ def test_triton_attention_in_the_small_blocks_of_a_t4(monkeypatch):
 def test_triton_tasks_cover_each_context_once_within_their_bounds(seed):
     random = np.random.default_rng(seed)
     batch, most_rows, splits = ragged(random, random.integers(1, 9)), random.choice([1, 3, 64]), random.choice([1, 66])
-    found, parts = tasks.attention_metadata(batch.context, batch.starts, batch.positions, most_rows, splits, True)
+    found, parts = tasks.make_tasks(batch.context, batch.starts, batch.positions, most_rows, splits, True)
     rows = len(batch.tokens)
     assert len(found) <= tasks.most_tasks(rows, splits) and parts[-1] <= tasks.most_parts(rows, splits, most_rows)
     for row, (start, position) in enumerate(zip(batch.starts, batch.positions, strict=True)):

@@ -18,7 +18,7 @@ from decode_service.kernels.cpu.backend import NumbaKernels
 from decode_service.kernels.reference import TorchKernels
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.engines import engine_of
-from tests.support.models import SMALL_MODEL, forward_of, save_tiny_model
+from tests.support.models import SMALL_MODEL, runner_of, save_tiny_model
 
 TOLERANCE = 1e-3  # Absolute, on logits that reach about 30.
 LLAMA3_ROPE = {
@@ -35,10 +35,10 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_p
 def assert_logits_match(name, kernels=None):
     checkpoint, random = Checkpoint.find(str(name)), Random(0)
     _, vocabulary = checkpoint.tokenizer()
-    forward, stored, seen = forward_of(checkpoint, len(vocabulary), 200, kernels), np.zeros(200, int), []
+    runner, stored, seen = runner_of(checkpoint, len(vocabulary), 200, kernels), np.zeros(200, int), []
 
     def model(batch):
-        stored[batch.slots], logits = batch.tokens, forward.rows(batch)
+        stored[batch.slots], logits = batch.tokens, runner.rows(batch)
         for index, row in enumerate(batch.wanted):
             context = stored[batch.context[batch.starts[row] :][: batch.positions[row] + 1]]
             seen.append((context.tolist(), np.asarray(logits[index]).copy(), batch.narrow.get(index, slice(None))))
@@ -137,11 +137,11 @@ def test_a_model_that_would_be_served_wrongly_is_refused(change, cause, tiny_mod
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=cause):
-        forward_of(Checkpoint.find(str(config.parent)), 10, 10)
+        runner_of(Checkpoint.find(str(config.parent)), 10, 10)
 
 
 def test_a_model_whose_tokens_meet_outside_attention_is_refused(tmp_path, monkeypatch):
     checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, "olmo2")))
-    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.forward", lambda _, x: x.cumsum(1))
+    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.runner", lambda _, x: x.cumsum(1))
     with pytest.raises(StartupError, match=r"olmo2 .* its logits are not"):
-        forward_of(checkpoint, 200, 10)
+        runner_of(checkpoint, 200, 10)

@@ -14,7 +14,7 @@ from decode_service.processes.engine_client import EngineClient
 from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.engines import compiled, engine_of, finish, tokens_of
-from tests.support.models import forward_of, save_tiny_model
+from tests.support.models import runner_of, save_tiny_model
 
 
 def sizes_of(heads, kv_heads):
@@ -57,7 +57,7 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
         )
         for n in range(4)
     ]
-    expected = finish(engine_of(forward_of(checkpoint, len(vocabulary), 8192), vocabulary), *requests)
+    expected = finish(engine_of(runner_of(checkpoint, len(vocabulary), 8192), vocabulary), *requests)
     settings = (
         CapacityConfig(max_num_batched_tokens=32, kv_cache_memory_bytes=1 << 20),
         HardwareConfig(kernels, tensor_parallel_size=2),

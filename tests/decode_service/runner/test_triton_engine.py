@@ -17,7 +17,7 @@ from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.devices import DEVICE, capture_again, device_engine
 from tests.support.engines import Always, compiled, engine_of, finish, tokens_of
-from tests.support.models import forward_of, save_tiny_model
+from tests.support.models import runner_of, save_tiny_model
 
 TRITON, TORCH = TritonKernels(DEVICE, torch.float32), TorchKernels(DEVICE, torch.float32)
 
@@ -49,7 +49,7 @@ def assert_same(events, expected):
     ("family", "options"),
     [
         ("qwen3", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
-        ("gemma2", {"sliding_window": 30, "attn_logit_softcapping": 2.0}),
+        pytest.param("gemma2", {"sliding_window": 30, "attn_logit_softcapping": 2.0}, marks=pytest.mark.slow),
     ],
 )
 def test_triton_and_torch_give_the_tokens_of_the_cpu(family, options, tmp_path):
@@ -57,7 +57,7 @@ def test_triton_and_torch_give_the_tokens_of_the_cpu(family, options, tmp_path):
     _, vocabulary = checkpoint.tokenizer()
     on_torch = finish(device_engine(checkpoint, TORCH)[0], *traffic(vocabulary))
     assert_same(finish(device_engine(checkpoint, TRITON)[0], *traffic(vocabulary)), on_torch)
-    on_host = engine_of(forward_of(checkpoint, len(vocabulary), 8192), vocabulary)
+    on_host = engine_of(runner_of(checkpoint, len(vocabulary), 8192), vocabulary)
     plain = [request for request in traffic(vocabulary) if not request.snapshot]
     assert_same(on_torch, finish(on_host, *plain))
 

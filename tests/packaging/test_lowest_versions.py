@@ -11,10 +11,12 @@ from packaging.requirements import Requirement
 
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 TESTS = """
     compiler_service/frontends/json_schema/test_documents.py compiler_service/frontends/test_lark.py
     compiler_service/frontends/test_saved_files.py
-    compiler_service/registry/test_storage.py::test_a_database_of_each_released_revision_is_taken_up
+    releases/test_data.py::test_its_registry_is_taken_up
     decode_service/checkpoint/test_checkpoints.py decode_service/models/test_logits.py::test_each_family
     guiderail/test_arguments.py guiderail/test_commands.py shared/http/test_access.py
 """

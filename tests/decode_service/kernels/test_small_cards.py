@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.cards import CARDS, most_shared_bytes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("card", "model", "dtype"),

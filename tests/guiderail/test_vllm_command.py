@@ -1,7 +1,11 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.services import serve
+
+pytestmark = pytest.mark.slow
 
 TEMPLATE = "{{ greeting }}{% for message in messages %}{{ message.content }}{% endfor %}"
 

@@ -15,6 +15,8 @@ import pytest
 from tests.support.models import SMALL_MODEL, save_tiny_model
 from tests.support.services import serve
 
+pytestmark = pytest.mark.slow
+
 MOST_GROWTH = 300e6
 
 
