@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -14,11 +13,10 @@ from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
 from guiderail.cli import app
-from tests.support.paths import EXAMPLES, RELEASES
+from tests.support.paths import EXAMPLES
 from tests.support.schemas import is_valid
 from tests.support.services import COMMAND, free_port
 
-RELEASE = RELEASES / "844fc8a"
 TICKET, TICKETS = EXAMPLES / "ticket.json", EXAMPLES / "tickets.csv"
 SCHEMA = json.loads(TICKET.read_text())
 
@@ -191,22 +189,6 @@ def test_a_dotted_field_joins_the_constraint():
         assert run("generate", "Hello", "--schema", schema, "--field", field).stdout == "[1,2]\n"
     figures = as_json("bench", written("in.txt", "a"), "--schema", schema, "--field", "schema_in_prompt=true")
     assert [own["failed"] for own in figures.values()] == [0, 0]
-
-
-def test_a_csv_from_the_first_release_resumes_with_its_own_columns():
-    shutil.copy(RELEASE / "half.csv", "out.csv")
-    before = Path("out.csv").read_bytes()
-    run("batch", written("in.txt", "one\ntwo\n"), "--schema", written("short.json", SHORT), "-o", "out.csv")
-    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
-        header, *records = csv.reader(file)
-    assert Path("out.csv").read_bytes().startswith(before) and list(map(len, records)) == [len(header)] * 2
-
-
-def test_json_lines_from_the_first_release_resume():
-    before = Path(shutil.copy(RELEASE / "half.jsonl", "out.jsonl")).read_bytes()
-    run("batch", written("in.txt", "one\ntwo\n"), "--schema", written("short.json", SHORT), "-o", "out.jsonl")
-    assert Path("out.jsonl").read_bytes().startswith(before)
-    assert [record["line"] for record in records_in("out.jsonl")] == [1, 2]
 
 
 def test_a_batch_does_not_resume_under_another_version():

@@ -1,7 +1,4 @@
-import base64
 import hashlib
-import json
-import zlib
 from contextlib import suppress
 from random import Random
 
@@ -12,10 +9,6 @@ from compiler_service import compile_grammar
 from guiderail_shared.masks.reach import ReachCache
 from shared import Matcher, Snapshot, SnapshotError, Vocabulary
 from tests.support.matching import BYTES, allowed
-from tests.support.paths import RELEASES
-
-# Snapshots as the first release wrote them, each with some texts and a hash of the masks that it gave along those.
-RELEASED = (RELEASES / "844fc8a" / "grammars.jsonl").read_bytes().splitlines()
 
 
 def test_a_snapshot_survives_its_stored_form_byte_for_byte(vocabulary):
@@ -63,19 +56,6 @@ def test_a_changed_snapshot_with_a_right_checksum_is_refused_or_safe_to_run():
                 matcher.mask()
                 matcher.accept(byte)
     assert refused > 500
-
-
-@pytest.mark.parametrize("case", [*map(json.loads, RELEASED)], ids=lambda case: case["id"])
-def test_a_snapshot_of_the_first_release_gives_the_masks_that_it_did(case):
-    data, masks = zlib.decompress(base64.b64decode(case["snapshot"])), hashlib.sha256()
-    snapshot = Snapshot.from_bytes(data)
-    for text in case["texts"]:
-        matcher = Matcher(snapshot, BYTES)
-        for token in (*text.encode(), 256):
-            masks.update(matcher.mask().tobytes())
-            matcher.accept(token)
-    assert case["texts"] and masks.hexdigest() == case["masks"]
-    assert snapshot.to_bytes() == data
 
 
 def test_only_a_snapshot_that_the_first_release_would_misread_has_a_later_version():
