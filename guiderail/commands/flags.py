@@ -1,4 +1,7 @@
-"""The services' flags. Each has a variable: `--max-model-len` is `GUIDERAIL_MAX_MODEL_LEN`."""
+"""Declares the services' flags. Their defaults are in `services` and `model_flags`, with the code that uses them.
+
+Each has a variable: `--max-model-len` is `GUIDERAIL_MAX_MODEL_LEN`.
+"""
 
 import os
 import re
