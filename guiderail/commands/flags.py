@@ -143,8 +143,8 @@ AllowUnauthenticated = Annotated[
 MaxModelLen = Annotated[
     int | None, _amount("max-model-len", "The most tokens of prompt and reply.", "all that fit", least=2, has_auto=True)
 ]
-MaxNumSeqs = Annotated[int | None, _size("max-num-seqs", "The most requests in one step.", "64; 256 on a GPU")]
-MaxNumQueued = Annotated[int, _size("max-num-queued", "The most requests that run or wait. More get a 429.")]
+MaxNumSeqs = Annotated[int | None, _size("max-num-seqs", "The most choices (replies) in one step.", "64; 256 on a GPU")]
+MaxNumQueued = Annotated[int, _size("max-num-queued", "The most choices that run or wait. More get a 429.")]
 MaxNumBatchedTokens = Annotated[
     int | None, _amount("max-num-batched-tokens", "The most tokens in one step.", "512; 2048 on a GPU")
 ]
