@@ -29,14 +29,15 @@ class ForwardBatch(NamedTuple):
     tokens: Ints  # `~n` stands for the token that the pass before draws for its wanted row `n`.
     positions: Ints
     slots: Ints  # Where each row's key and value go.
-    starts: Ints  # Where each row's span begins in `context`.
-    context: Ints  # The slots of every span, end to end.
+    starts: Ints  # Where each row's sequence begins in `context`.
+    context: Ints  # The page table: each sequence's slots, in the order of its tokens.
+    changed: Ints  # The indexes in `context` that these rows read, and that no earlier batch has given as they are now.
     wanted: Ints  # The rows that need logits.
     narrow: Mapping[int, Ints] = {}  # By index into `wanted`: the only tokens whose logits matter.
 
     @classmethod
     def pack(cls, spans: Sequence[SequenceRows]) -> Self:
-        """Lay the rows of several sequences end to end."""
+        """Lay the rows of several sequences end to end, with a page table of their own."""
         tokens: list[int] = []
         positions: list[int] = []
         starts: list[int] = []
@@ -50,7 +51,8 @@ class ForwardBatch(NamedTuple):
             start += len(span.slots)
         context = np.concatenate([span.slots for span in spans])
         slots = context[np.add(starts, positions)]
-        return cls(_ints(tokens), _ints(positions), slots, _ints(starts), context, _ints(wanted))
+        changed = np.arange(len(context), dtype=np.int32)
+        return cls(_ints(tokens), _ints(positions), slots, _ints(starts), context, changed, _ints(wanted))
 
     def padded(self, rows: int) -> "ForwardBatch":
         """Fill the batch up to `rows` with rows that have no slot and no context."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_GRAMMAR_CACHE_BYTES = 512 << 20  # Half is for states and masks. Snapshots take a quarter in each process.
+_GRAMMAR_CACHE_BYTES = 512 << 20  # Half is for states, masks and transitions, a quarter for each copy of snapshots.
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Capacity:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     grammar_cache_bytes: int = _GRAMMAR_CACHE_BYTES
+
+    @property
+    def page_table_shape(self) -> tuple[int, int]:
+        """A row for each running sequence. Rows are padded, or they would all start in the same cache set."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens), self.max_model_len + 16
 
 
 @dataclass(frozen=True)

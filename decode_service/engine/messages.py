@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from functools import lru_cache
+from itertools import product
 from typing import Literal, NamedTuple, get_args
+
+import numpy as np
 
 from decode_service.config import Capacity
 
@@ -34,6 +38,20 @@ class ReplyPart(StrEnum):
     CLOSING = auto()
     PROSE = auto()
     STOP = auto()
+
+
+# A token's origin and part are its *kind*, and a token with its kind is one number, its *code*.
+_KINDS = tuple(product(TokenOrigin, ReplyPart))
+_KIND_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+KIND_BITS = len(_KINDS).bit_length()
+
+# How a request stands: its reason to finish, and whether it was closed.
+FINISHES = ((None, False), *product(FinishReason, (False, True)))
+
+
+def kind_of(origin: TokenOrigin, part: ReplyPart) -> int:
+    """Pack an origin and a part. The kinds of two origins lie equally far apart for every part."""
+    return _KIND_NUMBERS[origin, part]
 
 
 @dataclass(frozen=True)
@@ -123,6 +141,24 @@ class OutputToken(NamedTuple):
     wish: int | None = None  # The model's likeliest token, if the grammar banned that.
     rank: int | None = None  # Of a prompt's token among all that the model could have put there. The likeliest is 1.
 
+    @property
+    def kind(self) -> int:
+        return _KIND_NUMBERS[self.origin, self.part]
+
+    @property
+    def code(self) -> int:
+        return self.id << KIND_BITS | self.kind
+
+    @property
+    def is_detailed(self) -> bool:
+        """Whether it has more to report than its code holds."""
+        return self.logprob is not None or self.wish is not None
+
+
+@lru_cache(maxsize=1 << 16)
+def _token_of(code: int) -> OutputToken:
+    return OutputToken(code >> KIND_BITS, *_KINDS[code % (1 << KIND_BITS)])
+
 
 class RequestOutput(NamedTuple):
     """What one step added to a request."""
@@ -139,15 +175,49 @@ class RequestFailure(NamedTuple):
     message: str
 
 
+class PackedOutputs(NamedTuple):
+    """The outputs of a step's requests as one array, which costs the engine nothing for each token to send."""
+
+    # In 64 bits. For each request: its id, its cached tokens, its index in `FINISHES`, a count, and so many codes.
+    numbers: bytes
+    details: Mapping[int, Mapping[int, OutputToken]]  # The detailed tokens, by request and by index among its own.
+
+    def unpack(self, index: int, count: int) -> list[RequestOutput]:
+        """List the outputs of the requests whose id leaves `index` when divided by `count`."""
+        numbers, outputs, end = np.frombuffer(self.numbers, np.int64).tolist(), [], 0
+        while end < len(numbers):
+            request, cached, finish, length = numbers[end : (start := end + 4)]
+            end = start + length
+            if request % count == index:
+                tokens = list(map(_token_of, numbers[start:end]))
+                if request in self.details:
+                    tokens = [self.details[request].get(place, token) for place, token in enumerate(tokens)]
+                outputs.append(RequestOutput(request, tokens, cached, *FINISHES[finish]))
+        return outputs
+
+
 class StepOutput(NamedTuple):
     """One step's results, and the state that it leaves."""
 
-    events: list[RequestOutput | RequestFailure]
+    packed: list[PackedOutputs]  # For each pass that was settled. There are two when the engine stops running ahead.
+    unpacked: list[RequestOutput | RequestFailure]  # Failures, and replies that needed no step.
     counts: dict[str, int]  # By the names that `Metrics.count_step` reads.
     running: int
     waiting: int
     pool_usage: float
     grammar_bytes: int
+    receiver: tuple[int, int] = (0, 1)  # See `share`.
+
+    @property
+    def events(self) -> list[RequestOutput | RequestFailure]:
+        """What has happened to each request. It is unpacked anew on each use."""
+        index, count = self.receiver
+        outputs = (output for packed in self.packed for output in packed.unpack(index, count))
+        return [*outputs, *(event for event in self.unpacked if event.id % count == index)]
+
+    def share(self, index: int, count: int) -> "StepOutput":
+        """Leave only the events of the requests whose id leaves `index` when divided by `count`."""
+        return self._replace(receiver=(index, count))
 
 
 class EngineReady(NamedTuple):

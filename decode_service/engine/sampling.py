@@ -1,124 +1,96 @@
-"""States how to sample a row before its logits exist, and holds what comes of it.
+"""States how to sample a step's rows before their logits exist, and holds what comes of it.
 
 The order is: log-probabilities, penalties and bias, the grammar's mask, temperature and the cut-offs, and last the
 redirect of a banned sample. Randomness is a function of seed, choice and position alone, so batching, preemption and
 drafts cannot change a reply.
 """
 
-from collections.abc import Mapping, Sequence
-from hashlib import blake2b
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from decode_service.engine.messages import EngineRequest, SamplingParams
-from decode_service.engine.structured.redirects import Redirect
+from decode_service.engine.arrays import Records, record_type
+from decode_service.engine.seats import PLAIN
 from guiderail_shared.jit import Floats, Ints
-from guiderail_shared.masks.builder import Mask
-from guiderail_shared.matcher.states import GrammarState
 
-_LAST_RESORT = -1e30  # Below any real logit, yet above a masked one: the grammar overrules `min_tokens`.
-_NOISE_BYTES = 3  # As many as a float32 holds exactly.
-
-
-class SamplerSettings(NamedTuple):
-    """The numbers that a sampling kernel takes for one row. `noise` is its random number, in [0, 1)."""
-
-    temperature: float
-    top_k: int  # 0 for all.
-    top_p: float
-    min_p: float
-    noise: float
-
-
-GREEDY = SamplerSettings(0, 0, 1, 0, 0)
-
-
-class LogitAdjustments(NamedTuple):
-    """The penalties and biases of one row, for distinct tokens.
-
-    A logit is divided by its penalty, or multiplied by it if negative. Then its offset is added.
-    """
-
-    tokens: Ints
-    penalties: Floats
-    offsets: Floats
+NO_MASK = -1
+NOT_SAMPLED = -2  # In place of the token of a row that an executor has skipped.
+GREEDY = (0, 0, 1, 0, 0)  # As a row of `SamplingBatch.settings`.
 
 
 class SamplingRow(NamedTuple):
-    """All that it takes to pick a token from one row of logits."""
+    """The record of a wanted row. The rows of one seat are adjacent, in the order of their positions."""
 
-    state: GrammarState | None  # Whose mask it is.
-    mask: Mask | None
-    settings: SamplerSettings
-    adjustments: LogitAdjustments | None = None
-    alternatives: int | None = None  # How many of the likeliest tokens to report. None asks for no log-probabilities.
-    expected: int = 0  # Besides the sample, the one token whose log-probability may be needed.
-    redirect: Redirect | None = None  # If there is one, the mask is its own, and the likeliest ending is needed too.
+    seat: int = 0
+    position: int = 0  # Of the token that its logits are for.
+    is_sampled: bool = False  # If not, nothing needs its logits after all.
+    is_forced: bool = False  # If so, only the log-probability of the expected token is needed.
+    expected: int = -1  # The token that stands at its position. Unless that is forced, it is a guess.
+    node: int = PLAIN
+    allowed: int = NO_MASK  # The row in the mask pool of the tokens that need no redirect.
     needs_wish: bool = False  # Whether the likeliest token under no mask is needed.
+    alternatives: int = -1  # How many of the likeliest tokens to report. -1 asks for no log-probabilities.
+    goes_on: bool = False  # Whether `min_tokens` keeps the reply from stopping here.
 
-    @property
-    def endings(self) -> Mask | None:
-        return self.redirect.endings if self.redirect else None
+
+class Penalties(NamedTuple):
+    """The penalties of some rows. They are worked out from the tokens themselves, so the host keeps no counts."""
+
+    history: Ints  # The tokens of all seats, end to end.
+    changed: Ints  # The indexes there that these rows read, and that no earlier step has given as they are now.
+    rows: Ints
+    spans: Ints  # For each row, where in `history` its prompt starts, its reply starts, and its own position is.
+    strengths: Floats  # For each row, its repetition, presence and frequency penalty.
+
+    def of(self, row: int) -> Self | None:
+        """Return those of one row, as the first of a batch of its own."""
+        own = self.rows == row
+        rows = np.zeros(1, np.int32)
+        return self._replace(rows=rows, spans=self.spans[own], strengths=self.strengths[own]) if own.any() else None
+
+
+class Biases(NamedTuple):
+    """Offsets to add to single logits, of which none is named twice."""
+
+    rows: Ints
+    tokens: Ints
+    offsets: Floats
+
+    def of(self, row: int) -> Self | None:
+        """Return those of one row, as the first of a batch of its own."""
+        own = self.rows == row
+        return type(self)(self.rows[own] - row, self.tokens[own], self.offsets[own]) if own.any() else None
+
+
+class SamplingBatch(NamedTuple):
+    """All that it takes to pick a token from each wanted row of a step."""
+
+    rows: Records
+    masks: Ints  # For each row, two rows of the mask pool or `NO_MASK`: what to sample under, and the value's endings.
+    settings: Floats  # For each row, its temperature, top_k (0 for all), top_p, min_p, and a random number in [0, 1).
+    penalties: Penalties | None = None
+    biases: Biases | None = None
 
     @classmethod
-    def of(
-        cls,
-        request: EngineRequest,
-        tokens: Sequence[int],
-        guessed: Sequence[int],
-        state: GrammarState | None = None,
-        mask: Mask | None = None,
-        expected: int = 0,
-        redirect: Redirect | None = None,
-    ) -> "SamplingRow":
-        """Make the row for the token that follows `tokens`, which start with the prompt, and then `guessed`."""
-        sampling, generated = request.sampling, len(tokens) + len(guessed) - len(request.prompt)
-        settings = GREEDY
-        if sampling.temperature:
-            # A sample that only decides whether the model thinks is followed by another for the same position.
-            position = -1 if request.reasoning and request.snapshot and not generated and mask is None else generated
-            digest = blake2b(b"%d %d %d" % (sampling.seed, request.choice, position), digest_size=_NOISE_BYTES)
-            noise, top_k = int.from_bytes(digest.digest()) / 256**_NOISE_BYTES, min(max(sampling.top_k, 0), 1 << 24)
-            settings = SamplerSettings(sampling.temperature, top_k, sampling.top_p, sampling.min_p, noise)
-        # Before prose, a stop token of the request's own may be part of the structure.
-        goes_on = generated < sampling.min_tokens and (mask is None or not request.has_prose)
-        adjustments = _adjustments(sampling, tokens, guessed, generated, goes_on)
-        if redirect and state and state.row.complete and generated < sampling.min_tokens:
-            redirect = None  # A vote to end the value could end the reply.
-        mask = redirect.mask if redirect else mask
-        needs_wish = request.reports_wishes and not (redirect and redirect.intent.is_layout)
-        return cls(state, mask, settings, adjustments, sampling.top_logprobs, expected, redirect, needs_wish)
+    def greedy(cls, count: int, alternatives: int = -1) -> Self:
+        """Ask for the likeliest token of so many rows."""
+        rows = np.array([SamplingRow(is_sampled=True, alternatives=alternatives)] * count, record_type(SamplingRow))
+        return cls(rows, np.full((count, 2), NO_MASK, np.int32), np.array([GREEDY] * count, np.float32))
 
 
-class SampleResult(NamedTuple):
-    """What sampling gave for one row. `ending` and `wish` mean something only if the row asked for them."""
+class Scores(NamedTuple):
+    """What one row reports of the model's probabilities."""
 
-    token: int  # Negative if none can follow.
-    ending: int = -1
-    wish: int = -1
-    logprobs: Mapping[int, float] = {}  # Of that token and the expected one.
+    logprobs: Mapping[int, float] = {}  # Of the sample and the expected token.
     alternatives: tuple[tuple[int, float], ...] = ()
     rank: int | None = None  # Of the expected token.
 
 
-def _adjustments(
-    sampling: SamplingParams, tokens: Sequence[int], guessed: Sequence[int], generated: int, goes_on: bool
-) -> LogitAdjustments | None:
-    """Work out a row's penalties and biases. If the reply `goes_on`, its stop tokens become a last resort."""
-    is_penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    if not (is_penalized or sampling.logit_bias or goes_on):
-        return None
-    history = np.array([*tokens, *guessed] if is_penalized else [], np.int32)
-    own, counts = np.unique(history[len(history) - generated :], return_counts=True)
-    seen = np.unique(history) if sampling.repetition_penalty != 1 else own
-    biased, stops = (
-        np.array([*one], np.int32) for one in (sampling.logit_bias, sampling.stop_tokens if goes_on else ())
-    )
-    adjusted = np.unique(np.concatenate([seen, biased, stops]))
-    penalties, offsets = np.ones(len(adjusted), np.float32), np.zeros(len(adjusted), np.float32)
-    penalties[adjusted.searchsorted(seen)] = sampling.repetition_penalty
-    offsets[adjusted.searchsorted(own)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    offsets[adjusted.searchsorted(biased)] += [*sampling.logit_bias.values()]
-    offsets[adjusted.searchsorted(stops)] = _LAST_RESORT
-    return LogitAdjustments(adjusted, penalties, offsets) if len(adjusted) else None
+class Samples(NamedTuple):
+    """What sampling gave for a step."""
+
+    # As `[3, row]`: the sample, which is negative if no token can follow; the likeliest ending; and the wish. The last
+    # two mean something only where the row asked for them.
+    tokens: Ints
+    scores: Mapping[int, Scores] = {}  # By row.

@@ -57,12 +57,12 @@ class TorchKernels:
             for row in range(first, end, most):
                 last = min(row + most, end) - 1
                 runs.append((row, last + 1, start, start + contexts.positions[last] + 1))
-        return [np.array(runs, np.int32), contexts.slots]
+        return [contexts.slots, np.array(runs, np.int32)]
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
-        (runs, context), out = metadata, torch.empty_like(queries)
+        (context, runs), out = metadata, torch.empty_like(queries)
         grouped, sinks = queries.unflatten(1, (len(keys), -1)), scoring.sinks.view(len(keys), -1, 1)
         for first, end, start, stop in runs.tolist():
             slots, indexes = context[start:stop], torch.arange(stop - start, device=self.device)

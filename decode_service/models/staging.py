@@ -15,6 +15,7 @@ from torch import Tensor
 from decode_service.batch import ForwardBatch
 from decode_service.layers.kv_pool import KVPool
 from decode_service.models.interface import ModelInputs
+from guiderail_shared.jit import Ints
 
 _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
@@ -42,8 +43,29 @@ def download(tensor: Tensor) -> Tensor:
     return pinned.copy_(tensor, non_blocking=True)
 
 
-def stage(batch: ForwardBatch, pool: KVPool, into: Tensor | None = None) -> tuple[ModelInputs, Tensor]:
-    """Put a batch on the pool's device. Returns the model's inputs, and the rows that need logits."""
-    arrays = batch.tokens, batch.positions, batch.slots, *pool.attention_metadata(batch), batch.wanted
-    tokens, positions, slots, *metadata, wanted = upload(arrays, pool.kernels.device, into)
-    return ModelInputs(tokens, positions, slots, metadata), wanted
+class DeviceTable:
+    """A device's copy of a large array, which is sent only the entries that change."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.tensor = torch.zeros(size, dtype=torch.int32, device=device)
+
+    def update(self, array: Ints, changed: Ints) -> Tensor:
+        """Copy an array's entries at these indexes."""
+        if len(changed):
+            indexes, values = upload([changed, array[changed]], self.tensor.device)
+            self.tensor[indexes] = values
+        return self.tensor
+
+
+def stage(
+    batch: ForwardBatch, pool: KVPool, page_table: DeviceTable | None = None, into: Tensor | None = None
+) -> tuple[ModelInputs, Tensor]:
+    """Put a batch on the pool's device. Returns the model's inputs, and the rows that need logits.
+
+    Without a `page_table` there, the batch's own is sent whole.
+    """
+    device, (context, *metadata) = pool.kernels.device, pool.attention_metadata(batch)
+    table = page_table.update(context, batch.changed) if page_table else upload([context], device)[0]
+    arrays = batch.tokens, batch.positions, batch.slots, *metadata, batch.wanted
+    tokens, positions, slots, *staged, wanted = upload(arrays, device, into)
+    return ModelInputs(tokens, positions, slots, [table, *staged]), wanted

@@ -1,7 +1,7 @@
 """Captures CUDA graphs of a model's layers, one for each bucket of rows.
 
 A graph knows only how many rows it has. Whose they are, and whether they were prompted, sampled, forced or guessed, is
-data in one buffer that every graph reads, so any step that fits is padded to a bucket and replayed.
+data in the page table and one buffer, which every graph reads. So a step that fits is padded and replayed.
 """
 
 from bisect import bisect_left
@@ -13,14 +13,13 @@ from torch import Tensor
 from decode_service.batch import ForwardBatch
 from decode_service.config import Capacity
 from decode_service.models.interface import CausalLM, ModelInputs
-from decode_service.models.staging import stage
+from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.probes import assert_close, probe
 
 Replay = Callable[[], Tensor]  # Its result holds until any graph is replayed again.
 Capture = Callable[[Callable[[], Tensor]], Replay]
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-_MOST_CONTEXT = 1 << 24  # A step that reads more slots is so long that launching its kernels costs nothing beside it.
 
 
 def cuda_capture() -> Capture:
@@ -45,39 +44,41 @@ def cuda_capture() -> Capture:
 class CudaGraph:
     """The graph for one number of rows."""
 
-    def __init__(self, model: CausalLM, buffer: Tensor, example: ForwardBatch, capture: Capture) -> None:
+    def __init__(
+        self, model: CausalLM, page_table: DeviceTable, buffer: Tensor, example: ForwardBatch, capture: Capture
+    ) -> None:
         self.rows = len(example.tokens)
-        self._model, self._buffer = model, buffer
+        self._model, self._page_table, self._buffer = model, page_table, buffer
         inputs, _ = self.stage(example)
         model.forward(inputs, None)  # Compiling a kernel cannot be captured.
         self.replay = capture(lambda: model.forward(inputs, None))
 
     def stage(self, batch: ForwardBatch) -> tuple[ModelInputs, Tensor]:
         """Pad a batch, and copy it to the buffer that the graph reads."""
-        return stage(batch.padded(self.rows), self._model.pool, self._buffer)
+        return stage(batch.padded(self.rows), self._model.pool, self._page_table, self._buffer)
 
 
 class CudaGraphs:
     """Captures a graph for each bucket. Capturing and checking overwrite the pool's first slots."""
 
-    def __init__(self, model: CausalLM, capacity: Capacity, capture: Capture) -> None:
+    def __init__(self, model: CausalLM, page_table: DeviceTable, capacity: Capacity, capture: Capture) -> None:
         self._model, self._context = model, capacity.max_model_len
         most = min(capacity.max_num_batched_tokens, capacity.slots)
         self._buckets = sorted({min(rows, most) for rows in BUCKETS})
-        self._most_context = max(min(capacity.max_num_seqs * capacity.max_model_len, _MOST_CONTEXT), most)
         largest = probe(self._buckets[-1], capacity.max_model_len)
-        others = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 4 * (len(largest.tokens) + 4)
-        buffer = torch.zeros(self._most_context + others, dtype=torch.int32, device=model.pool.kernels.device)
+        size = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 4 * (len(largest.tokens) + 4)
+        buffer = torch.zeros(size, dtype=torch.int32, device=model.pool.kernels.device)
         # With the largest first, the others fit in its memory.
         self._graphs = [
-            CudaGraph(model, buffer, probe(rows, capacity.max_model_len), capture) for rows in self._buckets[::-1]
+            CudaGraph(model, page_table, buffer, probe(rows, capacity.max_model_len), capture)
+            for rows in self._buckets[::-1]
         ]
         self._graphs.reverse()
 
     def fitting(self, batch: ForwardBatch) -> CudaGraph | None:
         """Find the smallest graph that can take a batch, if any can."""
         index = bisect_left(self._buckets, len(batch.tokens))
-        return self._graphs[index] if index < len(self._graphs) and len(batch.context) <= self._most_context else None
+        return self._graphs[index] if index < len(self._graphs) else None
 
     def check(self) -> None:
         """Compare each graph with its kernels launched one by one, on other rows than it was captured with."""

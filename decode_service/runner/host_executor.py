@@ -1,22 +1,22 @@
-"""Runs passes in this thread. Nothing is gained by starting early here, so each piece of work waits until it is needed.
+"""Runs passes in this thread. Nothing is gained by starting early here, so a pass waits until it is to be sampled.
 
-A pass thus knows its masks before it computes logits, and a row behind a wrong guess is never sampled.
+It thus knows its masks before it computes logits, and a row behind a wrong guess is never sampled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from decode_service.batch import ForwardBatch, HostLogits
-from decode_service.engine.sampling import SampleResult, SamplingRow
+from decode_service.engine.arrays import has_bit
+from decode_service.engine.sampling import NO_MASK, NOT_SAMPLED, Samples, SamplingBatch, SamplingRow, Scores
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.cpu import sampling
 from decode_service.kernels.interface import NO_TOKEN
-from decode_service.runner.penalties import apply_penalties
-from guiderail_shared.jit import Bits, Floats, Ints
+from decode_service.runner.penalties import apply_biases, apply_penalties
+from guiderail_shared.jit import Floats, Ints
 from guiderail_shared.masks import walk
-from guiderail_shared.masks.builder import Mask
 
 _FEW = 30  # One token in so many is cheaper to score alone than all are together.
 _NO_TOKENS: Ints = np.zeros(0, np.int32)
@@ -31,9 +31,8 @@ class HostExecutor:
         self._last: _HostPass | None = None
 
     def launch(self, batch: ForwardBatch) -> "_HostPass":
-        for row in np.flatnonzero(batch.tokens < 0):
-            assert self._last
-            batch.tokens[row] = max(self._last.result(~int(batch.tokens[row])).token, 0)
+        if self._last and (is_placeholder := batch.tokens < 0).any():
+            batch.tokens[is_placeholder] = self._last.samples.tokens[0, ~batch.tokens[is_placeholder]].clip(0)
         self._last = _HostPass(self._model, batch, self.masks)
         return self._last
 
@@ -41,52 +40,59 @@ class HostExecutor:
 class _HostPass:
     def __init__(self, model: Callable[[ForwardBatch], HostLogits], batch: ForwardBatch, masks: MaskPool) -> None:
         self._model, self._batch, self._masks = model, batch, masks
-        self._results: dict[int, SampleResult] = {}
 
-    def sample(self, specs: Sequence[SamplingRow | None]) -> None:
-        narrow = {row: few for row, spec in enumerate(specs) if (few := self._narrow_tokens(spec)) is not None}
-        self._specs, self._logits = specs, self._model(self._batch._replace(narrow=narrow))
+    def sample(self, batch: SamplingBatch) -> None:
+        rows, masks = list(map(SamplingRow._make, batch.rows.tolist())), batch.masks[:, 0].tolist()
+        narrow = {number: few for number, few in enumerate(map(self._narrow_tokens, rows, masks)) if few is not None}
+        logits = self._model(self._batch._replace(narrow=narrow))
+        tokens, scores, astray = np.full((3, len(rows)), NOT_SAMPLED, np.int32), {}, None
+        for number, row in enumerate(rows):
+            if row.is_sampled and row.seat != astray:
+                own = np.asarray(logits[number])
+                logprobs = _log_softmax(own) if row.alternatives >= 0 else None
+                tokens[:, number] = token, _, _ = self._sample(batch, number, row, own)
+                if logprobs is not None:
+                    scores[number] = _scores(logprobs, row, token)
+                astray = row.seat if self._refutes(row, token) else None
+        self.samples = Samples(tokens, scores)
 
-    def wait(self) -> None:
-        pass
+    def wait(self) -> Samples:
+        return self.samples
 
-    def result(self, row: int) -> SampleResult:
-        if row not in self._results:
-            spec = self._specs[row]
-            self._results[row] = self._sample(spec, np.asarray(self._logits[row])) if spec else SampleResult(0)
-        return self._results[row]
-
-    def _narrow_tokens(self, spec: SamplingRow | None) -> Ints | None:
+    def _narrow_tokens(self, row: SamplingRow, mask: int) -> Ints | None:
         """List the only tokens whose logits a row needs, or return None if computing all is as cheap."""
-        if spec is None:
+        if not row.is_sampled:
             return _NO_TOKENS
-        if spec.mask is None or spec.alternatives is not None or spec.needs_wish:
+        if mask == NO_MASK or row.alternatives >= 0 or row.needs_wish:
             return None
-        index = self._masks.index(spec.mask)
-        return (
-            walk.members(self._masks.words[index]) if self._masks.sizes[index] <= self._masks.tokens // _FEW else None
-        )
+        return walk.members(self._masks.words[mask]) if self._masks.sizes[mask] <= self._masks.tokens // _FEW else None
 
-    def _sample(self, spec: SamplingRow, logits: Floats) -> SampleResult:
-        logprobs = None if spec.alternatives is None else _log_softmax(logits)
-        if spec.adjustments:
-            apply_penalties(torch.from_numpy(logits)[None], {0: spec.adjustments})
-        wish = int(logits.argmax()) if spec.needs_wish else NO_TOKEN
-        ending = sampling.likeliest(logits, self._words(spec.endings)) if spec.endings else NO_TOKEN
-        token = sampling.sample(logits, self._words(spec.mask) if spec.mask else None, *spec.settings)
-        if logprobs is None:
-            return SampleResult(token, ending, wish)
-        count = spec.alternatives or 0
-        top = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
-        top = top[np.argsort(-logprobs[top], kind="stable")]
-        known = {one: float(logprobs[one]) for one in (token, spec.expected)}
-        rank = 1 + int(np.count_nonzero(logprobs > logprobs[spec.expected]))
-        alternatives = tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True))
-        return SampleResult(token, ending, wish, known, alternatives, rank)
+    def _sample(self, batch: SamplingBatch, number: int, row: SamplingRow, logits: Floats) -> tuple[int, int, int]:
+        """Return a row's sample, its ending and its wish."""
+        if penalties := batch.penalties and batch.penalties.of(number):
+            apply_penalties(torch.from_numpy(logits)[None], torch.from_numpy(penalties.history), penalties)
+        if biases := batch.biases and batch.biases.of(number):
+            apply_biases(torch.from_numpy(logits)[None], biases)
+        words, (mask, endings) = self._masks.words, batch.masks[number].tolist()
+        temperature, top_k, top_p, min_p, noise = batch.settings[number].tolist()
+        wish = int(logits.argmax()) if row.needs_wish else NO_TOKEN
+        ending = NO_TOKEN if endings == NO_MASK else sampling.likeliest(logits, words[endings])
+        allowed = None if mask == NO_MASK else words[mask]
+        return sampling.sample(logits, allowed, temperature, int(top_k), top_p, min_p, noise), ending, wish
 
-    def _words(self, mask: Mask) -> Bits:
-        words: Bits = self._masks.words[self._masks.index(mask)]
-        return words
+    def _refutes(self, row: SamplingRow, token: int) -> bool:
+        """Tell whether a sample shows the row's guess to be wrong. A banned one may yet be redirected to it."""
+        if row.is_forced or token == row.expected:
+            return False
+        return token < 0 or row.allowed == NO_MASK or has_bit(self._masks.words[row.allowed], token)
+
+
+def _scores(logprobs: Floats, row: SamplingRow, token: int) -> Scores:
+    top = np.argpartition(-logprobs, min(row.alternatives, len(logprobs) - 1))[: row.alternatives]
+    top = top[np.argsort(-logprobs[top], kind="stable")]
+    known = {one: float(logprobs[one]) for one in (token, row.expected)}
+    rank = 1 + int(np.count_nonzero(logprobs > logprobs[row.expected]))
+    return Scores(known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)), rank)
 
 
 def _log_softmax(logits: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Runs one forward pass, from a batch on the host to logits on the device. All ranks run each pass together."""
 
 import datetime
+from math import prod
 from typing import NoReturn
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, distributed
 
 from decode_service.batch import ForwardBatch, HostLogits
+from decode_service.config import Capacity
+from decode_service.engine.arrays import lazy_zeros
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.interface import CausalLM
-from decode_service.models.staging import stage
+from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.cuda_graphs import CudaGraphs
 
-_ARRAYS = ForwardBatch._fields.index("narrow")
+_HEADER = 8  # The size of the page table, and the lengths of the arrays that follow.
 _IDLE = datetime.timedelta(days=3650)  # A rank waits for its next batch for as long as the service has no work.
 
 
@@ -22,9 +25,16 @@ class ModelRunner:
 
     def __init__(self, model: CausalLM, tp_group: TensorParallelGroup) -> None:
         self.model = model
+        self.page_table: DeviceTable | None = None  # Kernels on the host read the engine's own.
         self.graphs: CudaGraphs | None = None
         self._tp_group = tp_group
         self._batches = distributed.new_group(backend="gloo", timeout=_IDLE) if tp_group.size > 1 else None
+
+    def allocate_page_table(self, capacity: Capacity) -> DeviceTable:
+        """Keep a page table on the device, with room for the engine's and for that of any batch made up at start-up."""
+        size = max(prod(capacity.page_table_shape), capacity.max_num_batched_tokens)
+        self.page_table = DeviceTable(size, self.model.pool.kernels.device)
+        return self.page_table
 
     def __call__(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
         """Compute a batch's logits, on rank 0. `sampled` has the tokens that negative ones stand for."""
@@ -38,16 +48,21 @@ class ModelRunner:
 
     def follow(self) -> NoReturn:
         """Run each batch that rank 0 announces, for ever."""
+        context = np.zeros(0, np.int32)
         while True:
-            distributed.broadcast(lengths := torch.empty(_ARRAYS, dtype=torch.int64), 0, self._batches)
-            distributed.broadcast(joined := torch.empty(int(lengths.sum()), dtype=torch.int32), 0, self._batches)
-            self.forward(ForwardBatch._make([*(part.numpy() for part in joined.split(lengths.tolist())), {}]))
+            distributed.broadcast(header := torch.empty(_HEADER, dtype=torch.int64), 0, self._batches)
+            size, *lengths = header.tolist()
+            distributed.broadcast(joined := torch.empty(sum(lengths), dtype=torch.int32), 0, self._batches)
+            tokens, positions, slots, starts, values, changed, wanted = (part.numpy() for part in joined.split(lengths))
+            context = context if len(context) == size else lazy_zeros((size,), np.int32)
+            context[changed] = values
+            self.forward(ForwardBatch(tokens, positions, slots, starts, context, changed, wanted))
 
     def forward(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
         """Run the model's layers, and return the hidden states of the wanted rows."""
         try:
             graph = self.graphs.fitting(batch) if self.graphs else None
-            inputs, wanted = graph.stage(batch) if graph else stage(batch, self.model.pool)
+            inputs, wanted = graph.stage(batch) if graph else stage(batch, self.model.pool, self.page_table)
             if batch.tokens.min() < 0:
                 self._fill_in(inputs.tokens, sampled)
             return graph.replay().index_select(0, wanted) if graph else self.model.forward(inputs, wanted)
@@ -57,9 +72,10 @@ class ModelRunner:
             raise
 
     def _announce(self, batch: ForwardBatch) -> None:
+        """Send a batch to the other ranks, with only the changes to its page table."""
         if self._batches:
-            arrays = [np.asarray(array) for array in batch[:_ARRAYS]]
-            for message in (np.array([len(array) for array in arrays]), np.concatenate(arrays, dtype=np.int32)):
+            arrays = batch._replace(context=batch.context[batch.changed])[:-1]
+            for message in (np.array([len(batch.context), *map(len, arrays)]), np.concatenate(arrays, dtype=np.int32)):
                 distributed.broadcast(torch.from_numpy(message), 0, self._batches)
 
     def _fill_in(self, tokens: Tensor, sampled: Tensor | None) -> None:

@@ -1,19 +1,50 @@
 """Applies repetition, presence and frequency penalties and `logit_bias` to logits, on the host or on a device."""
 
-from collections.abc import Mapping
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from decode_service.engine.sampling import LogitAdjustments
+from decode_service.engine.sampling import Biases, Penalties
 from decode_service.models.staging import upload
 
+_MOST_INDEXES = 1 << 23  # That are gathered at once. Each takes about 30 bytes on the way.
 
-def apply_penalties(logits: Tensor, by_row: Mapping[int, LogitAdjustments]) -> None:
-    """Adjust some rows of `[row, token]` logits, in place."""
-    owners = np.repeat(np.array([*by_row], np.int32), [len(one.tokens) for one in by_row.values()])
-    joined = map(np.concatenate, zip(*by_row.values(), strict=True))
-    rows, tokens, penalties, offsets = upload([owners, *joined], logits.device)
-    values = logits[rows, tokens]
-    logits[rows, tokens] = values * torch.where(values > 0, 1 / penalties, penalties) + offsets
+
+def apply_penalties(logits: Tensor, history: Tensor, penalties: Penalties) -> None:
+    """Penalize some rows of `[row, token]` logits, in place. `history` is that of `penalties`, beside the logits.
+
+    A token that has occurred has its logit divided by the repetition penalty, or multiplied by it if negative. One that
+    is in the reply then loses the presence penalty once, and the frequency penalty for each time.
+    """
+    starts, replies, ends = penalties.spans.T
+    longest, longest_reply = int((ends - starts).max()), int((ends - replies).max())
+    repeats, counts = (penalties.strengths[:, 0] != 1).any(), longest_reply and penalties.strengths[:, 1:].any()
+    arrays = upload([penalties.rows, penalties.spans, penalties.strengths], logits.device)
+    at_once = max(_MOST_INDEXES // (longest if repeats else longest_reply + 1), 1)
+    for first in range(0, len(penalties.rows), at_once):
+        rows, spans, strengths = (array[first : first + at_once] for array in arrays)
+        (start, reply, end), (repetition, presence, frequency) = spans.split(1, 1), strengths.split(1, 1)
+        own = logits[rows]
+        if repeats:
+            tokens, _ = _tokens_between(history, start, end, longest)
+            values = own.gather(1, tokens)
+            own.scatter_(1, tokens, torch.where(values > 0, values / repetition, values * repetition))
+        if counts:
+            tokens, is_inside = _tokens_between(history, reply, end, longest_reply)
+            own.scatter_(1, tokens, own.gather(1, tokens) - presence * is_inside[:, :1])
+            own.scatter_add_(1, tokens, -frequency * is_inside)
+        logits[rows] = own
+
+
+def apply_biases(logits: Tensor, biases: Biases) -> None:
+    """Add offsets to some of `[row, token]` logits, in place."""
+    rows, tokens, offsets = upload(biases, logits.device)
+    logits[rows, tokens] += offsets
+
+
+def _tokens_between(history: Tensor, start: Tensor, end: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Gather each row's span, padded with its last token, and tell which are not padding.
+
+    A token may thus come many times, and each of them is written the same value.
+    """
+    indexes = start + torch.arange(width, device=history.device)
+    return history[torch.minimum(indexes, end - 1)].long(), indexes < end

@@ -1,6 +1,7 @@
 """Works out how large the KV pool can be."""
 
 import os
+from math import prod
 
 import torch
 
@@ -13,6 +14,7 @@ from guiderail_shared.runtime.errors import StartupError
 # Requests and rows in a step.
 _DEFAULTS = {"cpu": (64, 512), "cuda": (256, 2048)}
 _HOST_POOL_BYTES = 2 << 30
+_MOST_PAGE_TABLE = 1 << 31  # Its indexes have 32 bits.
 
 
 def allocate_kv_pool(
@@ -24,7 +26,7 @@ def allocate_kv_pool(
     sequences, rows = limits.max_num_seqs or sequences, limits.max_num_batched_tokens or rows
     if device.type == "cuda":
         size = limits.kv_cache_memory_bytes or _spare(
-            runner, tp_group, limits.gpu_memory_utilization, sequences, rows, model_context
+            runner, tp_group, limits.gpu_memory_utilization, sequences, rows, limits.max_model_len or model_context
         )
         flags = "--kv-cache-memory-bytes" if limits.kv_cache_memory_bytes else "--gpu-memory-utilization"
     else:
@@ -35,8 +37,11 @@ def allocate_kv_pool(
     context = limits.max_model_len or max(min(model_context, slots), 2)
     if context > slots:
         raise StartupError(f"the KV pool holds {slots} tokens, not {context}; raise {flags}")
+    capacity = Capacity(context, slots, sequences, rows, limits.grammar_cache_bytes)
+    if prod(capacity.page_table_shape) > _MOST_PAGE_TABLE:
+        raise StartupError(f"--max-num-seqs times --max-model-len must be below {_MOST_PAGE_TABLE:,}; lower either")
     pool.allocate(slots)
-    return Capacity(context, slots, sequences, rows, limits.grammar_cache_bytes)
+    return capacity
 
 
 def _spare(
@@ -50,4 +55,6 @@ def _spare(
     if not tp_group.rank:
         runner.model.compute_logits(hidden)
     (free, total), reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
-    return min(free, int(share * total) - reserved) - (reserved - before)
+    # Each token that can run has 4 bytes in the page table, and 4 in the history that penalties read.
+    tables = 8 * sequences * min(context, free // runner.model.pool.bytes_per_slot)
+    return min(free, int(share * total) - reserved) - (reserved - before) - tables

@@ -12,7 +12,7 @@ from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
 from decode_service.engine.executor import Executor
 from decode_service.engine.messages import EngineRequest, KeyedSnapshot, SamplingParams
-from decode_service.engine.sampling import GREEDY, SamplingRow
+from decode_service.engine.sampling import SamplingBatch
 from decode_service.engine.scheduling.overlap import OverlapPolicy
 from decode_service.engine.structured.grammar import plain_encoder
 from decode_service.engine.structured.mask_pool import MaskPool
@@ -53,17 +53,19 @@ def load(setup: RankSetup) -> LoadedModel:
         model = load_model(checkpoint, size, kernels, tp_group, shares_attention=features.shared_attention)
         runner = ModelRunner(model, tp_group)
         capacity = kv_sizing.allocate_kv_pool(runner, tp_group, setup.limits, checkpoint.context_length)
+        page_table = runner.allocate_page_table(capacity) if isinstance(kernels, TorchKernels) else None
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model and its KV pool do not fit on the GPU: {first_line(error)}") from None
     if (
         features.cuda_graphs
+        and page_table
         and device.type == "cuda"
         and checkpoint.is_llama_family
         and type(kernels) is not TorchKernels
     ):
 
         def graphs() -> CudaGraphs:
-            captured = CudaGraphs(model, capacity, cuda_capture())
+            captured = CudaGraphs(model, page_table, capacity, cuda_capture())
             captured.check()
             return captured
 
@@ -80,7 +82,7 @@ def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
     executor: Executor = HostExecutor(runner.rows, masks)
     overlap = None
     if isinstance(kernels, TorchKernels):
-        executor = DeviceExecutor(runner, kernels, masks)
+        executor = DeviceExecutor(runner, kernels, masks, capacity)
         if features.overlap:
             instead = _fallback(setup, "overlap")
             overlap = try_fast_path(
@@ -119,9 +121,8 @@ def _checked_overlap(executor: Executor) -> OverlapPolicy:
         launched = executor.launch(
             ForwardBatch.pack([SequenceRows([token], np.arange(position + 1, dtype=np.int32), [0])])
         )
-        launched.sample([SamplingRow(None, None, GREEDY, alternatives=1)])
-        launched.wait()
-        return launched.result(0).alternatives[0]
+        launched.sample(SamplingBatch.greedy(1, alternatives=1))
+        return launched.wait().scores[0].alternatives[0]
 
     first, _ = launch(1, 0)
     ahead, told = launch(~0, 1), launch(first, 1)
@@ -136,7 +137,7 @@ def _free_rows(executor: Executor, many: int) -> float:
     def seconds(rows: int) -> float:
         batch, start = probe(rows, rows, wanted=1), time.perf_counter()
         launched = executor.launch(batch)
-        launched.sample([SamplingRow(None, None, GREEDY)])
+        launched.sample(SamplingBatch.greedy(1))
         launched.wait()
         return time.perf_counter() - start
 
@@ -151,6 +152,7 @@ def _warm_up(engine: Engine) -> None:
     edges = (Edge(counted, 1),), (Edge(Lexeme(printable, taken=frozenset({b"00"})), 2),), ()
     snapshot = Snapshot((Rule(edges, frozenset({2})),), shortest=(), costs=(2,))
     keyed = KeyedSnapshot("warm-up", snapshot.to_bytes())
-    engine.add(EngineRequest(-1, [0], SamplingParams(max_tokens=1), keyed, cache_salt="\0", closes=True))
+    sampling = SamplingParams(max_tokens=1, presence_penalty=1, logit_bias={0: 1})
+    engine.add(EngineRequest(-1, [0], sampling, keyed, cache_salt="\0", closes=True))
     while not engine.is_idle:
         engine.step()

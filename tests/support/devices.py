@@ -24,9 +24,12 @@ def capture_again(run):
 def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
     runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels)
+    page_table = runner.allocate_page_table(capacity)
     if graphs:
-        runner.graphs = CudaGraphs(runner.model, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again)
-    executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)))
+        runner.graphs = CudaGraphs(
+            runner.model, page_table, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again
+        )
+    executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)), capacity)
     ids = {text: token for token, text in enumerate(vocabulary.tokens)}
 
     def encode(text):

@@ -12,15 +12,13 @@ Say that the tree has the tokens `a b c` in slots 0 to 2, and a request comes fo
     release(lease)           All four slots are evictable: first "c", then "d", then "a b".
 """
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import ne
 
 import numpy as np
 
-from guiderail_shared.jit import Ints
+from guiderail_shared.jit import Ints, bare_kernel
 
 _NO_SLOTS: Ints = np.zeros(0, np.int32)
 
@@ -30,7 +28,7 @@ class RadixNode:
     """A run of tokens and their slots. `holders` counts the leases that keep it from being evicted."""
 
     salt: str
-    tokens: Sequence[int]
+    tokens: Ints
     slots: Ints
     parent: "RadixNode | None"
     children: dict[tuple[str, int], "RadixNode"] = field(default_factory=dict)
@@ -38,7 +36,7 @@ class RadixNode:
 
     @property
     def key(self) -> tuple[str, int]:
-        return self.salt, self.tokens[0]
+        return self.salt, self.tokens.item(0)
 
 
 @dataclass(eq=False)
@@ -59,7 +57,7 @@ class RadixCache:
         self.free = capacity
         self.evictable = 0
         self._stack = np.arange(capacity, dtype=np.int32)[::-1].copy()  # The first `free` of these are free.
-        self._root = RadixNode("", (), _NO_SLOTS, None)
+        self._root = RadixNode("", _NO_SLOTS, _NO_SLOTS, None)
         self._released: OrderedDict[RadixNode, None] = OrderedDict()
 
     @property
@@ -71,31 +69,34 @@ class RadixCache:
         nodes = {node for lease in leases for node in _path(lease.node)}
         return sum(len(node.slots) for node in nodes) + sum(len(lease.slots) - lease.shared for lease in leases)
 
-    def grow(self, lease: Lease, count: int) -> None:
-        """Give a lease private slots, evicting if need be."""
+    def take(self, count: int) -> Ints:
+        """Hand out slots, evicting if need be. They must be added to leases as private ones."""
         assert count <= self.available
         while self.free < count:
             self._evict(count - self.free)
         self.free -= count
-        lease.slots = np.concatenate([lease.slots, self._stack[self.free : self.free + count][::-1]])
+        return self._stack[self.free : self.free + count][::-1].copy()
 
-    def truncate(self, lease: Lease, length: int) -> None:
-        """Take back the private slots past `length`."""
-        assert length >= lease.shared
-        self._give_back(lease.slots[length:])
-        lease.slots = lease.slots[:length]
+    def give_back(self, slots: Ints) -> None:
+        """Free private slots that have been taken off their leases."""
+        self._stack[self.free : self.free + len(slots)] = slots[::-1]
+        self.free += len(slots)
 
-    def match(self, salt: str, tokens: Sequence[int]) -> int:
+    def grow(self, lease: Lease, count: int) -> None:
+        """Give a lease private slots."""
+        lease.slots = np.concatenate([lease.slots, self.take(count)])
+
+    def match(self, salt: str, tokens: Ints) -> int:
         """Count how many of these tokens, from the start, the tree has."""
         node, count = self._root, 0
-        while count < len(tokens) and (child := node.children.get((salt, tokens[count]))):
-            same = common_length(child.tokens, tokens[count : count + len(child.tokens)])
+        while count < len(tokens) and (child := node.children.get((salt, tokens.item(count)))):
+            same = common_length(child.tokens, tokens[count:])
             node, count = child, count + same
             if same < len(child.tokens):
                 break
         return count
 
-    def share(self, lease: Lease, tokens: Sequence[int]) -> None:
+    def share(self, lease: Lease, tokens: Ints) -> None:
         """Use the tree's slots for as many of the lease's tokens as it has, and hand it those that it lacks.
 
         The lease grows if the tree reaches further. Slots handed over must be filled before any other row reads them.
@@ -103,15 +104,15 @@ class RadixCache:
         node = lease.node or self._root
         while lease.shared < len(tokens):
             start, end = lease.shared, min(len(lease.slots), len(tokens))
-            child = node.children.get((lease.salt, tokens[start]))
+            child = node.children.get((lease.salt, tokens.item(start)))
             if child is not None:
-                child = self._common_part(child, tokens[start : start + len(child.tokens)])
+                child = self._common_part(child, tokens[start:])
                 end = start + len(child.tokens)
-                self._give_back(lease.slots[start:end])
+                self.give_back(lease.slots[start:end])
                 lease.slots = np.concatenate([lease.slots[:start], child.slots, lease.slots[end:]])
                 self._hold(child)
             elif start < end:
-                child = RadixNode(lease.salt, tokens[start:end], lease.slots[start:end].copy(), node, holders=1)
+                child = RadixNode(lease.salt, tokens[start:end].copy(), lease.slots[start:end].copy(), node, holders=1)
                 node.children[child.key] = child
             else:
                 break
@@ -119,7 +120,7 @@ class RadixCache:
 
     def release(self, lease: Lease) -> None:
         """Empty a lease. Its private slots are freed, and its shared ones stay cached."""
-        self.truncate(lease, lease.shared)
+        self.give_back(lease.slots[lease.shared :])
         for node in _path(lease.node):
             node.holders -= 1
             if not node.holders:
@@ -139,7 +140,7 @@ class RadixCache:
         owned = [node.slots for node in nodes] + [lease.slots[lease.shared :] for lease in leases]
         assert sorted(np.concatenate([self._stack[: self.free], *owned])) == list(range(self.capacity))
 
-    def _common_part(self, node: RadixNode, tokens: Sequence[int]) -> RadixNode:
+    def _common_part(self, node: RadixNode, tokens: Ints) -> RadixNode:
         """Return the node, or split a parent off it, so as to have just the tokens that both start with."""
         if (count := common_length(node.tokens, tokens)) == len(node.tokens):
             return node
@@ -163,20 +164,18 @@ class RadixCache:
         if not keep:
             assert leaf.parent is not None
             del self._released[leaf], leaf.parent.children[leaf.key]
-        self._give_back(leaf.slots[keep:])
+        self.give_back(leaf.slots[keep:])
         self.evictable -= len(leaf.slots) - keep
         leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
 
-    def _give_back(self, slots: Ints) -> None:
-        self._stack[self.free : self.free + len(slots)] = slots[::-1]
-        self.free += len(slots)
 
-
-def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+@bare_kernel
+def common_length(ours: Ints, theirs: Ints) -> int:
     """Return the length of the longest common prefix."""
-    if ours == theirs:
-        return len(ours)
-    return next(itertools.compress(itertools.count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))
+    length, most = 0, min(len(ours), len(theirs))
+    while length < most and ours[length] == theirs[length]:
+        length += 1
+    return length
 
 
 def _path(node: RadixNode | None) -> Iterator[RadixNode]:

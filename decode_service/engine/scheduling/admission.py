@@ -9,9 +9,11 @@ while there is room.
 import itertools
 from collections import Counter
 
-from decode_service.engine.cache.radix import RadixCache
+import numpy as np
+
+from decode_service.engine.cache.radix import Lease, RadixCache
 from decode_service.engine.messages import Owner
-from decode_service.engine.scheduling.scheduled_sequence import ScheduledSequence
+from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.scheduling.waiting import WaitingQueue
 from decode_service.engine.sequence import Sequence
 
@@ -21,14 +23,15 @@ PATIENCE = 32  # How many later arrivals may be admitted before a request.
 class Admission:
     """Moves sequences between `waiting` and `running`, which is in the order of admission."""
 
-    def __init__(self, cache: RadixCache) -> None:
-        self.cache = cache
+    def __init__(self, cache: RadixCache, batch: PersistentBatch) -> None:
+        self.cache, self.batch = cache, batch
         self.running: list[Sequence] = []
+        self.prefilling: list[Sequence] = []  # Those of them that are not yet decoding.
         self.waiting = WaitingQueue()
         self.preemptions = 0
         self._by_caller, self._by_owner = Counter[str](), Counter[Owner]()
         self._arrivals = itertools.count()
-        self._unsettled: dict[Sequence, ScheduledSequence] = {}  # The part of a step that each one awaits.
+        self._are_leases_current = False
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -36,13 +39,15 @@ class Admission:
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch or the queue. Its tokens stay in the cache."""
-        if sequence not in self.running:
+        if sequence.seat is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
+        if not sequence.is_decoding:
+            self.prefilling.remove(sequence)
         self._count(sequence.owner, -1)
-        self._unsettled.pop(sequence, None)
-        self.cache.share(sequence.lease, sequence.tokens[: sequence.computed])
+        computed = self.batch.unseat(sequence)
+        self.cache.share(sequence.lease, sequence.tokens[:computed])
         self.cache.release(sequence.lease)
 
     def preempt(self, sequence: Sequence) -> None:
@@ -63,13 +68,41 @@ class Admission:
 
     def catch_up(self, sequence: Sequence) -> None:
         """Extend a sequence's lease over as much of its prompt as the cache has."""
-        if sequence.computed < len(sequence.request.prompt):
+        if not sequence.is_decoding and sequence.computed < len(sequence.request.prompt):
             self.cache.share(sequence.lease, sequence.tokens[:-1])
+
+    def leases(self) -> list[Lease]:
+        """Bring the running sequences' leases up to date, and list them."""
+        for sequence in self.running:
+            self.batch.pull_lease(sequence)
+        return [sequence.lease for sequence in self.running]
 
     def fill(self, places: int) -> None:
         """Preempt until each running sequence can have a slot, and then admit all that fit."""
-        while self.cache.available < sum(one not in self._unsettled for one in self.running):
+        while self.cache.available < len(self.running) and self.cache.available < self._count_settled():
             self.preempt(self._giving_way()[0])
+        if self.waiting and self._has_room_for_all(places):
+            for sequence in [one for one in self.waiting if one.owner not in self.waiting.paused]:
+                self._admit(sequence)
+        else:
+            self._admit_fairly(places)
+
+    def _count_settled(self) -> int:
+        """Count the running sequences that wait for no step."""
+        records = self.batch.seats.records
+        return int(np.count_nonzero((records["serial"] > 0) & (records["awaited"] == 0)))
+
+    def _has_room_for_all(self, places: int) -> bool:
+        """Tell whether all who wait would fit even if nothing of theirs were cached, so that their order is moot."""
+        if len(self.running) + len(self.waiting) > places:
+            return False
+        records = self.batch.seats.records
+        promised = np.maximum(records["length"] - records["computed"], 1)[records["serial"] > 0].sum()
+        return bool(promised + sum(len(one.tokens) for one in self.waiting) <= self.cache.available)
+
+    def _admit_fairly(self, places: int) -> None:
+        self._are_leases_current = False
+        matches: dict[Sequence, int] = {}
         passed: set[str] = set()
         while callers := [caller for caller in self.waiting.callers() if caller not in passed]:
             caller = min(callers, key=self._by_caller.__getitem__)
@@ -77,23 +110,26 @@ class Admission:
             if not candidates or (len(self.running) >= places and not self._giving_way(candidates[0].owner)):
                 passed.add(caller)
                 continue
-            for sequence in self._preferred(candidates):
+            for sequence in self._preferred(candidates, matches):
                 if self._make_room(sequence, places):
-                    self._admit(sequence, candidates)
+                    for earlier in candidates[: candidates.index(sequence)]:
+                        earlier.overtaken += 1
+                    self._admit(sequence)
                     break
                 if self._is_kept_out(sequence, places):
                     return
             else:
                 passed.add(caller)
 
-    def _preferred(self, candidates: list[Sequence]) -> list[Sequence]:
+    def _preferred(self, candidates: list[Sequence], cached: dict[Sequence, int]) -> list[Sequence]:
         """Return the candidate to admit, and then the smallest, in case that one does not fit.
 
         The first is the one with the longest cached prefix, or whose grammar is in the batch, unless one is overdue.
+        `cached` keeps the lengths of those prefixes from one call to the next.
         """
         if len(candidates) == 1:
             return candidates
-        cached = {one: self.cache.match(one.lease.salt, one.tokens) for one in candidates}
+        cached |= {one: self.cache.match(one.lease.salt, one.tokens) for one in candidates if one not in cached}
         grammars = {one.reply.grammar for one in self.running}
         closest = max(candidates, key=lambda one: (cached[one], one.reply.grammar in grammars))
         first = candidates[0] if candidates[0].overtaken >= PATIENCE else closest
@@ -127,16 +163,23 @@ class Admission:
         """
         if len(others) >= places:
             return False
+        longest = 2 * sequence.pending
+        if others is self.running and sequence.pending + len(others) * longest <= self.cache.available:
+            return True
+        if not self._are_leases_current:
+            self.leases()
+            self._are_leases_current = True
         if others is self.running:
             available = self.cache.available
         else:
             available = self.cache.capacity - self.cache.held_by([sequence.lease, *(one.lease for one in others)])
-        longest = 2 * sequence.pending
         promised = sum(pending if 0 < (pending := one.pending) <= longest else 1 for one in others)
         return sequence.pending + promised <= available
 
     def _giving_way(self, claimant: Owner | None = None) -> list[Sequence]:
         """List the sequences to preempt for `claimant`, or all of them, furthest beyond their share first."""
+        if claimant and not self._may_claim(claimant):
+            return []
         in_request, in_key, owners, callers = {}, {}, Counter[Owner](), Counter[str]()
         for one in self.running:
             in_request[one] = owners[one.owner]
@@ -154,11 +197,16 @@ class Admission:
 
         return sorted(filter(is_beyond, self.running), key=in_key.__getitem__)[::-1]
 
-    def _admit(self, sequence: Sequence, candidates: list[Sequence]) -> None:
-        for earlier in candidates[: candidates.index(sequence)]:
-            earlier.overtaken += 1
+    def _may_claim(self, claimant: Owner) -> bool:
+        """Tell whether any API request or key holds at least two places more than the claimant's."""
+        shares = (self._by_owner, self._by_owner[claimant]), (self._by_caller, self._by_caller[claimant.caller])
+        return any(max(places.values(), default=0) > own + 1 for places, own in shares)
+
+    def _admit(self, sequence: Sequence) -> None:
         self.waiting.take(sequence)
         self.running.append(sequence)
+        self.prefilling.append(sequence)
+        self.batch.seat(sequence)
         self._count(sequence.owner, 1)
 
     def _count(self, owner: Owner, change: int) -> None:

@@ -42,7 +42,7 @@ class OverlapPolicy:
         self._device = _MEMORY * self._device + self._awake - started
         self._predicted, self._settled = _MEMORY * self._predicted, _MEMORY * self._settled
 
-    def count(self, was_predicted: bool) -> None:
-        """Record whether a step ahead would have served a sequence that has just been settled."""
-        self._predicted += was_predicted
-        self._settled += 1
+    def count(self, predicted: int, settled: int) -> None:
+        """Record how many sequences have just been settled, and how many of them a step ahead would have served."""
+        self._predicted += predicted
+        self._settled += settled

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -34,10 +35,16 @@ class GrammarThrottle:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._slow: dict[int, None] = {}  # Next in turn first.
+        self._spent = defaultdict[int, float](float)  # In this step.
         self._next_turn = 0.0
 
-    def begin_step(self, active: Collection[int]) -> Collection[int]:
+    def begin_step(self, list_active: Callable[[], Collection[int]]) -> Collection[int]:
         """Return the requests that sit this step out. None does unless that lets another go faster."""
+        for request, spent in self._spent.items():
+            if spent > _SLOW_SECONDS:
+                self.defer(request, spent)
+        self._spent.clear()
+        active = list_active() if self._slow else ()
         self._slow = dict.fromkeys(request for request in self._slow if request in active)
         if len(self._slow) == len(active):
             self._slow, self._next_turn = {}, 0.0
@@ -47,11 +54,10 @@ class GrammarThrottle:
 
     @contextmanager
     def timing(self, request: int) -> Iterator[None]:
-        """Time a block, and defer its request if it was slow."""
+        """Time a block of a request's work."""
         start = self._clock()
         yield
-        if (spent := self._clock() - start) > _SLOW_SECONDS:
-            self.defer(request, spent)
+        self._spent[request] += self._clock() - start
 
     def defer(self, request: int, spent: float = 0) -> None:
         """Have a request wait for its turn, in proportion to the seconds that it has `spent`."""

@@ -56,7 +56,9 @@ class WaitingQueue:
     def heads(self, caller: str, places: Counter[Owner], most: int) -> list[Sequence]:
         """List, in turn order, the next sequence of each of a key's requests that hold the fewest places."""
         ready = (line[0] for owner, line in self._callers[caller].items() if owner not in self.paused)
-        heads = list(islice(ready, len(places) + most))
+        heads = list(islice(ready, most))
+        if any(head.owner in places for head in heads):
+            heads += islice(ready, len(places))
         fewest = min((places[head.owner] for head in heads), default=0)
         return [head for head in heads if places[head.owner] == fewest][:most]
 

@@ -10,81 +10,73 @@ with a right guess, so it guesses at odds above 3%. One of 32 saves 1.25, and ne
 
 import logging
 from collections import Counter
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from decode_service.engine.sequence import Sequence
-from decode_service.engine.speculation.habits import Guess, Habits, Odds
-from decode_service.engine.speculation.prompt_lookup import PromptLookup
+import numpy as np
+
+from decode_service.engine.arrays import Record, Records
+from decode_service.engine.messages import ReplyPart, TokenOrigin, kind_of
+from decode_service.engine.persistent_batch import PersistentBatch
+from decode_service.engine.scheduling.throttle import GrammarThrottle
+from decode_service.engine.seats import PLAIN, Seats
+from decode_service.engine.speculation.guesses import Sources, best_guess
+from decode_service.engine.speculation.prompt_lookup import index_text, with_token
+from decode_service.engine.structured.transitions import NO_EDGE, Transitions, find_edge, masking, use_masks
 from guiderail_shared.closing.closer import PostponedError
-from guiderail_shared.matcher.cache import GrammarCache
-from guiderail_shared.matcher.states import GrammarState
-from guiderail_shared.tokens.vocabulary import Vocabulary
+from guiderail_shared.jit import Longs, bare_kernel
+
+# The kinds of a draft's tokens. A forced one needs no logits before it.
+GUESSED, FORCED = (kind_of(origin, ReplyPart.STRUCTURE) for origin in (TokenOrigin.DRAFTED, TokenOrigin.FORCED))
 
 _MOST_TOKENS = 48
 _LOGIT_ROWS = 0.3  # What a row's logits cost, in rows.
+_DONE, _NEEDS_MASKS = -2, -1  # Why a draft has stopped growing, unless it needs the edge of a token.
 _log = logging.getLogger(__name__)
 
 
-class DraftPosition(NamedTuple):
-    """A point in a draft at which the model is sampled, and the guesses at what it will write there."""
-
-    guesses: tuple[Guess, ...] = ()
-    situations: tuple[int, ...] = ()  # Under which the token that comes there is remembered.
-
-
-class Draft(NamedTuple):
-    """Guessed and forced tokens to run after a sequence's own. `positions[n]` lies before `tokens[n]`.
-
-    A forced token has no position before it, since it needs no logits.
-    """
-
-    tokens: list[int]
-    positions: dict[int, DraftPosition]
-
-    def cut(self, length: int) -> "Draft":
-        """Keep the first `length` tokens."""
-        return Draft(
-            self.tokens[:length], {offset: known for offset, known in self.positions.items() if offset <= length}
-        )
-
-    def after_first(self) -> "Draft":
-        """Drop the first token. What is left starts with a position, for whichever token comes in its place."""
-        return Draft(
-            self.tokens[1:],
-            {0: DraftPosition()} | {offset - 1: known for offset, known in self.positions.items() if offset},
-        )
-
-
 class Drafter:
-    """Proposes drafts, and learns from what the model then writes.
+    """Adds drafts to the rows that seats have been given.
 
     `free_rows` is the fixed cost of a step, in rows. With 0, nothing is guessed.
     """
 
-    def __init__(self, vocabulary: Vocabulary, free_rows: float, counts: Counter[str]) -> None:
-        self._odds, self._habits = Odds(), Habits()
-        self._vocabulary, self._free_rows, self._counts = vocabulary, free_rows, counts
-        self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
+    def __init__(
+        self,
+        batch: PersistentBatch,
+        sources: Sources,
+        free_rows: float,
+        throttle: GrammarThrottle,
+        counts: Counter[str],
+    ) -> None:
+        self.sources, self.learns = sources, bool(free_rows)
+        self._batch, self._free_rows, self._throttle, self._counts = batch, free_rows, throttle, counts
+        self._misses = np.zeros((2, len(batch.seats.records)), np.int64)
         self._failures = 0
 
-    def propose(self, sequence: Sequence, neighbours: int) -> Draft:
-        """Guess how a sequence goes on. `neighbours` share the step, it among them. A failure costs only speed."""
-        try:
-            return self._propose(sequence, neighbours)
-        except PostponedError:
-            pass
-        except Exception:
-            self._report_failure()
-        return Draft([], {0: DraftPosition()})
+    def propose(self, order: Longs, rows: int, neighbours: int) -> int:
+        """Draft for these seats in turn, and return how many of `rows` that took. `neighbours` share the step."""
+        batch, left = self._batch, rows - _begin_drafts(self._batch.seats.records, order, rows)
+        while self._free_rows and len(order):
+            arrays = self.sources, batch.transitions.arrays, batch.seats
+            left, guesses, missed = _extend_drafts(*arrays, order, left, self._free_rows / neighbours, self._misses)
+            self._counts["guesses"] += guesses
+            misses = self._misses[:, :missed].T.tolist()
+            order = np.array([index for index, need in misses if self._supply(index, need)], np.int64)
+        return rows - left
 
-    def learn(self, position: DraftPosition, written: int) -> None:
-        """Score a position's guesses against the token that was written there, and remember that token."""
-        try:
-            self._odds.learn(position.guesses, written)
-            self._habits.learn(position.situations, written)
-        except Exception:
-            self._report_failure()
+    def _supply(self, index: int, need: int) -> bool:
+        """Work out what a seat's draft needs to go on. A failure costs only speed."""
+        sequence, table = self._batch.sequences[index], self._batch.transitions
+        grammar, node = sequence.reply.grammar, int(self._batch.records[index]["draft_node"])
+        assert grammar
+        with self._throttle.timing(sequence.request.id):
+            try:
+                table.load(grammar, node) if need == _NEEDS_MASKS else table.add_edge(grammar, node, need)
+                return True
+            except PostponedError:
+                pass
+            except Exception:
+                self._report_failure()
+        return False
 
     def _report_failure(self) -> None:
         self._counts["draft_errors"] += 1
@@ -92,67 +84,83 @@ class Drafter:
         if self._failures.bit_count() == 1:  # A fault that recurs at every step must not flood the log.
             _log.exception("drafting has failed (%d in all), which costs speed but changes no reply", self._failures)
 
-    def _propose(self, sequence: Sequence, neighbours: int) -> Draft:
-        reply = sequence.reply
-        due = [token.id for token in reply.due]
-        draft = Draft(due, {len(due): DraftPosition()})
-        if self._free_rows and not reply.finish and len(due) < _MOST_TOKENS:
-            lookup = self._lookup(sequence)
-            try:
-                lookup.extend(due)
-                self._guess_on(draft, sequence, lookup, self._free_rows / neighbours)
-            finally:
-                lookup.truncate(len(sequence.tokens))
-        if sequence.is_scored:
-            positions = {
-                offset: draft.positions.get(offset, DraftPosition()) for offset in range(len(draft.tokens) + 1)
-            }
-            draft = Draft(draft.tokens, positions).cut(min(len(draft.tokens) - bool(reply.finish), _MOST_TOKENS))
-        return draft
 
-    def _guess_on(self, draft: Draft, sequence: Sequence, lookup: PromptLookup, saving: float) -> None:
-        """Extend a draft with the likeliest guess, and what that forces, while the expected `saving` is worth it."""
-        reply, chance = sequence.reply, 1.0
-        state, room = reply.state if reply.is_masked(reply.state) else None, min(reply.room, _MOST_TOKENS)
-        while True:
-            previous = (draft.tokens or sequence.tokens)[-1]
-            position = draft.positions[len(draft.tokens)] = self._position(sequence, state, lookup, previous)
-            if not position.guesses:
-                return
-            odds, best = max((self._odds.of(guess), guess.token) for guess in position.guesses)
-            run, chance = [best], chance * odds
-            if chance * saving < (1 - chance) * (1 + _LOGIT_ROWS) or best in self._vocabulary.stop_tokens:
-                return
-            if reply.grammar and state and (state := reply.grammar.after(state, run)):
-                run += reply.grammar.jump(state, best).tokens
-                state = reply.grammar.after(state, run[1:])
-            room -= len(run)
-            if room <= 0 or (state and state.is_finished) or chance * saving < (1 - chance) * (len(run) + _LOGIT_ROWS):
-                return
-            draft.tokens.extend(run)
-            lookup.extend(run)
-            self._counts["guesses"] += 1
+@bare_kernel
+def _begin_drafts(records: Records, order: Longs, rows: int) -> int:
+    """Start each draft with the tokens that wait for their log-probabilities. Returns the rows that those take."""
+    left = rows
+    for index in order:
+        seat: Record = records[index]
+        if seat.end == seat.length and not seat.awaited:
+            # The last token of a finished reply is scored by the row before it, and need not be run.
+            due = min(seat.decided - (seat.limit == seat.decided) - seat.length, _MOST_TOKENS, left)
+            seat.end, left = seat.end + max(due, 0), left - max(due, 0)
+        # A step that runs ahead of a draft gets none. Ahead of a lone sample, its placeholder is the first guess.
+        follows = seat.start if seat.awaited else seat.end
+        seat.chance = seat.start < seat.end and follows == seat.decided and (seat.length == follows or not seat.awaited)
+        seat.drafted, seat.draft_node = seat.decided, seat.node
+    return rows - left
 
-    def _position(
-        self, sequence: Sequence, state: GrammarState | None, lookup: PromptLookup, previous: int
-    ) -> DraftPosition:
-        """Gather the guesses at one token: from forced text, the model's habits, and the context."""
-        request, grammar = sequence.request, sequence.reply.grammar
-        setting = hash((request.cache_salt, state is None, request.sampling.temperature > 0.5))
-        kinds = [(match.token, hash((setting, *match[1:], "lookup"))) for match in lookup.matches()]
-        if not (grammar and state and request.snapshot):
-            return DraftPosition(tuple(Guess(token, kind, hash((kind, previous))) for token, kind in kinds))
-        kinds += ((token, setting) for token in grammar.jump(state, previous).tail[:1])
-        situations = self._habits.situations(request.cache_salt, request.snapshot.key, state, previous)
-        guesses = [Guess(token, kind, hash((kind, situations[-1]))) for token, kind in kinds]
-        guesses += self._habits.guesses(situations, setting)
-        return DraftPosition(tuple(guess for guess in guesses if grammar.allows(state, guess.token)), situations)
 
-    def _lookup(self, sequence: Sequence) -> PromptLookup:
-        """Bring a sequence's index of its own text up to date."""
-        if (lookup := self._lookups.get(sequence)) is None:
-            lookup = self._lookups[sequence] = PromptLookup(
-                self._vocabulary.tokens, GrammarCache.of(self._vocabulary).masks.trie
-            )
-        lookup.extend(sequence.tokens[len(lookup) :])
-        return lookup
+@bare_kernel
+def _extend_drafts(
+    sources: Sources, table: Transitions, seats: Seats, order: Longs, rows: int, saving: float, misses: Longs
+) -> tuple[int, int, int]:
+    """Extend drafts as far as the tables go. Returns the rows left, the guesses made, and how many seats missed.
+
+    Each of those has a column in `misses`, with its index and what it needs.
+    """
+    guesses = missed = 0
+    for index in order:
+        seat: Record = seats.records[index]
+        if seat.chance:
+            end = seat.end
+            need, count = _extend_draft(sources, table, seats, index, end + rows, saving)
+            rows, guesses = rows - (seat.end - end), guesses + count
+            if need != _DONE:
+                misses[0, missed], misses[1, missed] = index, need
+                missed += 1
+    return rows, guesses, missed
+
+
+@bare_kernel
+def _extend_draft(
+    sources: Sources, table: Transitions, seats: Seats, index: int, most: int, saving: float
+) -> tuple[int, int]:
+    """Add the likeliest guess, and what that forces, while the expected `saving` is worth it.
+
+    Returns why it stopped, and how many guesses it added.
+    """
+    seat, tokens, guesses = seats.records[index], seats.tokens[index], 0
+    most = min(most, seat.limit - 1, seat.length + _MOST_TOKENS)
+    ending = index_text(sources.lookup, seats, index)
+    for position in range(seat.decided, seat.drafted):
+        ending = with_token(sources.lookup, ending, tokens[position])
+    while seat.drafted < most:
+        start = seat.drafted
+        node = target = seat.draft_node = masking(table.nodes, seat, seat.draft_node)
+        if node != PLAIN and not use_masks(table, node):
+            return _NEEDS_MASKS, guesses
+        token, odds = best_guess(sources, table, seat, node, ending, tokens[start - 1])
+        chance, first, forced = seat.chance * odds, 0, 0
+        if not _pays(chance, saving, 1) or sources.is_stop[token]:
+            break
+        if node != PLAIN:
+            edge = find_edge(table.nodes, table.edges, node, token)
+            if edge == NO_EDGE:
+                return token, guesses
+            target, first, forced = table.edges[edge].target, table.edges[edge].start, table.edges[edge].forced
+            if table.nodes[target].is_finished or start + forced >= most or not _pays(chance, saving, 1 + forced):
+                break
+        for offset in range(1 + forced):
+            tokens[start + offset] = table.forced[first + offset - 1] if offset else token
+            seats.kinds[index, start + offset] = FORCED if offset else GUESSED
+            ending = with_token(sources.lookup, ending, tokens[start + offset])
+        seat.end = seat.drafted = start + 1 + forced
+        seat.draft_node, seat.chance, guesses = target, chance, guesses + 1
+    return _DONE, guesses
+
+
+@bare_kernel
+def _pays(chance: float, saving: float, rows: int) -> bool:
+    return chance * saving >= (1 - chance) * (rows + _LOGIT_ROWS)

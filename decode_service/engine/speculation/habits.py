@@ -1,20 +1,37 @@
 """Learns from the traffic what the model writes in each grammar state, and how often guesses hold.
 
 Every key is a hash that includes the request's salt, so nothing learned under one salt is ever found under another.
+Both tables are of a fixed size. A key may be in one of a few entries, and a new one replaces another at random.
 """
 
-from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from guiderail_shared.matcher.states import GrammarState
+import numpy as np
 
-MOST_BYTES = 16 << 20  # For each of the two tables.
-_BYTES_PER_ENTRY = 220
+from decode_service.engine.arrays import Record, Records, lazy_zeros, mix, record_type
+from guiderail_shared.jit import bare_kernel
+
+MOST_BYTES = 16 << 20  # For each of the two tables. It is a power of two.
+_WAYS = 4  # Of 16 bytes each, so they are one cache line.
 _SUREST = 7
 _MEMORY = 0.98  # The weight of a trial, each time that another follows it.
 _PRIOR_TRIALS = 2
 
-_Value = TypeVar("_Value")
+
+class Habit(NamedTuple):
+    """The token remembered for one situation. Its streak rises when the model repeats it, and halves when not."""
+
+    key: int
+    token: np.int32
+    streak: np.int32
+
+
+class Trials(NamedTuple):
+    """How often the recent guesses under one key were right."""
+
+    key: int
+    right: np.float32
+    total: np.float32
 
 
 class Guess(NamedTuple):
@@ -25,71 +42,60 @@ class Guess(NamedTuple):
     context: int  # and more so if they share this.
 
 
-class _Table(Generic[_Value]):
-    """Keeps the entries last written, in two generations. Each use of an LRU cache would cost several times more."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._most = most_bytes // _BYTES_PER_ENTRY // 2
-        self._young: dict[int, _Value] = {}
-        self._old: dict[int, _Value] = {}
-
-    def get(self, key: int) -> _Value | None:
-        return self._young.get(key) or self._old.get(key)
-
-    def put(self, key: int, value: _Value) -> None:
-        self._young[key] = value
-        if len(self._young) >= self._most:
-            self._young, self._old = {}, self._young
+def table_of(entry: type, most_bytes: int = MOST_BYTES) -> Records:
+    """Make an empty table of habits or of trials."""
+    return lazy_zeros((most_bytes // record_type(entry).itemsize,), record_type(entry))
 
 
-class Habits:
-    """Remembers one token for each situation. Its streak rises when the model repeats it, and halves when not."""
+@bare_kernel
+def situations(seat: Record, node: Record, previous: int) -> tuple[int, int, int]:
+    """Hash a point in a reply three ways: its place after this token, its place, its lexemes after this token.
 
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._streaks = _Table[tuple[int, int]](most_bytes)
-
-    @staticmethod
-    def situations(salt: str, snapshot: str, state: GrammarState, previous: int) -> tuple[int, ...]:
-        """Hash a point in a reply three ways: its place after this token, its place, its lexemes after this token.
-
-        The last is the same in every grammar. Lengths and counts are left out, so all items of a list are alike.
-        """
-        if state.signature is None:
-            lexemes = hash(frozenset([(item.lexeme.automaton.digest, at) for item, at, *_ in state.threads]))
-            state.signature = lexemes, hash(frozenset([item.position[:2] for item, *_ in state.threads]))
-        here = salt, snapshot, state.signature
-        return hash((here, previous)), hash(here), hash((salt, state.signature[0], previous))
-
-    def guesses(self, situations: tuple[int, ...], setting: int) -> Iterator[Guess]:
-        """Yield the token that is remembered for each situation."""
-        for level, situation in enumerate(situations):
-            if habit := self._streaks.get(situation):
-                yield Guess(habit[0], hash((setting, level, habit[1])), hash((setting, situation)))
-
-    def learn(self, situations: tuple[int, ...], written: int) -> None:
-        for situation in situations:
-            token, streak = self._streaks.get(situation) or (-1, 0)
-            if token == written:
-                self._streaks.put(situation, (token, min(streak + 1, _SUREST)))
-            else:
-                self._streaks.put(situation, (token, streak // 2) if streak else (written, 0))
+    The last is the same in every grammar.
+    """
+    here = mix(mix(seat.grammar, node.lexemes), node.place)
+    return mix(here, previous), here, mix(mix(seat.salt, node.lexemes), previous)
 
 
-class Odds:
-    """Estimates the chance of a guess from the recent trials of its kind, and then from those of its context."""
+@bare_kernel
+def entry_of(table: Records, key: int) -> Record:
+    """Return the entry that has a key. If none has, return the one that it would replace."""
+    first = key & len(table) - _WAYS
+    for index in range(first, first + _WAYS):
+        if table[index].key == key or not table[index].key:
+            return table[index]
+    return table[first + (key >> 40 & _WAYS - 1)]
 
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._trials = _Table[tuple[float, float]](most_bytes)
 
-    def of(self, guess: Guess) -> float:
-        chance = 0.5
-        for key in guess[1:]:
-            right, count = self._trials.get(key) or (0, 0)
-            chance = (right + _PRIOR_TRIALS * chance) / (count + _PRIOR_TRIALS)
-        return chance
+@bare_kernel
+def learn_habit(habits: Records, situation: int, written: int) -> None:
+    habit = entry_of(habits, situation)
+    if habit.key == situation and habit.token == written:
+        habit.streak = min(habit.streak + 1, _SUREST)
+    elif habit.key == situation and habit.streak:
+        habit.streak //= 2
+    else:
+        habit.key, habit.token, habit.streak = situation, written, 0
 
-    def learn(self, guesses: tuple[Guess, ...], written: int) -> None:
-        for guess in guesses:
-            for key in guess[1:]:
-                right, count = self._trials.get(key) or (0, 0)
-                self._trials.put(key, (_MEMORY * right + (guess.token == written), _MEMORY * count + 1))
+
+@bare_kernel
+def odds_of(trials: Records, guess: Record) -> float:
+    """Estimate the chance of a guess from the recent trials of its kind, and then from those of its context."""
+    chance = 0.5
+    for key in (guess.kind, guess.context):
+        known = entry_of(trials, key)
+        if known.key == key:
+            chance = (known.right + _PRIOR_TRIALS * chance) / (known.total + _PRIOR_TRIALS)
+    return chance
+
+
+@bare_kernel
+def learn_odds(trials: Records, guess: Record, written: int) -> None:
+    for key in (guess.kind, guess.context):
+        known = entry_of(trials, key)
+        memory = _MEMORY if known.key == key else 0
+        known.key, known.right, known.total = (
+            key,
+            memory * known.right + (guess.token == written),
+            memory * known.total + 1,
+        )

@@ -1,60 +1,140 @@
-"""Finds where the end of a text has stood before, and what came next there.
+"""Finds where the end of a seat's text has stood before, and what came next there.
 
-It compares bytes, not tokens: `Maria` after a quote is another token than ` Maria` in a sentence.
+It compares bytes, not tokens: `Maria` after a quote is another token than ` Maria` in a sentence. A hash table leads
+from the last 2, 3, 5, 8 and 16 bytes before a point to the token that starts there, so a look-up costs the same however
+long the text is. A later entry overwrites an earlier one.
+
+Each seat has a stretch of that table. A long text reaches into its neighbours', where entries are told apart by a tag.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from guiderail_shared.tokens.trie import Trie
-from guiderail_shared.tokens.vocabulary import SPECIAL_MARK
+import numpy as np
 
-_LENGTHS = (1, 2, 3, 5, 8)  # In tokens.
+from decode_service.config import Capacity
+from decode_service.engine.arrays import Record, lazy_zeros, mix
+from decode_service.engine.seats import Seats
+from guiderail_shared.jit import Bytes, Ints, Longs, bare_kernel, int64, kernel
+from guiderail_shared.tokens.trie import FIRST, OWN_END, Trie, descend
+from guiderail_shared.tokens.vocabulary import SPECIAL_MARK, Vocabulary
+
+LENGTHS = (2, 3, 5, 8, 16)
+NO_MATCH = -1
+
+_INNER_LEVELS = 3  # Points inside a prompt's tokens are entered under the shortest endings only.
+_ENTRIES_PER_TOKEN = 16
+_EXPECTED_TOKENS = 1_024  # Of a reply. A longer one overwrites more of its entries.
+_MOST_ENTRIES = 1 << 23
+_VALUE_BITS = 26  # An entry is a tag, a token, and a bit that says if it was one in the text.
+
+Ending = tuple[int, int]  # The last 16 bytes of a text: the earlier eight and the later.
 
 
-class Match(NamedTuple):
-    """The token that followed an earlier occurrence of the text's ending."""
+class LookupTables(NamedTuple):
+    """The hash table, and the vocabulary as it needs it."""
 
-    token: int
-    length: int  # Of the ending that matched, in tokens.
-    rank: int  # How many shorter matches are more recent.
-    is_whole: bool  # Whether the match ended between two tokens.
+    entries: Longs
+    texts: Bytes  # Of all tokens, end to end.
+    offsets: Ints  # Where each token's starts, and where the last one's ends.
+    rests: Ints  # For each of those bytes, the longest token with which the rest of its own starts, or -1.
 
 
-class PromptLookup:
-    """A sequence's prompt and reply as bytes, to be searched for its own ending."""
+def lookup_tables(vocabulary: Vocabulary, trie: Trie, capacity: Capacity) -> LookupTables:
+    """Make the tables, with room for as many tokens as can be running."""
+    pieces = [text or SPECIAL_MARK for text in vocabulary.tokens]
+    text, offsets = b"".join(pieces), np.cumsum([0, *map(len, pieces)], dtype=np.int32)
+    entries = lazy_zeros((_size_for(2 * capacity.slots),), np.int64)
+    rests = _rests(trie.nodes, trie.tokens, text, offsets)
+    return LookupTables(entries, np.frombuffer(bytearray(text), np.uint8), offsets, rests)
 
-    def __init__(self, texts: Sequence[bytes], trie: Trie) -> None:
-        self._texts, self._trie = texts, trie
-        self._tokens: list[int] = []
-        self._text = bytearray()
-        self._starts = [0]
 
-    def __len__(self) -> int:
-        return len(self._tokens)
+@bare_kernel
+def index_text(lookup: LookupTables, seats: Seats, index: int) -> Ending:
+    """Enter a seat's decided tokens in the table, and return the ending of their text."""
+    seat, entries = seats.records[index], lookup.entries
+    if not seat.index_size:
+        seat.index_start = len(entries) // len(seats.records) * index
+        seat.index_size = _size_for(min(seat.limit, seat.decided + _EXPECTED_TOKENS))
+    ending = seat.earlier_bytes, seat.later_bytes
+    for position in range(seat.indexed, seat.decided):
+        token = seats.tokens[index, position]
+        start, end = _text_of(lookup, token)
+        for byte in range(start, end):
+            if byte == start:
+                _enter(entries, seat, ending, len(LENGTHS), token << 1 | 1)
+            elif position < seat.prompt and lookup.rests[byte] >= 0:  # A reply spells alike what it repeats.
+                _enter(entries, seat, ending, _INNER_LEVELS, lookup.rests[byte] << 1)
+            ending = _with_byte(ending, lookup.texts[byte])
+    seat.indexed, (seat.earlier_bytes, seat.later_bytes) = seat.decided, ending
+    return ending
 
-    def extend(self, tokens: Sequence[int]) -> None:
-        self._tokens += tokens
-        for token in tokens:
-            self._text += self._texts[token] or SPECIAL_MARK
-            self._starts.append(len(self._text))
 
-    def truncate(self, count: int) -> None:
-        del self._text[self._starts[count] :], self._starts[count + 1 :], self._tokens[count:]
+@bare_kernel
+def with_token(lookup: LookupTables, ending: Ending, token: int) -> Ending:
+    start, end = _text_of(lookup, token)
+    for byte in range(start, end):
+        ending = _with_byte(ending, lookup.texts[byte])
+    return ending
 
-    def matches(self) -> Iterator[Match]:
-        """Yield matches, from the most recent of the last token back to the most recent of the longest ending."""
-        text, starts, lengths, end = self._text, self._starts, {}, len(self._text) - 1
-        for length in _LENGTHS:
-            ending = text[starts[max(len(self) - length, 0)] :]
-            if (start := text.rfind(ending, 0, end)) < 0:
-                break
-            end = start + len(ending)
-            lengths[end] = length
-        for rank, (end, length) in enumerate(lengths.items()):
-            index = bisect_right(starts, end) - 1
-            if starts[index] == end:
-                yield Match(self._tokens[index], length, rank, True)
-            elif rest := self._trie.fewest_tokens(bytes(text[end : starts[index + 1]])):
-                yield Match(rest[0], length, rank, False)
+
+@bare_kernel
+def match(lookup: LookupTables, seat: Record, ending: Ending, level: int) -> int:
+    """Find the token that last followed so many of an ending's bytes as `LENGTHS[level]`, or return `NO_MATCH`.
+
+    The result is twice the token, and 1 more if the bytes ended between two tokens there.
+    """
+    place, tag = _place_and_tag(seat, ending, level)
+    value = int64(lookup.entries[place & len(lookup.entries) - 1]) ^ tag
+    return NO_MATCH if value >> _VALUE_BITS else value
+
+
+@bare_kernel
+def _enter(entries: Longs, seat: Record, ending: Ending, levels: int, value: int) -> None:
+    for level in range(len(LENGTHS)):
+        if level < levels:
+            place, tag = _place_and_tag(seat, ending, level)
+            entries[place & len(entries) - 1] = tag | value
+
+
+@bare_kernel
+def _place_and_tag(seat: Record, ending: Ending, level: int) -> tuple[int, int]:
+    """Hash an ending's last bytes. The tag includes the serial, so what another sequence has entered is never found."""
+    (earlier, later), length = ending, LENGTHS[level]
+    key = mix(earlier if length > 8 else length, later if length >= 8 else later & (1 << 8 * length) - 1)
+    return seat.index_start + (key & seat.index_size - 1), (key >> _VALUE_BITS ^ seat.serial) << _VALUE_BITS
+
+
+@bare_kernel
+def _with_byte(ending: Ending, byte: int) -> Ending:
+    earlier, later = ending
+    return earlier << 8 | later >> 56 & 0xFF, later << 8 | int64(byte)
+
+
+@bare_kernel
+def _text_of(lookup: LookupTables, token: int) -> tuple[int, int]:
+    """Return where a token's bytes are. A prompt may have one that only the model's embedding knows, which has none."""
+    last = len(lookup.offsets) - 1
+    return int64(lookup.offsets[min(token, last)]), int64(lookup.offsets[min(token + 1, last)])
+
+
+@bare_kernel
+def _size_for(tokens: int) -> int:
+    size = 1
+    while size < min(_ENTRIES_PER_TOKEN * tokens, _MOST_ENTRIES):
+        size *= 2
+    return size
+
+
+@kernel()
+def _rests(nodes: Ints, ranked: Ints, text: bytes, offsets: Ints) -> Ints:
+    rests = np.full(len(text), -1, np.int32)
+    for token in range(len(offsets) - 1):
+        for start in range(offsets[token] + 1, offsets[token + 1]):
+            node = 0
+            for at in range(start, offsets[token + 1]):
+                node = descend(nodes, node, text, at, at + 1)
+                if not node:
+                    break
+                if nodes[node, FIRST] < nodes[node, OWN_END]:
+                    rests[start] = ranked[nodes[node, FIRST]]
+    return rests

@@ -58,6 +58,10 @@ class EngineGrammar:
     def ends_in_digit(self, token: int) -> bool:
         return self._texts[token][-1:].isdigit()
 
+    def run_after(self, previous: int | None) -> int:
+        """Return the bytes that would go on with the number or the word in which the `previous` token ends."""
+        return 0 if previous is None else run_of(self._texts[previous])
+
     def start(self) -> GrammarState:
         return self._states.start()
 
@@ -79,8 +83,7 @@ class EngineGrammar:
 
     def redirect(self, state: GrammarState, previous: int | None) -> Redirect | None:
         """Find the banned tokens to sample as well, after the reply's `previous` token."""
-        run = 0 if previous is None else run_of(self._texts[previous])
-        return self._redirects.of(self._mask(state), self._states.intent(state, run))
+        return self._redirects.of(self._mask(state), self._states.intent(state, self.run_after(previous)))
 
     def allows(self, state: GrammarState, token: int) -> bool:
         return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)

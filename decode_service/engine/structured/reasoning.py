@@ -17,6 +17,15 @@ class ReasoningState:
         self._ending = [OutputToken(token, TokenOrigin.FORCED, ReplyPart.MARK) for token in reasoning.ending]
         self._left = min(reasoning.budget, spare - len(self._ending) - (self._start is not None))
 
+    @property
+    def routine_room(self) -> int:
+        """After how many more tokens of thought `take` has something to decide."""
+        return 0 if self._start is not None else self._left
+
+    def skip(self, count: int) -> None:
+        """Count tokens of thought that did not go through `take`."""
+        self._left -= count
+
     def open(self) -> list[OutputToken]:
         """Return the tokens that are forced at once: the ending of a thought that is open and has no room."""
         return [] if self._start is not None else self._ending_if_due()

@@ -8,6 +8,9 @@ character, and a budget of 6, an array of strings goes:
     ["      4      "]        a        taken, since "] then fits in the 3 that are left
     ["a     3      "]        b        taken
     ["ab    2      "]        c        refused, since "] would not fit in 1. The reply is ["ab"]
+
+Most samples are *routine*: they are taken as they are, and end nothing. A kernel takes those, and the reply hears of
+them only when there is something to decide.
 """
 
 from collections import deque
@@ -50,6 +53,27 @@ class ReplyState:
         if grammar and request.closes:
             self._closing = grammar.snapshot.shortest
             assert self._closing is not None and len(self._closing) <= self.room
+
+    @property
+    def closes(self) -> bool:
+        """Whether it holds a closing."""
+        return self._closing is not None
+
+    @property
+    def routine(self) -> tuple[int, ReplyPart]:
+        """After how many more tokens there is something to decide at the latest, and the part of plain ones."""
+        if self._reasoning_state:
+            return min(self._reasoning_state.routine_room, self.room), ReplyPart.REASONING
+        return self.room, ReplyPart.PROSE
+
+    def skip(self, count: int, state: GrammarState | None, closing: Sequence[int] | None) -> None:
+        """Catch up with routine tokens, which have led to this state and its closing."""
+        self.room -= count
+        self.state = state
+        if self._reasoning_state:
+            self._reasoning_state.skip(count)
+        elif state and self.closes:
+            self._closing = closing
 
     def is_masked(self, state: GrammarState | None) -> bool:
         """Tell whether a sample in this state needs a mask.

@@ -20,7 +20,6 @@ from collections.abc import Container, Iterable, Sequence
 from math import inf, nan
 from typing import NamedTuple
 
-from decode_service.engine.cache.radix import common_length
 from decode_service.frontend.output.json_fields import JsonScanner, ValueSpan
 from decode_service.frontend.request.parsing import Json
 
@@ -44,7 +43,7 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
         return []
     document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
     for offset, wanted in wishes:
-        same = common_length(wanted, text[offset : offset + len(wanted)])
+        same = next(end for end in range(len(wanted), -1, -1) if text.startswith(wanted[:end], offset) or not end)
         if offset + same >= start:
             pointer, keyword = document.blame(offset + same - start, wanted[same:], found)
             found |= {pointer: keyword} if keyword and pointer not in found else {}

@@ -22,7 +22,7 @@ _PARTS = 8  # Merged at a time.
 
 
 def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
-    """Return the tables of narrow and of wide tasks, where each row's parts begin, the positions and the slots.
+    """Return the slots, the tables of narrow and of wide tasks, where each row's parts begin, and the positions.
 
     A table of tasks has their count in its first row.
     """
@@ -31,13 +31,13 @@ def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: boo
     tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
     for table, own in zip(tables, (found[is_narrow], found[~is_narrow]), strict=True):
         table[0, 0], table[1 : 1 + len(own)] = len(own), own
-    return [*tables, parts, contexts.positions, contexts.slots]
+    return [contexts.slots, *tables, parts, contexts.positions]
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring) -> Tensor:
     """Run the tasks of each table, and then merge each row's parts."""
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
-    *tables, parts, positions, context = metadata
+    context, *tables, parts, positions = metadata
     shape = shape_of(heads, kv_heads, size, keys.dtype, keys.device)
     count = tasks.most_parts(rows, shape.splits, shape.most_rows)
     sums, stats = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))

@@ -20,6 +20,7 @@ class GrammarCache:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.limit = 256 << 20
         self.size = 0  # At the last check.
+        self.generation = 0  # How often it has been emptied.
         self.masks = MaskBuilder(vocabulary)
         self._by_snapshot: WeakKeyDictionary[Snapshot, GrammarStates] = WeakKeyDictionary()
         self._live: WeakSet[GrammarStates] = WeakSet()
@@ -59,7 +60,7 @@ class GrammarCache:
         if self._misses % CHECK_EVERY == 0:
             self.size = self.masks.size + sum(states.size for states in self._live)
             if self.size > self.limit:
-                self.size = 0
+                self.size, self.generation = 0, self.generation + 1
                 self.masks.forget()
                 for states in self._live:
                     states.forget()

@@ -61,7 +61,7 @@ def test_a_small_pool_keeps_its_books_and_its_replies_under_aborts_preemption_wr
         guesses += report.counts.get("guesses", 0)
         for event in report.events:
             events[event.id].append(event)
-        leases = [sequence.lease for sequence in (*scheduler.running, *scheduler.waiting)]
+        leases = [*scheduler.leases(), *(sequence.lease for sequence in scheduler.waiting)]
         cache.audit(leases)
         assert cache.free + cache.evictable + len({slot for lease in leases for slot in lease.slots}) == 64
     assert cache.free + cache.evictable == 64

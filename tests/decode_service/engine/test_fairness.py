@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -10,9 +11,8 @@ import pytest
 from decode_service.config import Capacity
 from decode_service.engine.messages import EngineRequest, Owner, SamplingParams
 from decode_service.engine.scheduling.throttle import own_time
-from decode_service.engine.speculation.habits import Odds
-from decode_service.engine.speculation.prompt_lookup import PromptLookup
-from tests.support.engines import Checksum, Flat, engine_of, finish, reply
+from decode_service.engine.structured.grammar import EngineGrammar
+from tests.support.engines import Checksum, Flat, compiled, constrained, engine_of, finish, reply
 
 IDS = itertools.count()
 
@@ -117,19 +117,16 @@ def test_a_collection_is_not_charged_to_the_work_that_it_interrupts(monkeypatch)
     assert (now[0], clock() - start) == (101, pytest.approx(1))
 
 
-@pytest.mark.parametrize("broken", [(PromptLookup, "matches"), (Odds, "learn")])
-def test_a_failing_drafter_is_counted_and_logged_and_changes_no_reply(broken, monkeypatch, caplog):
-    request, engine, events, errors = (
-        EngineRequest(0, [97] * 9, SamplingParams(40)),
-        engine_of(Checksum(), free_rows=99),
-        [],
-        0,
-    )
+def test_a_failing_drafter_is_counted_and_logged_and_changes_no_reply(monkeypatch, caplog):
+    """It guesses `z`, which the prompt has after any two letters, and which the model never writes."""
+    prompt = [letter for first in b"abc" for second in b"abc" for letter in (first, second, ord("z"))]
+    request = replace(constrained(0, compiled("[a-z]{40}"), 40), prompt=prompt)
+    engine, events, errors, after = engine_of(Checksum(), free_rows=9_999), [], 0, EngineGrammar.after
     expected = reply(finish(engine_of(Checksum()), request)[0])
-    monkeypatch.setattr(*broken, lambda *_: 1 / 0)
+    monkeypatch.setattr(EngineGrammar, "after", lambda *own: 1 / 0 if ord("z") in own[2] else after(*own))
     engine.add(request)
     while not engine.is_idle:
         report = engine.step()
         events, errors = events + report.events, errors + report.counts.get("draft_errors", 0)
     assert reply(events) == expected
-    assert errors >= 32 and 1 <= caplog.text.count("drafting has failed") <= 6
+    assert errors >= 4 and caplog.text.count("drafting has failed") == errors.bit_length()

@@ -1,9 +1,11 @@
 """Drafts learn what the model writes in each grammar state."""
 
 import json
-import tracemalloc
 
-from decode_service.engine.speculation.habits import Guess, Habits, Odds
+import numpy as np
+
+from decode_service.engine.arrays import mix, record_type
+from decode_service.engine.speculation import habits
 from tests.support.engines import engine_of, finish, reply, tokens_of
 from tests.support.scripts import PIECES, Scripted, asking, encode
 
@@ -37,13 +39,14 @@ def test_what_one_salt_has_taught_shows_in_no_other():
     assert strangers_runs(10) == strangers_runs(0)
 
 
-def test_the_tables_stay_within_their_bytes_and_keep_what_is_in_use():
-    habits, odds, usual = Habits(1 << 18), Odds(1 << 18), Guess(300, 1, 2)
-    tracemalloc.start()
-    for number in range(10_000):
-        habits.learn((hash((number,)), 1), number if number % 50 == 1 else 300)
-        odds.learn((Guess(7, hash((number, 1)), hash((number, 2))), usual), 300)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2 << 18
-    assert [guess.token for guess in habits.guesses((1,), 0)] == [300] and odds.of(usual) > 0.99
+def test_full_tables_keep_what_is_in_use():
+    tokens, trials = (habits.table_of(entry, 1 << 16) for entry in (habits.Habit, habits.Trials))
+    usual, rare = np.array([(300, mix(1, 1), mix(1, 2)), (7, 0, 0)], record_type(habits.Guess))
+    kept = 0
+    for number in range(20_000):
+        rare["kind"], rare["context"] = mix(2, number), mix(3, number)
+        for situation, guess in ((mix(4, number), rare), (mix(1, 3), usual)):
+            habits.learn_habit(tokens, situation, number if number % 50 == 1 else 300)
+            habits.learn_odds(trials, guess, 300)
+        kept += habits.entry_of(tokens, mix(1, 3))["token"] == 300 and habits.odds_of(trials, usual) > 0.9
+    assert tokens.nbytes == trials.nbytes == 1 << 16 and trials["key"].all() and kept > 19_900

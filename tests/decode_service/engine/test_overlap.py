@@ -25,10 +25,10 @@ class Recording(HostExecutor):
 
     def launch(self, batch):
         launched, number, self.passes = super().launch(batch), self.passes, self.passes + 1
-        sample = launched.sample
+        sample, wait = launched.sample, launched.wait
         self.calls.append(f"launch {number}")
         launched.sample = lambda rows: self.calls.append(f"sample {number}") or sample(rows)
-        launched.wait = lambda: self.calls.append(f"wait {number}")
+        launched.wait = lambda: self.calls.append(f"wait {number}") or wait()
         return launched
 
 
@@ -59,8 +59,7 @@ def test_running_ahead_pays_while_the_hosts_time_exceeds_the_share_lost(host, fo
         now[0] += host
         with overlap.waiting(launched=now[0]):
             now[0] += 10
-        for sequence in range(10):
-            overlap.count(sequence < foreseen)
+        overlap.count(foreseen, 10)
     assert overlap.pays == pays
 
 

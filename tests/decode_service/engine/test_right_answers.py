@@ -139,8 +139,9 @@ def test_a_device_redirects_as_the_host_does(kernels):
         lambda batch, _: torch.from_numpy(model(batch)).to(DEVICE),
         kernels(DEVICE, torch.float32),
         MaskPool(len(PIECES)),
+        capacity := Capacity(999, 9999),
     )
-    on_device = Engine(executor, PIECES, Capacity(999, 9999), encode=encode, clock=lambda: 0)
+    on_device = Engine(executor, PIECES, capacity, encode=encode, clock=lambda: 0)
     assert run(on_device) == run(engine_of(model, PIECES, encode=encode))
 
 

@@ -131,7 +131,7 @@ def test_triton_tasks_read_a_shared_prefix_once_and_split_a_long_context():
         batch = ForwardBatch.pack(spans)
         shape = shapes.shape_of(8, 2, 64, torch.float32, DEVICE)
         tables = attention.attention_metadata(RowContexts(batch.context, batch.starts, batch.positions), shape, shares)[
-            :2
+            1:3
         ]
         return np.concatenate([table[1 : 1 + table[0, 0]] for table in tables])
 

@@ -80,10 +80,10 @@ def test_triton_graphs_drafts_and_overlap_change_no_token_and_upload_each_mask_o
 def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "BUCKETS", (4,))
     engine, executor = device_engine(Checkpoint.find(str(tiny_model)), TRITON)
-    model, capacity = executor._runner.model, engine.scheduler._capacity
-    cuda_graphs.CudaGraphs(model, capacity, capture_again).check()
+    parts = executor._runner.model, executor._runner.page_table, engine.scheduler._capacity
+    cuda_graphs.CudaGraphs(*parts, capture_again).check()
     with pytest.raises(ArithmeticError, match="graph of 4 rows"):
-        cuda_graphs.CudaGraphs(model, capacity, lambda run: run().clone).check()
+        cuda_graphs.CudaGraphs(*parts, lambda run: run().clone).check()
 
 
 def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_model, monkeypatch):

@@ -1,0 +1,1 @@
+"""The phases of a step that pass over the whole batch: packing its rows, preparing their sampling, and settling."""
