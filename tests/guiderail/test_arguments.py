@@ -109,8 +109,8 @@ def test_a_flag_that_needs_no_action_gets_a_line_in_the_log(caplog, monkeypatch)
     assert flags == ["--enable-auto-tool-choice", "--tool-call-parser hermes", "--reasoning-parser qwen3"]
 
 
-def test_no_flag_is_both_guiderails_and_foreign():
-    assert not {name.removeprefix("--") for one in SERVE.params for name in one.opts} & vllm_flags.FOREIGN.keys()
+def test_no_flag_is_both_guiderails_and_vllms_only():
+    assert not {name.removeprefix("--") for one in SERVE.params for name in one.opts} & vllm_flags.VLLM_ONLY.keys()
 
 
 CONFIG = """\

@@ -142,6 +142,6 @@ def test_a_model_that_would_be_served_wrongly_is_refused(change, cause, tiny_mod
 
 def test_a_model_whose_tokens_meet_outside_attention_is_refused(tmp_path, monkeypatch):
     checkpoint = Checkpoint.find(str(save_tiny_model(tmp_path, "olmo2")))
-    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.runner", lambda _, x: x.cumsum(1))
+    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.Olmo2MLP.forward", lambda _, x: x.cumsum(1))
     with pytest.raises(StartupError, match=r"olmo2 .* its logits are not"):
         runner_of(checkpoint, 200, 10)
