@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from decode_service.engine.messages import MODES, Mode, StepOutput
+from decode_service.engine.messages import MODES, Mode, StepOutput, TokenOrigin
 from decode_service.metrics.recent import RecentCounts, RecentSamples
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
@@ -21,6 +21,8 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished requests.")
         self.cached_tokens = self._counter("prompt_tokens_cached", "Those of them that the radix cache supplied.")
         self.generated_tokens = self._counter("generation_tokens", "Tokens generated.", "origin")
+        for origin in TokenOrigin:  # Each series exists from the start, even if no guess is ever right.
+            self.generated_tokens.labels(origin)
         self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.between_tokens = self._histogram("inter_token_latency_seconds", "A choice's wait for each later token.")
         self.compiler_connected = self._gauge("compiler_connected", "1 while the link to the compiler is up.")
