@@ -8,5 +8,5 @@ A folder is named after a released commit and never changes. These files are mad
     exchanges.jsonl   Requests to every route. Start from the last release's.
 
 `record.py` then adds the replies to `exchanges.jsonl`, what the programs print, a dump of a registry in each database,
-a decoder's data folder, and the `.json` files.
+a decoder's data folder, and the `.json` files. `promises.py` says which differences from a record break no promise.
 """

@@ -1,17 +1,57 @@
 """A release's exported names, commands, flags and variables."""
 
-import pytest
+from pathlib import Path
 
+import pytest
+from typer.testing import CliRunner
+
+from guiderail.cli import app
 from tests.releases import record
-from tests.releases.promises import losses, recorded_in
+from tests.releases.promises import inlined, losses, promised_in, recorded_in
 
 
 def test_its_exported_names_take_the_same_arguments(release):
     assert losses(recorded_in(release, "exports"), record.describe_exports()) == []
 
 
-def test_its_commands_take_the_same_arguments(release):
-    assert losses(recorded_in(release, "commands"), record.describe_commands()) == []
+class InterceptedError(Exception):
+    pass
+
+
+@pytest.fixture
+def settled_defaults(tmp_path, monkeypatch):
+    """The values that commands settle on for flags that declare no default, so as to tell if they were given."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("guiderail_shared.runtime.logs.start_logging", lambda: None)
+    Path("one.json").write_text('{"const": 1}')
+    Path("rows.txt").write_text("one\n")
+
+    def intercept(*arguments):
+        raise InterceptedError(*arguments)
+
+    def arguments_of(function, line):
+        monkeypatch.setattr(function, intercept)
+        with pytest.raises(InterceptedError) as raised:
+            CliRunner().invoke(app, line, catch_exceptions=False)
+        return raised.value.args
+
+    (settings,) = arguments_of("decode_service.service.decode_service", "decode --port 0 --data-dir .")
+    _, _, options, _ = arguments_of("compiler_service.analysis.inspection.compile_source", "check one.json")
+    _, fields = arguments_of("guiderail.commands.batch.key_of", "batch rows.txt --schema one.json")
+    switches = {"--enable-cuda-graphs": settings.features.cuda_graphs, "--enable-overlap": settings.features.overlap}
+    return {
+        # `serve` hands these flags to `decode`.
+        **{f"{command} {flag}": value for command in ("serve", "decode") for flag, value in switches.items()},
+        "check --key-order": options.key_order,
+        "batch --temperature": fields["temperature"],
+    }
+
+
+def test_its_commands_take_the_same_arguments(release, settled_defaults):
+    today = record.describe_commands()
+    for flag, value in settled_defaults.items():
+        today[flag].setdefault("default", value)
+    assert losses(recorded_in(release, "commands"), today) == []
 
 
 def test_each_spelling_of_its_flags_and_each_variable_is_parsed(release, monkeypatch):
@@ -59,3 +99,36 @@ def example(flag):
 )
 def test_a_loss_is_told_from_an_addition(today, count):
     assert len(losses({"a": {"enum": [1, 2], "maximum": 5, "required": ["p"]}, "b": [{"x": 1}]}, today)) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "field", "count"),
+    [
+        ("New", {}, {"additionalProperties": {"type": "string"}}, 0),
+        ("Old", {}, {"additionalProperties": True}, 0),
+        ("Old", {"additionalProperties": False}, {}, 1),
+        ("New", {"required": ["a"]}, {"additionalProperties": {"type": "null"}}, 2),
+    ],
+)
+def test_a_body_may_be_renamed_or_widened_but_not_narrowed(name, body, field, count):
+    def routes(name, body, field):
+        return inlined({"s POST /": {"body": {"$ref": name}}, f"s {name}": body, f"s {name}.a": field})
+
+    recorded = routes("Old", {}, {"additionalProperties": {"type": "string"}})
+    assert len(losses(recorded, routes(name, body, field))) == count
+
+
+@pytest.mark.parametrize(
+    ("body", "reason", "change", "count"),
+    [
+        ({}, "stop", {"total_tokens": 4}, 0),
+        ({}, "stop", {"total_tokens": 5}, 1),
+        ({}, "length", {"total_tokens": 4}, 1),
+        ({}, "stop", {"hash": "b" * 64}, 1),
+        ({"tools": []}, "stop", {"hash": "b" * 64}, 0),
+        ({"tools": []}, "stop", {"hash": None}, 1),
+    ],
+)
+def test_only_a_stop_token_and_the_hash_of_tools_may_differ(body, reason, change, count):
+    reply = {"finish_reason": reason, "total_tokens": 3, "hash": "a" * 64}
+    assert len(losses(promised_in({"body": body, "reply": reply}), {"body": body, "reply": reply | change})) == count

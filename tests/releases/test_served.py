@@ -9,11 +9,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from guiderail.cli import app
 from tests.releases import record
-from tests.releases.promises import losses, recorded_in
+from tests.releases.errata import routes_of
+from tests.releases.promises import inlined, losses, promised_in, recorded_in
+from tests.support.models import byte_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +27,26 @@ def folder(release, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def decoder(folder, tiny_model):
-    with record.decoder(folder, tiny_model) as url:
+def terse_model(folder, tiny_model):
+    """The tiny model, made to write whitespace only where it must.
+
+    A decoder leaves the layout of JSON to the model, and a random one may fill any budget with spaces. Here the first
+    number of each hidden state is large and positive, and only the logits of whitespace read it. They lose by about 70,
+    which no rounding or sampling can undo.
+    """
+    model = shutil.copytree(tiny_model, folder / "model")
+    weights = load_file(tiny_model / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 30
+    weights["model.norm.weight"][0] = 1
+    weights["lm_head.weight"][:, 0] = 0
+    weights["lm_head.weight"][byte_tokenizer().encode(" \t\n\r"), 0] = -10
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    return model
+
+
+@pytest.fixture(scope="module")
+def decoder(folder, terse_model):
+    with record.decoder(folder, terse_model) as url:
         yield url
 
 
@@ -50,7 +71,8 @@ def replayed(release, urls):
     numbered = enumerate(record.read_exchanges(release), 1)
     recorded = {f"line {number}, {one['request']}": one for number, one in numbered if one["to"] in urls}
     assert recorded
-    return recorded, {name: record.replay(one, urls[one["to"]]) for name, one in recorded.items()}
+    today = {name: record.replay(one, urls[one["to"]]) for name, one in recorded.items()}
+    return {name: promised_in(one) for name, one in recorded.items()}, today
 
 
 def test_its_decoders_folder_serves_registered_versions_with_no_compiler(exchanges_alone):
@@ -62,7 +84,7 @@ def test_its_requests_get_the_replies_that_they_did(exchanges):
 
 
 def test_its_routes_take_the_same_fields(release, urls):
-    assert losses(recorded_in(release, "routes"), record.describe_routes(urls)) == []
+    assert losses(inlined(routes_of(release)), inlined(record.describe_routes(urls))) == []
 
 
 @pytest.mark.usefixtures("exchanges")  # Some labels appear only once a request has ended.
