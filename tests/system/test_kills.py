@@ -9,7 +9,7 @@ from benchmarks import kills, soak
 from benchmarks.cluster import cluster
 from tests.support.databases import provided
 
-pytestmark = pytest.mark.timeout(900)  # A decoder starts twice.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # A decoder starts twice.
 
 
 @pytest.fixture(scope="module")
