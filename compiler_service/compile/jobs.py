@@ -14,6 +14,7 @@ from guiderail_shared.grammar.source import CompileOptions, Source
 from guiderail_shared.matcher.cache import GrammarCache
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
+VOCABULARIES = 4  # How many a worker keeps.
 _MASK_BYTES = 4 << 20  # Only the masks that many grammars share are worth keeping between jobs.
 
 
@@ -40,7 +41,7 @@ class CompileResult(NamedTuple):
     report: dict[str, Any] | None = None
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=VOCABULARIES)
 def _vocabulary(data: bytes) -> Vocabulary:
     vocabulary = Vocabulary.from_bytes(data)
     GrammarCache.of(vocabulary).limit = _MASK_BYTES

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from compiler_service import limits
 from compiler_service.compile.jobs import CompileJob, CompileResult
 from compiler_service.errors import GrammarError
+from compiler_service.workers.vocabularies import SentVocabularies
 from guiderail_shared.runtime.child import ChildProcess
 from guiderail_shared.runtime.fair_semaphore import FairSemaphore
 from guiderail_shared.runtime.tasks import BackgroundTasks
@@ -35,7 +36,7 @@ class WorkerPool:
         self._most = most
         self._seconds = seconds
         self._semaphore = FairSemaphore(most, reserve=1)
-        self._children: set[ChildProcess] = set()
+        self._children: dict[ChildProcess, SentVocabularies] = {}
         self._idle: asyncio.LifoQueue[ChildProcess] = asyncio.LifoQueue()
         self._background = BackgroundTasks()
         self._starting: asyncio.Task[None] | None = None
@@ -43,7 +44,7 @@ class WorkerPool:
     async def start(self) -> None:
         """Start one more worker, and wait until it is ready."""
         child = await ChildProcess.start("compiler_service.workers.process", {"OPENBLAS_NUM_THREADS": "1"})
-        self._children.add(child)
+        self._children[child] = SentVocabularies()
         try:
             await child.receive()
         except EOFError:
@@ -66,7 +67,7 @@ class WorkerPool:
     async def _submit(self, job: CompileJob | Callable[[], object]) -> object:
         async with self._semaphore.take():
             child = await self._acquire()
-            child.send(job)
+            child.send(self._children[child].pack(job) if isinstance(job, CompileJob) else job)
             outcome = asyncio.create_task(self._outcome(child))
             try:
                 result = await asyncio.shield(outcome)
@@ -80,7 +81,8 @@ class WorkerPool:
     async def _outcome(self, child: ChildProcess) -> object:
         """Wait for a worker's answer, and put the worker back. One that is late or dead is discarded."""
         try:
-            outcome: object = await asyncio.wait_for(child.receive(), self._seconds)
+            async with asyncio.timeout(self._seconds):
+                outcome: object = await child.receive()
         except BaseException as error:
             await self._discard(child)
             if isinstance(error, TimeoutError):
@@ -110,7 +112,7 @@ class WorkerPool:
             await self._discard(child)
 
     async def _discard(self, child: ChildProcess) -> None:
-        self._children.discard(child)
+        self._children.pop(child, None)
         await child.kill()
 
 

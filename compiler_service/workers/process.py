@@ -1,5 +1,6 @@
 """Runs as a compile worker: takes a job, and answers with its result or a `GrammarError`."""
 
+import gc
 import logging
 import os
 import resource
@@ -9,11 +10,13 @@ from contextlib import suppress
 from compiler_service import limits
 from compiler_service.compile.jobs import CompileJob, run_job
 from compiler_service.errors import GrammarError
+from compiler_service.workers.vocabularies import PackedJob, SentVocabularies
 from guiderail_shared.grammar.source import CompileOptions, Source
 from guiderail_shared.runtime.child import ParentProcess
 from guiderail_shared.runtime.logs import start_logging
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
+_YOUNG_OBJECTS = 20_000  # More than a usual job makes, so that they are freed before the collector looks at them.
 _log = logging.getLogger("compiler_service.workers.process")
 
 
@@ -49,9 +52,13 @@ def main() -> None:
     os.nice(5)  # A decoder on the same machine comes first.
     with suppress(ValueError):  # Not every system lets this be set.
         resource.setrlimit(resource.RLIMIT_DATA, (limits.WORKER_BYTES, limits.WORKER_BYTES))
+    gc.freeze()  # Otherwise each full collection would walk through Numba's objects.
+    gc.set_threshold(_YOUNG_OBJECTS)
     parent.send(None)
+    vocabularies = SentVocabularies()
     while True:
-        parent.send(_outcome(parent.inbox.get()))
+        job = parent.inbox.get()
+        parent.send(_outcome(vocabularies.unpack(job) if isinstance(job, PackedJob) else job))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ class Vocabulary:
         if not all(0 <= token < len(tokens) for token in (*self.stop_tokens, *self.named.values())):
             raise ValueError("a stop token or a named token lies outside the vocabulary")
         self.tokens = tuple(b"" if token in self.stop_tokens else text for token, text in enumerate(tokens))
-        self.fingerprint = hashlib.sha256(self.to_bytes()).hexdigest()
+        self._packed: bytes = msgpack.packb([self.tokens, sorted(self.stop_tokens), self.named])
+        self.fingerprint = hashlib.sha256(self._packed).hexdigest()
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -59,7 +60,7 @@ class Vocabulary:
         return cls(tokens, stops, {entry.content: token for token, entry in added.items()})
 
     def to_bytes(self) -> bytes:
-        return msgpack.packb([self.tokens, sorted(self.stop_tokens), self.named])
+        return self._packed
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
