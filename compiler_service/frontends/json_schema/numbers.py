@@ -1,6 +1,6 @@
 """Builds the automata of the JSON numbers that fit a shape.
 
-They compare and divide digit by digit, in exact decimals.
+They divide digit by digit, in exact decimals, and `comparison` holds them to their bounds.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from compiler_service import limits
 from compiler_service.automata import charset, dfa
 from compiler_service.automata.dfa import Dfa
+from compiler_service.frontends.json_schema.comparison import ANY_NUMBER, Comparison, within
 from compiler_service.frontends.json_schema.shapes import NO_FLOOR, Floor, Number
 from compiler_service.frontends.regex.lower import regex_dfa
 from guiderail_shared.grammar.bounds import UNBOUNDED
@@ -38,7 +39,7 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
     floors = {sign: floor for sign, floor in ((1, shape.floor), (-1, shape.negated_floor)) if floor != NO_FLOOR}
     if not shape.integer:
         floors = {sign: _safe_for_floats(floor) for sign, floor in floors.items()}
-    bounds = [_above(floor, sign) for sign, floor in floors.items()]
+    bounds = [Comparison(floor, sign) for sign, floor in floors.items()]
     minus = "" if 1 in floors and floors[1].value >= 0 else "-?"
     needed = max(
         (len(format(value, "f")) + 1 for value in (*(f.value for f in floors.values()), *shape.multiple_of)), default=0
@@ -61,7 +62,9 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
                 listed = (_plain(multiples.least + index * multiples.step) for index in range(count))
                 return Numbers(dfa.one_of(frozenset(text for text in listed if multiples.accepts(text.encode()))))
         texts = reduce(dfa.intersection, map(_multiples, shape.multiple_of), syntax)
-        texts = reduce(dfa.intersection, bounds, reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts))
+        texts = reduce(dfa.difference, map(_multiples, shape.no_multiple_of), texts)
+        # Remainders multiply the states of a comparison, so each of those is made minimal first.
+        texts = reduce(dfa.intersection, (within(ANY_NUMBER, [bound]) for bound in bounds), texts)
         return Numbers(texts, _FLOAT_DIGITS if rounds_badly else max(usual, texts.shortest))
     for digits in (DIGITS, max(DIGITS, needed)):  # The bounds may leave only numbers that are longer than usual.
         source = f"{minus}(0|[1-9][0-9]{{0,{digits - 1}}})"
@@ -69,7 +72,7 @@ def numbers(shape: Number, *, one_spelling: bool) -> Numbers:
             source += rf"(\.[0-9]{{1,{digits}}})?"
             if not any(floor.value for floor in floors.values()):  # An exponent moves a number past any bound but zero.
                 source += "([eE][+-]?[0-9]{1,2})?"
-        texts = reduce(dfa.intersection, bounds, regex_dfa(source))
+        texts = within(regex_dfa(source), bounds)
         if texts.finals:
             break
     if not shape.integer and any(floor.value for floor in floors.values()):
@@ -81,11 +84,11 @@ def _scientific(shape: Number) -> Dfa:
     """Accept numbers with one digit before the point, for each power of ten that lies wholly within the bounds."""
 
     def exponents(sign: int) -> str:
-        def within(power: int) -> bool:
+        def holds(power: int) -> bool:
             number = Decimal(f"{sign}e{power}")
             return shape.floor.holds(number) and shape.negated_floor.holds(-number)
 
-        powers = (power for power in range(-99, 100) if within(power) and within(power + 1))
+        powers = (power for power in range(-99, 100) if holds(power) and holds(power + 1))
         return "|".join(
             ("-" if power < 0 else r"\+?") + ("0?" if abs(power) < 10 else "") + str(abs(power)) for power in powers
         )
@@ -159,51 +162,3 @@ def _safe_for_floats(floor: Floor) -> Floor:
     if floor.exclusive and floor.value and math.isfinite(following):
         return Floor(Decimal(repr(following)), False)
     return floor
-
-
-class _Comparison(NamedTuple):
-    """How the magnitude of a number that is being read compares with that of a bound."""
-
-    sign: int = 1
-    part: str = "whole"
-    digits: int = 0
-    order: int = 0
-
-
-@lru_cache(maxsize=512)
-def _above(floor: Floor, sign: int) -> Dfa:
-    """Accept, among well-formed numbers, those for which `sign * number` clears the floor."""
-    whole, _, fraction = format(floor.value.copy_abs(), "f").partition(".")
-    fraction = fraction.rstrip("0")
-    limits.NUMBER_DIGITS.check(len(whole) + len(fraction))
-
-    def after_whole(at: _Comparison) -> _Comparison:
-        return _Comparison(at.sign, "fraction", 0, _compare(at.digits, len(whole)) or at.order)
-
-    def step(at: _Comparison, char: str) -> _Comparison:
-        if at.part == "exponent" or char == "+":
-            return at
-        if char == "-":
-            return at._replace(sign=-sign)
-        if char in ".eE":
-            at = after_whole(at) if at.part == "whole" else at
-            return at if char == "." else at._replace(part="exponent")
-        bound = whole if at.part == "whole" else fraction
-        order = at.order or _compare(int(char), int(bound[at.digits : at.digits + 1] or 0))
-        return _Comparison(at.sign, at.part, min(at.digits + 1, len(bound) + 1), order)
-
-    def moves(at: _Comparison) -> Iterator[tuple[int, _Comparison]]:
-        return ((index, step(at, char)) for index, char in enumerate(_ALPHABET))
-
-    def accepts(at: _Comparison) -> bool:
-        at = after_whole(at) if at.part == "whole" else at
-        order = at.order or -(at.digits < len(fraction))
-        if floor.value and (at.sign < 0) != (floor.value < 0):
-            return at.sign > 0
-        return at.sign * order > 0 or (order == 0 and not floor.exclusive)
-
-    return dfa.build([charset.of(char) for char in _ALPHABET], _Comparison(sign), moves, accepts)
-
-
-def _compare(left: int, right: int) -> int:
-    return (left > right) - (left < right)
