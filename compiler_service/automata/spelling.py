@@ -17,6 +17,7 @@ _UTF8 = ((0, 0x7F, 0, 0), (0x80, 0x7FF, 0xC0, 1), (0x800, 0xFFFF, 0xE0, 2), (0x1
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
 _SHORT_ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
 _NO_SHORT_ESCAPE = ((0, 7), (0x0B, 0x0B), (0x0E, 0x1F))
+_SMALL_TRIE = 1024  # Bytes of text. A trie of no more is kept for later grammars.
 _QUOTE, _BACKSLASH, _SLASH, _U = b'"\\/u'
 
 
@@ -59,8 +60,17 @@ def with_opening_quote(inside: Automaton) -> Automaton:
     return Automaton.from_arcs([[(_QUOTE, _QUOTE, 1)], *moved], [0, *inside.flags])
 
 
-def literals(texts: Iterable[bytes]) -> Automaton:
+def literals(texts: frozenset[bytes]) -> Automaton:
     """Return the automaton of exactly these texts, as a trie."""
+    return _small_trie(texts) if sum(map(len, texts)) <= _SMALL_TRIE else _trie(texts)
+
+
+@lru_cache(maxsize=1024)
+def _small_trie(texts: frozenset[bytes]) -> Automaton:
+    return _trie(texts)
+
+
+def _trie(texts: frozenset[bytes]) -> Automaton:
     arcs: list[list[Arc]] = [[]]
     flags = [0]
     for text in sorted(texts):
@@ -100,6 +110,8 @@ class _ByteEncoder:
 
     def utf8(self, spans: Spans) -> list[Arc]:
         """Return the arcs that read the first byte of these characters."""
+        if not spans or spans[-1][1] < 0x80:
+            return list(spans)
         return [
             (lead + first, lead + last, self._continuation(inner, more))
             for low, high, lead, more in _UTF8

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from string import ascii_lowercase
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from compiler_service.automata.graph import reachable
 from compiler_service.errors import GrammarError, refusing_ambiguity
 from guiderail_shared.closing.closer import Closer
 from guiderail_shared.closing.estimates import Estimates, rule_costs
-from guiderail_shared.grammar.automaton import DEAD, TICKS
+from guiderail_shared.grammar.automaton import TICKS, Automaton, columns
 from guiderail_shared.grammar.rules import Lexeme, RuleCall, Special
 from guiderail_shared.grammar.snapshot import Situation, Snapshot, WarmMask
 from guiderail_shared.masks.reach import ReachCache
@@ -27,6 +28,8 @@ LIGHT = 4  # Masks for a grammar that may be used once.
 DEEP = 64  # Masks for a registered one.
 _SEARCH = 1_000  # States to look through for each mask.
 _LONGEST_SHORTEST = 32_768  # Tokens. A grammar whose shortest text is far longer is served only with on_budget: cut.
+_LOWERCASE = sum(1 << letter for letter in ascii_lowercase.encode())
+_WORDY_STATES = WeakKeyDictionary[Automaton, frozenset[int]]()
 
 
 @refusing_ambiguity()
@@ -34,7 +37,7 @@ def for_serving(snapshot: Snapshot, vocabulary: Vocabulary, masks: int) -> Snaps
     """Add what a decoder needs to a snapshot: up to `masks` warm masks, its rules' costs, and its shortest reply."""
     snapshot, costs = warm(snapshot, vocabulary, masks), rule_costs(snapshot.rules)
     parser = Parser(snapshot.rules)
-    closer, row = Closer(parser, costs, vocabulary, GrammarCache.of(vocabulary).masks.trie), parser.start()
+    closer, row = Closer(parser, costs, vocabulary, GrammarCache.of(vocabulary).pieces), parser.start()
     return replace(snapshot, costs=costs, shortest=closer.tokens(ParseState(row.threads, row), _LONGEST_SHORTEST))
 
 
@@ -46,7 +49,7 @@ def warm(snapshot: Snapshot, vocabulary: Vocabulary, count: int) -> Snapshot:
     reaches = cache.masks.reaches
     wide: dict[Situation, WarmMask] = {}
     for lexeme, length, situation in islice(_situations(snapshot, reaches), count * _SEARCH):
-        if situation not in wide and _reads_words(lexeme, situation[1]):
+        if situation not in wide and situation[1] in _wordy_states(lexeme.automaton):
             reach = reaches.reach(lexeme, situation[1], length, reaches.root)
             exits = reach.exits.nodes if reach.exits else np.zeros(0, np.int32)
             wide[situation] = WarmMask(situation, reaches.bits(reach), exits)
@@ -80,9 +83,9 @@ def _check_tokens(snapshot: Snapshot, vocabulary: Vocabulary) -> None:
 
 
 def _situations(snapshot: Snapshot, reaches: ReachCache) -> Iterator[tuple[Lexeme, int, Situation]]:
-    """Yield what ASCII text without escapes leads to, in all lexemes, breadth first. Literals are left out."""
+    """Yield what ASCII text without escapes leads to, breadth first, in the lexemes that read words somewhere."""
     lexemes = (symbol for symbol in snapshot.symbols if isinstance(symbol, Lexeme))
-    pending = deque((lexeme, 0, 0) for lexeme in lexemes if not lexeme.automaton.is_tree)
+    pending = deque((lexeme, 0, 0) for lexeme in lexemes if _wordy_states(lexeme.automaton))
     seen = set()
     while pending:
         lexeme, state, length = pending.popleft()
@@ -95,5 +98,13 @@ def _situations(snapshot: Snapshot, reaches: ReachCache) -> Iterator[tuple[Lexem
                     pending.append((lexeme, target, length + bool(lexeme.automaton.flags[target] & TICKS)))
 
 
-def _reads_words(lexeme: Lexeme, state: int) -> bool:
-    return all(lexeme.automaton.step(state, letter) != DEAD for letter in ascii_lowercase.encode())
+def _wordy_states(automaton: Automaton) -> frozenset[int]:
+    """Return the states that can read every lowercase letter. Literals are taken to have none."""
+    if automaton.is_tree:
+        return frozenset()
+    if automaton not in _WORDY_STATES:
+        _, starts, lows, highs, _ = columns(automaton.words)
+        arcs = ((lows <= ord("a")) & (highs >= ord("a"))).nonzero()[0]
+        states = (starts.searchsorted(arcs, "right") - 1).tolist()
+        _WORDY_STATES[automaton] = frozenset(one for one in states if not _LOWERCASE & ~automaton.next_bytes(one))
+    return _WORDY_STATES[automaton]

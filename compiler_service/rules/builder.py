@@ -1,5 +1,7 @@
 """Collects the rules that a front end writes. They may have dead ends and empty rules: `build` removes those."""
 
+from functools import lru_cache
+
 from compiler_service import limits
 from compiler_service.automata import spelling
 from compiler_service.automata.dfa import Dfa
@@ -13,6 +15,8 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 from guiderail_shared.grammar.multiples import Multiples
 from guiderail_shared.grammar.rules import Lexeme, RuleCall, Symbol
 from guiderail_shared.grammar.snapshot import Snapshot
+
+_SHARED_BYTES = 64 << 10  # A lexeme with a larger automaton is not kept for later grammars.
 
 
 class Builder:
@@ -48,8 +52,10 @@ class Builder:
         """
         key = automaton, least, most, taken, multiples, followed_by
         if key not in self._lexemes:
-            length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
-            self._lexemes[key] = Lexeme(automaton, length, taken, multiples)
+            # A follow limit is kept by its lexeme's identity, so that lexeme is shared with no other.
+            is_shared = followed_by is None and not taken and len(automaton.data) <= _SHARED_BYTES
+            make = _shared_lexeme if is_shared else _lexeme
+            self._lexemes[key] = make(automaton, least, most, taken, multiples)
             if followed_by is not None and followed_by.certain != 0:
                 self._follow_limits[self._lexemes[key]] = FollowWatcher(
                     spelling.as_utf8(followed_by), followed_by.certain
@@ -85,6 +91,16 @@ class Builder:
         """Enforce the follow limits, trim, and return the snapshot. Raises `EmptyGrammarError` if no text matches."""
         rules = enforce_follow_limits(self._rules, self._follow_limits) if self._follow_limits else self._rules
         return Snapshot(trim(rules), tuple(map(str, self.findings.warnings)))
+
+
+def _lexeme(
+    automaton: Automaton, least: int, most: int, taken: frozenset[bytes] | None, multiples: Multiples | None
+) -> Lexeme:
+    length = length_bounds(automaton, least, most) if least or most < UNBOUNDED else None
+    return Lexeme(automaton, length, taken, multiples)
+
+
+_shared_lexeme = lru_cache(maxsize=512)(_lexeme)
 
 
 def _shifted(symbol: Symbol, offset: int) -> Symbol:

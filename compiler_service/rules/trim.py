@@ -39,6 +39,8 @@ def _grammar(rules: dict[int, Rule], start: int) -> tuple[Rule, ...]:
     """Return one rule and those that it needs, numbered from 0."""
     used = reachable([start], ((index, callee) for index, rule in rules.items() for callee in _callees(rule)))
     order = [start, *sorted(used - {start})]
+    if order == list(range(len(order))):
+        return tuple(rules[index] for index in order)
     calls: dict[Symbol, RuleCall] = {RuleCall(index): RuleCall(number) for number, index in enumerate(order)}
     return tuple(_renumbered(rules[index], calls) for index in order)
 
@@ -74,16 +76,16 @@ def _trimmed(mutable: MutableRule, productive: dict[int, Rule]) -> Rule | None:
     passable = [
         (node, edge) for node, edges in enumerate(mutable.edges) for edge in edges if _passable(edge, productive)
     ]
-    kept = reachable([START], ((node, edge.target) for node, edge in passable))
-    kept &= reachable(mutable.finals, ((edge.target, node) for node, edge in passable))
+    kept = reachable([START], [(node, edge.target) for node, edge in passable])
+    kept &= reachable(mutable.finals, [(edge.target, node) for node, edge in passable])
     if START not in kept:
         return None
     number = {node: index for index, node in enumerate(sorted(kept))}
     edges: list[list[Edge]] = [[] for _ in number]
     for node, edge in passable:
-        if node in kept and edge.target in kept:
-            edges[number[node]].append(Edge(edge.symbol, number[edge.target], *edge[2:]))
-    if not mutable.required <= {edge.mark for row in edges for edge in row}:
+        if node in kept and (target := number.get(edge.target)) is not None:
+            edges[number[node]].append(edge if target == edge.target else Edge(edge.symbol, target, *edge[2:]))
+    if mutable.required and not mutable.required <= {edge.mark for row in edges for edge in row}:
         return None
     finals = frozenset(number[node] for node in mutable.finals & kept)
     rule = Rule(tuple(map(tuple, edges)), finals, None, frozenset(mutable.required), mutable.is_set)
@@ -111,13 +113,11 @@ def _can_tick(rule: Rule, times: int) -> bool:
 
 def _passable(edge: Edge, productive: dict[int, Rule]) -> bool:
     """Tell whether an edge's symbol matches some text, given the rules that are known to."""
-    match edge.symbol:
-        case RuleCall(rule):
-            return rule in productive
-        case Lexeme(automaton, length, taken):
-            can_read = automaton.continues(0) and (length is None or length.admits(0, 0))
-            return can_read and (not taken or edge.symbol.is_endless or has_texts((edge.symbol,), 1))
-    return True
+    symbol = edge.symbol
+    if isinstance(symbol, Lexeme):
+        can_read = bool(symbol.automaton.first_bytes) and (symbol.length is None or symbol.length.admits(0, 0))
+        return can_read and (not symbol.taken or symbol.is_endless or has_texts((symbol,), 1))
+    return not isinstance(symbol, RuleCall) or symbol.rule in productive
 
 
 def _callees(rule: Rule | MutableRule) -> set[int]:

@@ -38,6 +38,14 @@ from guiderail_shared.grammar.source import escape_surrogates
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 _FORMAT_NAMES = SpellChecker(FORMATS)
+# Without one of its own keywords, a type's shape need not be built.
+_ANY_OBJECT, _ANY_ARRAY, _ANY_STRING = Object(), Array(), String()
+_OBJECT_KEYWORDS = frozenset(
+    {"properties", "patternProperties", "additionalProperties", "propertyNames", "required"}
+    | {"minProperties", "maxProperties"}
+)
+_ARRAY_KEYWORDS = frozenset({"items", "prefixItems", "contains", "minItems", "maxItems", "uniqueItems"})
+_STRING_KEYWORDS = frozenset({"minLength", "maxLength", "pattern", "format"})
 
 
 class Keywords:
@@ -65,12 +73,13 @@ class Keywords:
             source: self._matching(source, "patternProperties", source)
             for source in self.get("patternProperties", dict)
         }
-        array = self._array()
+        array = self._array() if self._has(_ARRAY_KEYWORDS) else _ANY_ARRAY
+        integer = "number" not in types
         by_type: dict[str, tuple[Shape, ...]] = {
-            "object": (self._object(patterns),),
+            "object": (self._object(patterns) if self._has(_OBJECT_KEYWORDS) else _ANY_OBJECT,),
             "array": (array,),
-            "string": (self._string(),),
-            "number" if "number" in types else "integer": (self._number(integer="number" not in types),),
+            "string": (self._string() if self._has(_STRING_KEYWORDS) else _ANY_STRING,),
+            "integer" if integer else "number": (self._number(integer=integer),),
             "boolean": (TRUE, FALSE),
             "null": (NULL,),
         }
@@ -102,6 +111,9 @@ class Keywords:
 
     def invalid(self, keyword: str, expected: str) -> GrammarError:
         return GrammarError(f"'{keyword}' must be {expected}", self.schema.at(keyword))
+
+    def _has(self, keywords: frozenset[str]) -> bool:
+        return not keywords.isdisjoint(self.values)
 
     def _types(self) -> list[str]:
         value = self.values.get("type", list(_TYPES))

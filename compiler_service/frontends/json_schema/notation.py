@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from compiler_service.automata.bands import Band
@@ -14,6 +14,7 @@ from compiler_service.frontends.json_schema.strings import string_bands, string_
 from compiler_service.frontends.regex.lower import regex_dfa
 from compiler_service.frontends.regex.pieces import Union, as_symbol
 from compiler_service.rules.builder import Builder
+from guiderail_shared.grammar.automaton import Automaton
 from guiderail_shared.grammar.bounds import UNBOUNDED
 from guiderail_shared.grammar.rules import Lexeme, RuleCall
 from guiderail_shared.grammar.source import CompileOptions
@@ -105,8 +106,12 @@ class Notation:
         if self._whitespace != "flexible":
             space = " " if self._whitespace == "spaced" else ""
             return self._builder.literal(template.replace("~", "").replace("_", space).encode())
-        pattern = "".join(rf"[ \t\n\r]{{0,{GAP}}}" if char in "~_" else f"\\{char}" for char in template)
-        return self._builder.lexeme(as_utf8(regex_dfa(pattern)))
+        return self._builder.lexeme(_flexible(template))
+
+
+@cache
+def _flexible(template: str) -> Automaton:
+    return as_utf8(regex_dfa("".join(rf"[ \t\n\r]{{0,{GAP}}}" if char in "~_" else f"\\{char}" for char in template)))
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

@@ -3,6 +3,7 @@
 import codecs
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import accumulate
 
 from tokenizers import Tokenizer
@@ -21,6 +22,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 Encode = Callable[[str], list[int]]  # The model's own tokenizer, adding no special tokens.
 
 _JUMP_BYTES = 512
+_FORCED_TEXTS = 1024  # How many are kept with their tokens.
 _CLOSING_WORK = 1_000  # Lexemes and used texts that one call may weigh, which takes about 20 ms.
 _NO_JUMP = Jump((), ())
 
@@ -28,7 +30,8 @@ _NO_JUMP = Jump((), ())
 def plain_encoder(tokenizer: Tokenizer) -> Encode:
     """Make the encoder for forced text. It changes the tokenizer, to spell a special token's name as plain text."""
     tokenizer.encode_special_tokens = True
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    # Grammars share most of their forced texts, such as their keys.
+    return lru_cache(_FORCED_TEXTS)(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 class EngineGrammar:

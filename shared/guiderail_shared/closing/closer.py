@@ -14,20 +14,18 @@ first lexeme.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice
 from math import inf
 
 from guiderail_shared.closing.estimates import Estimates
+from guiderail_shared.closing.pieces import ClosingPieces
 from guiderail_shared.jit import Ints
 from guiderail_shared.parser.earley import EarleyRow, Parser, Thread
-from guiderail_shared.parser.finishing import finish, literal_endings, padding_ranks
+from guiderail_shared.parser.finishing import finish, padding_ranks
 from guiderail_shared.tokens.token_sets import plainest
-from guiderail_shared.tokens.trie import Trie
 from guiderail_shared.tokens.vocabulary import SPECIAL_MARK, Vocabulary
 from guiderail_shared.unique_items.sets import ParseState, UniqueItems
 
 _LEXEMES_PER_TOKEN = 4  # A closing with more lexemes than this for each token of its budget is given up.
-_LITERALS = 256  # Of a larger enum, only the shortest are compared.
 _BYTES_PER_ROW = 300
 
 _Step = tuple[bytes, ParseState]
@@ -45,11 +43,11 @@ class PostponedError(Exception):
 class Closer:
     """Finds the closings of one grammar, and caches their steps. `size` estimates its bytes."""
 
-    def __init__(self, parser: Parser, costs: Sequence[int], vocabulary: Vocabulary, trie: Trie) -> None:
+    def __init__(self, parser: Parser, costs: Sequence[int], vocabulary: Vocabulary, pieces: ClosingPieces) -> None:
         self.size = 0
         self._parser, self._sets = parser, UniqueItems.of(parser)
         self._estimates = Estimates(parser.rules, costs)
-        self._vocabulary, self._trie = vocabulary, trie
+        self._vocabulary, self._pieces = vocabulary, pieces
         self._padding = _padding(vocabulary)
         self._steps: dict[ParseState, _Step | None] = {}
         self._rests: dict[ParseState, memoryview] = {}  # All of the text from there, once a closing has come through.
@@ -81,13 +79,15 @@ class Closer:
 
         It is kept, or a deep reply would walk it each time.
         """
-        whole, offset = b"".join([*(text for text, _ in path), self._rests.get(path[-1][1], b"")]), 0
+        rest = self._rests.get(path[-1][1], b"")
+        if len(path) == 1:
+            return path[0][0] + rest
+        whole, offset = memoryview(joined := b"".join([*(text for text, _ in path), rest])), 0
         for text, at in path[:-1]:
             offset += len(text)
-            self._rests[at] = memoryview(whole)[offset:]
-        if offset:
-            self.size += len(whole) + _BYTES_PER_ROW * len(path)
-        return whole
+            self._rests[at] = whole[offset:]
+        self.size += len(whole) + _BYTES_PER_ROW * len(path)
+        return joined
 
     def _step(self, at: ParseState, budget: float = inf) -> _Step | None:
         """Take the cheapest way on. If that leaves a set nothing but to repeat an item, take the set's way out."""
@@ -103,10 +103,14 @@ class Closer:
 
     def _cheapest(self, threads: tuple[Thread, ...], row: EarleyRow, budget: float) -> tuple[bytes, EarleyRow] | None:
         """Choose the most promising lexeme or special token. Return None if even that is hopeless within the budget."""
-        least, best = budget * self._trie.depth, None
+        least, best = budget * self._pieces.trie.depth, None
+        needs_estimate = budget < inf or len(threads) > 1 or row.specials
         for item, state, length, read in threads:
-            if (rest := self._estimates.to_end(item.position)) < least:
-                text = finish(item.lexeme, (state, length), read, item.bans, self._padding)
+            if (rest := self._estimates.to_end(item.position) if needs_estimate else 0) < least:
+                if item.bans or item.lexeme.multiples:
+                    text = finish(item.lexeme, (state, length), read, item.bans, self._padding)
+                else:
+                    text = self._pieces.ending(item.lexeme, state, length, self._padding)
                 if text and rest + len(text) <= least - (best is not None):
                     least, best = rest + len(text), (item, state, read, text)
         if row.specials:
@@ -117,9 +121,7 @@ class Closer:
             return None
         item, state, read, text = best
         if item.lexeme.automaton.is_tree and not item.lexeme.length and not item.bans:
-            # `positive` is longer than `N/A`, and yet fewer tokens.
-            options = islice(literal_endings(item.lexeme.automaton, state), _LITERALS)
-            text = min(options, key=lambda option: len(self._trie.fewest_tokens(option)) or inf)
+            text = self._pieces.literal(item.lexeme.automaton, state)
         return text, self._parser.after([(item, read + text if item.bans else b"")])
 
     def _spell(self, text: bytes) -> tuple[int, ...] | None:
@@ -127,9 +129,11 @@ class Closer:
 
         Return None if it has no spelling.
         """
+        if SPECIAL_MARK not in text:
+            return self._pieces.spelling(text) or None
         tokens: list[int] = []
         for index, part in enumerate(text.split(SPECIAL_MARK)):
-            spelled = [plainest(self._vocabulary, part.decode())] if index % 2 else self._trie.fewest_tokens(part)
+            spelled = (plainest(self._vocabulary, part.decode()),) if index % 2 else self._pieces.spelling(part)
             if part and not spelled:
                 return None
             tokens += spelled

@@ -6,8 +6,8 @@ The figures only rank the ways on; the parser says which are open.
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from math import inf
+from weakref import WeakKeyDictionary
 
 from guiderail_shared.grammar.rules import Lexeme, Rule, RuleCall, Symbol
 from guiderail_shared.parser.earley import RuleOrigin, RulePosition, Tally
@@ -15,6 +15,7 @@ from guiderail_shared.parser.finishing import finish
 
 MOST = 1 << 40  # Stands for any greater cost.
 _EXACT_TICKS = 16  # Past these, each tick that is still needed is taken to cost what the last did.
+_LENGTHS = WeakKeyDictionary[Lexeme, int]()  # Of each lexeme's shortest text. Many grammars have the same lexemes.
 
 
 class Estimates:
@@ -25,12 +26,16 @@ class Estimates:
         self._cost = _pricer(costs)
         self._tables: dict[int, _CostTable] = {}
         self._returns: dict[RuleOrigin, dict[int, float]] = {}
+        self._to_end: dict[RulePosition, float] = {}
 
     def to_end(self, position: RulePosition) -> float:
         """Estimate the bytes from a position to the end of the whole text."""
-        index, node, origin, tally = position
-        assert origin is not None
-        return self._within(index, node, tally) + self._after(origin).get(index, 0)
+        cost = self._to_end.get(position)
+        if cost is None:
+            index, node, origin, tally = position
+            assert origin is not None
+            cost = self._to_end[position] = self._within(index, node, tally) + self._after(origin).get(index, 0)
+        return cost
 
     def _within(self, index: int, node: int, tally: Tally) -> float:
         if index not in self._tables:
@@ -66,8 +71,8 @@ def rule_costs(rules: Sequence[Rule]) -> tuple[int, ...]:
     """Estimate the bytes of each whole rule. A rule is priced again whenever one that it calls gets cheaper."""
     callers = defaultdict(set)
     for index, rule in enumerate(rules):
-        for edge in (edge for edges in rule.edges for edge in edges if isinstance(edge.symbol, RuleCall)):
-            callers[edge.symbol].add(index)
+        for callee in [edge.symbol.rule for edges in rule.edges for edge in edges if isinstance(edge.symbol, RuleCall)]:
+            callers[callee].add(index)
     costs, pending = [MOST] * len(rules), set(range(len(rules)))
     price = _pricer(costs)
     while pending:
@@ -75,17 +80,15 @@ def rule_costs(rules: Sequence[Rule]) -> tuple[int, ...]:
             pending.discard(index)
             if (cost := _CostTable(rules[index], price).cost(0, Tally())) < costs[index]:
                 costs[index] = int(cost)
-                pending |= callers[RuleCall(index)]
+                pending |= callers[index]
     return tuple(costs)
 
 
 def _pricer(costs: Sequence[int]) -> Callable[[Symbol], int]:
-    length = cache(lambda lexeme: len(finish(lexeme)) or MOST)
-
     def price(symbol: Symbol) -> int:
-        if isinstance(symbol, RuleCall):
-            return costs[symbol.rule]
-        return length(symbol) if isinstance(symbol, Lexeme) else int(symbol is not None)
+        if isinstance(symbol, Lexeme):
+            return _LENGTHS.get(symbol) or _LENGTHS.setdefault(symbol, len(finish(symbol)) or MOST)
+        return costs[symbol.rule] if isinstance(symbol, RuleCall) else int(symbol is not None)
 
     return price
 
@@ -99,14 +102,14 @@ class _CostTable:
         every, silent = defaultdict(list), defaultdict(list)
         for node, edge, cost in edges:
             every[edge.target].append((cost, node))
-            if not edge.ticks:
+            if self._least and not edge.ticks:
                 silent[edge.target].append((cost, node))
         self._layers = [_dijkstra([(0, node) for node in rule.finals], every)]
         for _ in range(min(self._least, _EXACT_TICKS)):
             seeds = [(cost + self._layers[-1].get(edge.target, inf), node) for node, edge, cost in edges if edge.ticks]
             self._layers.append(_dijkstra(seeds, silent))
         self._marks = dict.fromkeys(rule.required, inf)
-        for _, edge, cost in edges:
+        for _, edge, cost in edges if self._marks else ():
             if edge.mark in self._marks:
                 self._marks[edge.mark] = min(self._marks[edge.mark], cost + self._layers[0].get(edge.target, inf))
         self._all_marks = sum(self._marks.values())
@@ -116,7 +119,9 @@ class _CostTable:
         cost = self._layers[min(need, _EXACT_TICKS)].get(node, MOST)
         if need > _EXACT_TICKS:
             cost += (need - _EXACT_TICKS) * max(cost - self._layers[-2].get(node, 0), 1)
-        return cost + self._all_marks - sum(self._marks.get(mark, 0) for mark in tally.marks)
+        if self._marks:
+            cost += self._all_marks - sum(self._marks.get(mark, 0) for mark in tally.marks)
+        return cost
 
 
 def _dijkstra(seeds: list[tuple[float, int]], arcs: Mapping[int, Sequence[tuple[float, int]]]) -> dict[int, float]:

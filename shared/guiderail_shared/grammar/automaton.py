@@ -23,7 +23,10 @@ Arc = tuple[int, int, int]  # lowest byte, highest byte, target
 
 
 class Automaton:
-    """A DFA over bytes. Its array holds the counts of states and arcs, then the five columns of `columns`."""
+    """A DFA over bytes. Its array holds the counts of states and arcs, then the five columns of `columns`.
+
+    `of` gives one object for each content, so automata are compared by identity.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -35,7 +38,10 @@ class Automaton:
         self.flags, self._starts, self._lows, self._highs, self._targets = (
             column.data for column in columns(self.words)
         )
-        self.first_bytes = sum((2 << high) - (1 << low) for low, high, _ in self.arcs(0))  # As a bit set.
+        # Whether one byte leads to each state, as in a set of literals.
+        self.is_tree = len(self._targets) < len(self.flags) and self._lows == self._highs
+        self._next_bytes: dict[int, int] = {}
+        self.first_bytes = self.next_bytes(0)
 
     @staticmethod
     def of(data: bytes) -> "Automaton":
@@ -53,12 +59,6 @@ class Automaton:
     def __len__(self) -> int:
         return len(self.flags)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Automaton) and self.digest == other.digest
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
     def step(self, state: int, byte: int) -> int:
         """Return the state after a byte, or `DEAD`."""
         end = self._starts[state + 1]
@@ -70,13 +70,31 @@ class Automaton:
         return self._starts[state] < self._starts[state + 1]
 
     def arcs(self, state: int) -> Iterator[Arc]:
-        for arc in range(self._starts[state], self._starts[state + 1]):
-            yield self._lows[arc], self._highs[arc], self._targets[arc]
+        start, end = self._starts[state], self._starts[state + 1]
+        return zip(self._lows[start:end], self._highs[start:end], self._targets[start:end], strict=True)
 
-    @property
-    def is_tree(self) -> bool:
-        """Whether one byte leads to each state, as in a set of literals."""
-        return len(self._targets) < len(self) and self._lows == self._highs
+    def next_bytes(self, state: int) -> int:
+        """Return the bytes that can be read in a state, as a bit set."""
+        bits = self._next_bytes.get(state)
+        if bits is None:
+            bits = self._next_bytes[state] = sum([(2 << high) - (1 << low) for low, high, _ in self.arcs(state)])
+        return bits
+
+    def ends_with(self, state: int, byte: int) -> bool:
+        """Tell whether a byte has an arc of its own, after which nothing more can be read."""
+        end = self._starts[state + 1]
+        arc = bisect_left(self._highs, byte, self._starts[state], end)
+        return arc < end and self._lows[arc] == self._highs[arc] == byte and not self.continues(self._targets[arc])
+
+    def forced(self, state: int, most: int) -> bytes:
+        """Return up to `most` bytes that must be read next, as far as the first choice or accepting state."""
+        starts, lows, highs, text = self._starts, self._lows, self._highs, bytearray()
+        while len(text) < most and (arc := starts[state]) + 1 == starts[state + 1] and lows[arc] == highs[arc]:
+            text.append(lows[arc])
+            state = self._targets[arc]
+            if self.flags[state] & ACCEPTS:
+                break
+        return bytes(text)
 
     @cached_property
     def is_endless(self) -> bool:

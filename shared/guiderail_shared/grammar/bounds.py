@@ -38,6 +38,10 @@ class Bounds:
         """Tell whether some ending from `state` brings `count` within the limits."""
         return fits(self.slack, self.loop, state, self.least - count, self.most - count)
 
+    def is_safe(self, count: int) -> bool:
+        """Tell whether `count` is admitted in every state, since it is enough and leaves room for any ending."""
+        return self.least <= count <= self._last_safe_count
+
     def increment(self, count: int) -> int:
         """Add one to a count. With no upper limit it stops at the lower one, since all later counts are alike."""
         return count if count >= self.least and self.most == UNBOUNDED else count + 1
@@ -53,6 +57,10 @@ class Bounds:
         period = len(self.slack) - self.loop
         skipped = max(need - horizon - self.loop, 0) // period * period
         return need - skipped, room if room == UNBOUNDED else room - skipped
+
+    @cached_property
+    def _last_safe_count(self) -> int:
+        return self.most - int(self.slack[0].max())
 
     @cached_property
     def _most_slack(self) -> int:

@@ -72,7 +72,7 @@ class Rule:
     is_plain: bool = field(init=False)  # Whether it has no count and no marks, which could close an edge.
 
     def __post_init__(self) -> None:
-        has_marks = self.required or any(edge.mark for row in self.edges for edge in row)
+        has_marks = self.required or [edge for row in self.edges for edge in row if edge.mark]
         object.__setattr__(self, "is_plain", self.count is None and not has_marks)
 
     @cached_property

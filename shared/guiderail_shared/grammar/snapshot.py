@@ -6,11 +6,13 @@ bounds, so loading checks every index.
 
 import hashlib
 import io
+import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import msgpack
 import numpy as np
@@ -27,10 +29,11 @@ _MAGIC = b"GRSN"
 _HEADER, _HEADER_2 = (_MAGIC + version.to_bytes(4, "little") for version in (FORMAT_VERSION, 2))
 _PAYLOAD = len(_HEADER) + hashlib.sha256().digest_size
 _LONGEST_NUMBER = 10_000
-_EDGE_COLUMNS = 6  # source, symbol, target, ticks, mark, closes
+_EDGE = struct.Struct("<6i")  # source, symbol, target, ticks, mark, closes
 
 Situation = tuple[bytes, int, int, int]  # automaton digest, state, length needed, room left
 _Entry = TypeVar("_Entry")
+_LOADED: WeakValueDictionary[object, Lexeme] = WeakValueDictionary()  # Snapshots share the lexemes that are equal.
 
 
 class SnapshotError(ValueError):
@@ -95,7 +98,7 @@ class Snapshot:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        return tuple(dict.fromkeys(edge.symbol for rule in self.rules for edges in rule.edges for edge in edges))
+        return tuple(dict.fromkeys([edge.symbol for rule in self.rules for edges in rule.edges for edge in edges]))
 
     @cached_property
     def special_names(self) -> frozenset[str]:
@@ -141,7 +144,7 @@ class Snapshot:
             preface = _unpack_preface(*fields["preface"], fields.get("outline", ""))
             costs = tuple(map(int, fields["costs"]))
             _below(0, len(rules))
-        except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError, struct.error) as error:
             raise SnapshotError(f"the snapshot is malformed: {error}") from None
         return cls(rules, warm=warm, costs=costs, **preface._asdict())
 
@@ -206,8 +209,12 @@ def _unpack_symbol(packed: Any, automata: list[Automaton], rules: int) -> Symbol
         return Special(packed)
     if isinstance(packed, int):
         return RuleCall(_below(packed, rules))
-    index, length, taken, *multiples = packed
-    automaton = automata[_below(index, len(automata))]
+    index, *limits = packed
+    key = automata[_below(index, len(automata))], *limits
+    return _LOADED.get(key) or _LOADED.setdefault(key, _unpack_lexeme(*key))
+
+
+def _unpack_lexeme(automaton: Automaton, length: Any, taken: Any, *multiples: Any) -> Lexeme:
     texts = None if taken is None else frozenset(b"" + text for text in taken)
     return Lexeme(
         automaton,
@@ -230,19 +237,19 @@ def _unpack_multiples(longest: int, is_integer: bool, *fractions: str) -> Multip
 
 
 def _pack_rule(rule: Rule, symbols: Mapping[Symbol, int]) -> Any:
-    table = [(node, symbols[edge.symbol], *edge[1:]) for node, edges in enumerate(rule.edges) for edge in edges]
-    words = np.array(table, np.int32).tobytes()
-    packed = len(rule.edges), words, sorted(rule.finals), _pack_bounds(rule.count), sorted(rule.required)
+    table = [_EDGE.pack(node, symbols[edge.symbol], *edge[1:]) for node, row in enumerate(rule.edges) for edge in row]
+    packed = len(rule.edges), b"".join(table), sorted(rule.finals), _pack_bounds(rule.count), sorted(rule.required)
     return (*packed, True) if rule.is_set else packed
 
 
 def _unpack_rule(packed: Any, symbols: list[Symbol]) -> Rule:
     nodes, words, finals, count, required, *is_set = packed
-    table = np.frombuffer(words, np.int32).reshape(-1, _EDGE_COLUMNS).tolist()
+    table = list(_EDGE.iter_unpack(words))
     edges: list[list[Edge]] = [[] for _ in range(_below(nodes - 1, len(table) + 1) + 1)]
     for source, symbol, target, ticks, mark, closes in table:
-        edge = Edge(symbols[_below(symbol, len(symbols))], _below(target, nodes), bool(ticks), mark, bool(closes))
-        edges[_below(source, nodes)].append(edge)
+        if not (0 <= source < nodes and 0 <= target < nodes and 0 <= symbol < len(symbols)):
+            raise ValueError("an edge is out of range")
+        edges[source].append(Edge(symbols[symbol], target, ticks != 0, mark, closes != 0))
     bounds = _unpack_bounds(count, nodes)
     return Rule(tuple(map(tuple, edges)), frozenset(finals), bounds, frozenset(required), any(is_set))
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from guiderail_shared.grammar.automaton import Automaton
 from guiderail_shared.grammar.bounds import NO_SLACK, UNBOUNDED
 from guiderail_shared.grammar.rules import Lexeme
 from guiderail_shared.grammar.snapshot import Situation
@@ -85,6 +86,10 @@ class ReachCache:
         if reach is None:
             reach = start.reaches[key] = self._find(lexeme, situation, start, excluded)
         return reach
+
+    def unbounded_reach(self, automaton: Automaton, state: int) -> Reach:
+        """Return the reach from the root of an automaton whose length has no limits."""
+        return self.root.reaches.get((automaton.digest, state)) or self.reach(Lexeme(automaton), state, 0, self.root)
 
     def excluded_nodes(self, banned: Bans, text: bytes, start: Frontier) -> bytes:
         """Find the nodes at which a token would carry `text` on to a banned one, as 32-bit numbers."""

@@ -3,8 +3,11 @@
 A grammar's states go when its snapshot and matchers do. Past the limit everything goes, and what is in use is rebuilt.
 """
 
-from weakref import WeakKeyDictionary, WeakSet
+from functools import partial
+from itertools import count
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from guiderail_shared.closing.pieces import ClosingPieces
 from guiderail_shared.grammar.snapshot import Snapshot, SnapshotError
 from guiderail_shared.masks.builder import MaskBuilder
 from guiderail_shared.matcher.states import GrammarStates
@@ -15,15 +18,20 @@ CHECK_EVERY = 256  # misses
 
 
 class GrammarCache:
-    """One vocabulary's mask builder, and the states of each snapshot in use. `limit` bounds their bytes."""
+    """What grammars over one vocabulary share, and the states of each snapshot in use. `limit` bounds their bytes."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.limit = 256 << 20
         self.size = 0  # At the last check.
         self.generation = 0  # How often it has been emptied.
         self.masks = MaskBuilder(vocabulary)
+        self.pieces = ClosingPieces(self.masks.trie)
         self._by_snapshot: WeakKeyDictionary[Snapshot, GrammarStates] = WeakKeyDictionary()
-        self._live: WeakSet[GrammarStates] = WeakSet()
+        self._serials = count()
+        self._live: WeakValueDictionary[int, GrammarStates] = WeakValueDictionary()
+        # Thousands of grammars may be idle, so a check measures only those that have changed since the last.
+        self._sizes: dict[int, int] = {}
+        self._resized: set[int] = set()
         self._misses = 0
 
     @staticmethod
@@ -42,13 +50,15 @@ class GrammarCache:
         if states is None:
             if missing := lacking(vocabulary, snapshot.special_names):
                 raise SnapshotError(f"the vocabulary {missing}")
+            self.count_miss()
             try:
                 for warm in snapshot.warm.get(vocabulary.fingerprint, ()):
                     self.masks.reaches.adopt(*warm)
             except ValueError as error:
                 raise SnapshotError(str(error)) from None
-            states = self._by_snapshot[snapshot] = GrammarStates(snapshot, vocabulary, self.masks)
-            self._live.add(states)
+            serial = next(self._serials)
+            states = GrammarStates(snapshot, vocabulary, self.masks, self.pieces, partial(self._resized.add, serial))
+            self._by_snapshot[snapshot] = self._live[serial] = states
         return states
 
     def count_miss(self) -> None:
@@ -58,12 +68,22 @@ class GrammarCache:
         """
         self._misses += 1
         if self._misses % CHECK_EVERY == 0:
-            self.size = self.masks.size + sum(states.size for states in self._live)
+            self.size = self._measure()
             if self.size > self.limit:
                 self.size, self.generation = 0, self.generation + 1
                 self.masks.forget()
-                for states in self._live:
+                self.pieces.forget()
+                for states in list(self._live.values()):
                     states.forget()
+
+    def _measure(self) -> int:
+        while self._resized:
+            serial = self._resized.pop()
+            if states := self._live.get(serial):
+                self._sizes[serial] = states.size
+            else:
+                self._sizes.pop(serial, None)
+        return self.masks.size + self.pieces.size + sum(self._sizes.values())
 
 
 _BY_VOCABULARY: WeakKeyDictionary[Vocabulary, GrammarCache] = WeakKeyDictionary()

@@ -12,12 +12,11 @@ If `city` has a `maxLength` of 6, its intent also has an overflow: the tokens th
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from guiderail_shared.grammar.automaton import ACCEPTS
 from guiderail_shared.grammar.bounds import UNBOUNDED
-from guiderail_shared.grammar.rules import Lexeme
 from guiderail_shared.masks.reach import Reach, ReachCache
 from guiderail_shared.parser.earley import Thread
 
@@ -36,6 +35,7 @@ _SYMBOL_BLOCKS = _set_of(b"\xe2\xe3\xef")  # These start the UTF-8 of dashes, cu
 _LETTERS = _set_of(range(0x41, 0x5B)) | _set_of(range(0x61, 0x7B)) | _set_of(range(0x80, 0x100)) & ~_SYMBOL_BLOCKS
 _SENTENCE_ENDS = _set_of(b".!?\n\r\xe3\xef")
 _COLON, _COMMA, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b","), _set_of(CLOSERS), _set_of(range(256))
+_RUNS = [next((run for run in (_DIGITS, _LETTERS) if run >> byte & 1), 0) for byte in range(256)]
 
 
 class Intent(NamedTuple):
@@ -54,7 +54,7 @@ def run_of(text: bytes) -> int:
     """
     if text == b",":
         return _COMMA
-    return next((run for run in (_DIGITS, _LETTERS) if text and run >> text[-1] & 1), 0)
+    return _RUNS[text[-1]] if text else 0
 
 
 def intent_at(threads: tuple[Thread, ...], run: int, reaches: ReachCache) -> Intent:
@@ -80,15 +80,15 @@ def _lookahead(threads: tuple[Thread, ...], run: int) -> _Lookahead:
         accepts = bool(automaton.flags[state] & ACCEPTS) and (bounds is None or length >= bounds.least)
         may_have_looped = run & item.first_bytes and (accepts or len(threads) == 1)  # Back to its first state.
         if state or length or may_have_looped:
-            for low, high, target in automaton.arcs(state):
-                onward |= (2 << high) - (1 << low)
-                is_quoted |= low == high == ord('"') and not automaton.continues(target)
+            onward |= automaton.next_bytes(state)
+            is_quoted |= bool(onward & _QUOTE) and automaton.ends_with(state, ord('"'))
             may_end |= accepts
         else:
             fresh |= item.first_bytes
     return _Lookahead(onward, fresh, may_end, is_quoted)
 
 
+@lru_cache(maxsize=1024)
 def _enders_and_voters(lookahead: _Lookahead, run: int) -> tuple[int, int]:
     """Choose the groups that end a value, and those that vote to, by the kind of value that is being read."""
     onward = lookahead.onward
@@ -122,7 +122,7 @@ def _overflows(threads: tuple[Thread, ...], reaches: ReachCache) -> Iterator[Rea
     for item, state, length, _ in threads:
         lexeme = item.lexeme
         if lexeme.length and length >= lexeme.length.least and reaches.situation(lexeme, state, length)[3] < UNBOUNDED:
-            yield reaches.reach(Lexeme(lexeme.automaton), state, 0, reaches.root)
+            yield reaches.unbounded_reach(lexeme.automaton, state)
 
 
 def _is_layout(threads: tuple[Thread, ...], lookahead: _Lookahead) -> bool:

@@ -3,10 +3,12 @@
 A step that has been taken before is a look-up. A new one runs the token's bytes through the lexemes being read.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guiderail_shared.closing.closer import Closer
+from guiderail_shared.closing.pieces import ClosingPieces
 from guiderail_shared.grammar.snapshot import Snapshot
 from guiderail_shared.masks.builder import Mask, MaskBuilder
 from guiderail_shared.matcher.intent import Intent, intent_at
@@ -52,12 +54,22 @@ class GrammarState:
 
 
 class GrammarStates:
-    """Interns one grammar's states, and computes what each caches. Callers look in the state first."""
+    """Interns one grammar's states, and computes what each caches. Callers look in the state first.
 
-    def __init__(self, snapshot: Snapshot, vocabulary: Vocabulary, masks: MaskBuilder) -> None:
+    `on_resize` is called whenever `size` may change, and when the states are freed.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        vocabulary: Vocabulary,
+        masks: MaskBuilder,
+        pieces: ClosingPieces,
+        on_resize: Callable[[], None],
+    ) -> None:
         self._rules, self._costs, self._vocabulary = snapshot.rules, snapshot.costs, vocabulary
         self._texts, self._stop_tokens = vocabulary.tokens, vocabulary.stop_tokens
-        self._masks = masks
+        self._masks, self._pieces, self._on_resize = masks, pieces, on_resize
         self._states: dict[object, GrammarState] = {}
         self.forget()
 
@@ -81,12 +93,14 @@ class GrammarStates:
 
     def start(self) -> GrammarState:
         if self._start is None:
+            self._on_resize()
             row = self.parser.start()
             self._start = self._state(row.threads, row)
         return self._start
 
     def mask(self, state: GrammarState) -> Mask:
         """Compute a state's exact mask, and keep it in the state."""
+        self._on_resize()
         mask = self._masks.mask(self.parser, state.threads, state.row)
         banned = [token for token in mask.doubtful if not self._read(state, token)] if mask.doubtful else []
         if self._sets:
@@ -104,6 +118,7 @@ class GrammarStates:
 
     def after(self, state: GrammarState, token: int) -> GrammarState | None:
         """Compute the state after a token, and keep it in `state.onward`. Return None if the token is banned."""
+        self._on_resize()
         if not (0 <= token < len(self._texts) and (read := self._read(state, token))):
             return None
         self._size += _BYTES_PER_STEP
@@ -113,7 +128,8 @@ class GrammarStates:
     def closing(self, state: GrammarState, budget: int, work: float) -> tuple[int, ...] | None:
         """Compute a state's closing as `Closer.tokens` does, and keep it in the state."""
         if self._closer is None:
-            self._closer = Closer(self.parser, self._costs, self._vocabulary, self._masks.trie)
+            self._closer = Closer(self.parser, self._costs, self._vocabulary, self._pieces)
+        self._on_resize()
         state.closing = self._closer.tokens(ParseState(state.threads, state.row, state.open_sets), budget, work)
         self._size += _BYTES_PER_TOKEN * len(state.closing or ())
         return state.closing
@@ -124,14 +140,17 @@ class GrammarStates:
         if run not in intents:
             intents[run] = intent_at(state.threads, run, self._masks.reaches)
             self._size += _BYTES_PER_INTENT
+            self._on_resize()
         return intents[run]
 
     def remember(self, state: GrammarState, jump: Jump) -> None:
         """Keep a jump in its state, and count its bytes."""
         state.jump = jump
         self._size += _BYTES_PER_TOKEN * (len(jump.tokens) + len(jump.tail))
+        self._on_resize()
 
     def _unlink(self) -> None:
+        self._on_resize()
         for state in self._states.values():
             state.mask = state.jump = state.closing = state.intents = None
             state.onward.clear()

@@ -3,7 +3,7 @@
 from guiderail_shared.grammar.automaton import ACCEPTS, DEAD, TICKS
 from guiderail_shared.grammar.multiples import Multiples
 from guiderail_shared.parser.distinct import SPENT
-from guiderail_shared.parser.earley import EarleyRow, Ending, Parser, Thread
+from guiderail_shared.parser.earley import EarleyItem, EarleyRow, Ending, Parser, Thread
 
 MID_LEXEME = EarleyRow()
 _FEW_THREADS = 8  # So many cost less to follow than to compare.
@@ -40,12 +40,21 @@ def forced_text(
     Unless `ends_strings` is set, the text stops before a quote that is not part of a literal.
     """
     text = b""
-    while len(text) < most and not row.complete and not row.specials and (byte := _only_byte(threads)):
-        if byte == b'"' and not ends_strings and not all(item.lexeme.automaton.is_tree for item, *_ in threads):
+    while len(text) < most and not row.complete and not row.specials and (piece := _only_byte(threads)):
+        item, state, _, _ = threads[0]
+        if len(threads) == 1 and _is_literal(item):
+            piece = item.lexeme.automaton.forced(state, most - len(text))
+        elif piece == b'"' and not ends_strings and not all(item.lexeme.automaton.is_tree for item, *_ in threads):
             break
-        threads, row = read_text(parser, threads, byte)
-        text += byte
+        threads, row = read_text(parser, threads, piece)
+        text += piece
     return text
+
+
+def _is_literal(item: EarleyItem) -> bool:
+    """Tell whether an item reads a set of literals, and nothing outside its automaton limits it."""
+    lexeme = item.lexeme
+    return lexeme.automaton.is_tree and lexeme.length is None and item.bans is None and lexeme.multiples is None
 
 
 def _drop_dominated(parser: Parser, threads: list[Thread]) -> list[Thread]:
@@ -68,15 +77,20 @@ def _drop_dominated(parser: Parser, threads: list[Thread]) -> list[Thread]:
 
 def _only_byte(threads: tuple[Thread, ...]) -> bytes:
     """Return the one byte that the threads can read next, or no bytes if there is a choice."""
-    only = b""
+    bits = 0
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
-        for low, high, target in automaton.arcs(state):
-            if bounds is None or bounds.admits(length + bool(automaton.flags[target] & TICKS), target):
-                if low < high or (only and only[0] != low):
-                    return b""
-                only = bytes((low,))
-    return only
+        if bounds is None or (bounds.is_safe(length) and bounds.is_safe(length + 1)):
+            bits |= automaton.next_bytes(state)
+        else:
+            for low, high, target in automaton.arcs(state):
+                if bounds.admits(length + bool(automaton.flags[target] & TICKS), target):
+                    bits |= (2 << high) - (1 << low)
+                    if bits.bit_count() > 1:
+                        break
+        if bits.bit_count() > 1:
+            return b""
+    return bytes((bits.bit_length() - 1,)) if bits else b""
 
 
 def _run(thread: Thread, text: bytes, going: list[Thread], endings: dict[int, dict[Ending, None]]) -> None:
