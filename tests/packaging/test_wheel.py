@@ -156,7 +156,8 @@ def test_the_services_and_every_command_work_beside_a_users_packages(installed, 
             assert run(launcher, f"schema show {subject} live")["version"] == 1
             assert run(launcher, f"schema diff {subject} 1")["diff"] == []
             assert run(launcher, f"generate Hello --registry {subject}/live")["text"] == "7"
-            assert run(launcher, f"batch rows.txt --registry {subject}/1 -o {subject}.csv")["ok"] == 2
+            summary = run(launcher, f"batch rows.txt --registry {subject}/1 -o {subject}.csv")
+            assert summary["ok"] + summary["overruled"] == 2  # A random model may wish for a digit after the 7.
             assert run(launcher, "bench rows.txt --schema seven.json --max-tokens 4")["constrained"]["failed"] == 0
             assert run(launcher, f"schema delete {subject} --yes") == {"deleted": [1]}
     assert not project.mark.exists()
