@@ -91,7 +91,7 @@ def _begin_drafts(records: Records, order: Longs, rows: int) -> int:
     left = rows
     for index in order:
         seat: Record = records[index]
-        if seat.end == seat.length and not seat.awaited:
+        if seat.start < seat.end == seat.length and not seat.awaited:
             # The last token of a finished reply is scored by the row before it, and need not be run.
             due = min(seat.decided - (seat.limit == seat.decided) - seat.length, _MOST_TOKENS, left)
             seat.end, left = seat.end + max(due, 0), left - max(due, 0)

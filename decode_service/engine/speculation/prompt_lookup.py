@@ -1,7 +1,7 @@
 """Finds where the end of a seat's text has stood before, and what came next there.
 
 It compares bytes, not tokens: `Maria` after a quote is another token than ` Maria` in a sentence. A hash table leads
-from the last 2, 3, 5, 8 and 16 bytes before a point to the token that starts there, so a look-up costs the same however
+from the last 1, 2, 3, 5, 8 and 16 bytes before a point to the token that starts there, so a look-up costs the same however
 long the text is. A later entry overwrites an earlier one.
 
 Each seat has a stretch of that table. A long text reaches into its neighbours', where entries are told apart by a tag.
@@ -18,11 +18,11 @@ from guiderail_shared.jit import Bytes, Ints, Longs, bare_kernel, int64, kernel
 from guiderail_shared.tokens.trie import FIRST, OWN_END, Trie, descend
 from guiderail_shared.tokens.vocabulary import SPECIAL_MARK, Vocabulary
 
-LENGTHS = (2, 3, 5, 8, 16)
+LENGTHS = (1, 2, 3, 5, 8, 16)
 NO_MATCH = -1
 
-_INNER_LEVELS = 3  # Points inside a prompt's tokens are entered under the shortest endings only.
-_ENTRIES_PER_TOKEN = 16
+_INNER_LEVELS = 4  # Points inside a prompt's tokens are entered under the shortest endings only.
+_ENTRIES_PER_TOKEN = 32
 _EXPECTED_TOKENS = 1_024  # Of a reply. A longer one overwrites more of its entries.
 _MOST_ENTRIES = 1 << 23
 _VALUE_BITS = 26  # An entry is a tag, a token, and a bit that says if it was one in the text.
@@ -43,7 +43,7 @@ def lookup_tables(vocabulary: Vocabulary, trie: Trie, capacity: Capacity) -> Loo
     """Make the tables, with room for as many tokens as can be running."""
     pieces = [text or SPECIAL_MARK for text in vocabulary.tokens]
     text, offsets = b"".join(pieces), np.cumsum([0, *map(len, pieces)], dtype=np.int32)
-    entries = lazy_zeros((_size_for(2 * capacity.slots),), np.int64)
+    entries = lazy_zeros((_size_for(capacity.slots),), np.int64)
     rests = _rests(trie.nodes, trie.tokens, text, offsets)
     return LookupTables(entries, np.frombuffer(bytearray(text), np.uint8), offsets, rests)
 

@@ -62,7 +62,7 @@ def _pack(seats: Seats, order: Longs, slots: Ints, number: int) -> tuple[Ints, I
             synced[index] = min(synced[index], seat.held)
             row_count, change_count = row_count + seat.end - seat.start, change_count + seat.end - synced[index]
     inputs, changed = np.empty((4, row_count), np.int32), np.empty(change_count, np.int32)
-    wanted, rows, parts = np.empty(row_count, np.int32), np.empty(row_count, _ROW), np.empty(len(order), _PART)
+    wanted, rows, parts = np.empty(row_count, np.int32), np.zeros(row_count, _ROW), np.empty(len(order), _PART)
     by_mode, row, change, taken, wanted_count, part_count = np.zeros(_MODES, np.int64), 0, 0, 0, 0, 0
     for index in order:
         seat = records[index]
