@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from itertools import dropwhile
+from pathlib import Path
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 __all__ = ["AmbiguityError", "BannedTokenError", "Matcher", "Snapshot", "SnapshotError", "Vocabulary"]
 __path__ = extend_path([], __name__)  # A user's folder that has no `__init__.py` keeps its modules.
+if (_beside := Path(__file__).with_suffix("")).is_dir():  # `extend_path` finds `shared.py` in this one's place.
+    __path__.append(str(_beside))
 
 
 def __getattr__(name: str) -> object:
