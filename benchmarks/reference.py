@@ -18,11 +18,11 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
-from benchmarks import routing, tickets
+from benchmarks import documents, routing, tickets
 from benchmarks.memory import PeakMemory
 from benchmarks.workload import Workload, server_parts
 
-WORKLOADS = {"tickets": tickets.WORKLOAD, "routing": routing.WORKLOAD}
+WORKLOADS = {"tickets": tickets.WORKLOAD, "routing": routing.WORKLOAD, "documents": documents.WORKLOAD}
 _COLUMNS = {
     "tok/s": "{rate:.0f}",
     "to first": "{ratio:.2f}",
