@@ -27,11 +27,12 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         (2 * sizes.inner, sizes.hidden),
         (sizes.hidden, sizes.inner),
     )
-    table = Table("ms for rows:", *map(str, ROWS), box=None)
-    for name, matmul in linear.MATMULS.items():
-        layers = {shape: [matmul(torch.randn(shape).bfloat16()) for _ in range(sizes.layers)] for shape in shapes}
-        times = (sum(_seconds(layers[shape], torch.randn(n, shape[1])) for shape in shapes) for n in ROWS)
-        table.add_row(name, *(f"{seconds * 1e3:.0f}" for seconds in times))
+    table = Table("dtype", "ms for rows:", *map(str, ROWS), box=None)
+    for dtype, matmuls in linear.MATMULS.items():
+        for name, matmul in matmuls.items():
+            layers = {shape: [matmul(torch.randn(shape).bfloat16()) for _ in range(sizes.layers)] for shape in shapes}
+            times = (sum(_seconds(layers[shape], torch.randn(n, shape[1])) for shape in shapes) for n in ROWS)
+            table.add_row(str(dtype).removeprefix("torch."), name, *(f"{seconds * 1e3:.0f}" for seconds in times))
     Console().print(table)
 
 

@@ -59,7 +59,7 @@ class HardwareConfig:
     kernels: str = "auto"  # Or numba, triton or torch.
     dtype: str = "auto"  # Or the name of a float type in torch.
     tensor_parallel_size: int = 1
-    cpu_matmul: str = "auto"  # Or widening, onednn or torch.
+    cpu_matmul: str = "auto"  # Or dot, widening, onednn or torch.
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ class Kernels(Protocol):
     """The operations that a model's layers are made of, for one device and dtype."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # Of the KV pool, and of a product's factors.
+    activation_dtype: torch.dtype  # Of what the kernels take and return.
 
     @property
     def name(self) -> str: ...
@@ -49,6 +50,9 @@ class Kernels(Protocol):
 
     def matmul(self, weight: Tensor) -> MatMul:
         """Prepare a weight for these kernels, and return the function that computes `x @ weight.T`."""
+
+    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
+        """Do as `matmul`, fused with `gated_silu`. Return None if these kernels have no such product."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """Add `update` to `residual`, and leave the RMS norm of the sum in `update`."""

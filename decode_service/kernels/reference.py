@@ -18,13 +18,16 @@ class TorchKernels:
     name = "torch kernels"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.activation_dtype = device, dtype, dtype
 
     def width(self, head: int) -> int:
         return head
 
     def matmul(self, weight: Tensor) -> MatMul:
         return partial(functional.linear, weight=weight.to(self.device, self.dtype))
+
+    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
+        return None
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         total = update.float() + residual

@@ -32,7 +32,7 @@ class Linear:
 
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
         self._matmul = kernels.matmul(weight)
-        self._bias = None if bias is None else bias.to(kernels.device, kernels.dtype)
+        self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matmul(x) if self._bias is None else self._matmul(x).add_(self._bias)
@@ -44,9 +44,24 @@ class ColumnParallelLinear(Linear):
     def __init__(
         self, weights: Weights, kernels: Kernels, inputs: int, layers: Sequence[Sharded], *, has_bias: bool
     ) -> None:
-        weight = torch.cat([weights.get(f"{name}.weight", size, inputs)[own] for name, size, own in layers])
-        bias = torch.cat([weights.get(f"{name}.bias", size)[own] for name, size, own in layers]) if has_bias else None
-        super().__init__(kernels, weight, bias)
+        super().__init__(kernels, *_join(weights, inputs, layers, has_bias))
+
+
+class GatedLinear:
+    """Computes this rank's part of `silu(gate(x)) * up(x)`, in one kernel where there is one for it."""
+
+    def __init__(
+        self, weights: Weights, kernels: Kernels, inputs: int, gate: Sharded, up: Sharded, *, has_bias: bool
+    ) -> None:
+        weight, bias = _join(weights, inputs, [gate, up], has_bias)
+        if not has_bias and (fused := kernels.gated_matmul(weight)):
+            self._product = fused
+        else:
+            gate_up = Linear(kernels, weight, bias)
+            self._product = lambda x: kernels.gated_silu(gate_up(x))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._product(x)
 
 
 class RowParallelLinear(Linear):
@@ -57,3 +72,10 @@ class RowParallelLinear(Linear):
         weight = weights.get(f"{name}.weight", outputs, size)[:, own].contiguous()
         bias = weights.get(f"{name}.bias", outputs) if adds_bias and f"{name}.bias" in weights else None
         super().__init__(kernels, weight, bias)
+
+
+def _join(weights: Weights, inputs: int, layers: Sequence[Sharded], has_bias: bool) -> tuple[Tensor, Tensor | None]:
+    """Load this rank's outputs of several layers, as one weight and one bias."""
+    weight = torch.cat([weights.get(f"{name}.weight", size, inputs)[own] for name, size, own in layers])
+    bias = torch.cat([weights.get(f"{name}.bias", size)[own] for name, size, own in layers]) if has_bias else None
+    return weight, bias

@@ -14,7 +14,7 @@ from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.checkpoint.weights import Weights, check_all_used
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
-from decode_service.layers.linear import ColumnParallelLinear, RowParallelLinear, Sharded
+from decode_service.layers.linear import ColumnParallelLinear, GatedLinear, RowParallelLinear, Sharded
 from decode_service.layers.lm_head import LMHead
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.interface import ModelInputs
@@ -31,7 +31,7 @@ class _DecoderLayer:
         attention_bias, mlp_bias = (getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))
 
         gate, up, down = (Sharded.of(f"{mlp}.{part}_proj", sizes.inner, shard.inner) for part in ("gate", "up", "down"))
-        self._gate_up = ColumnParallelLinear(weights, kernels, hidden, [gate, up], has_bias=mlp_bias)
+        self._gated = GatedLinear(weights, kernels, hidden, gate, up, has_bias=mlp_bias)
         self._down = RowParallelLinear(weights, kernels, hidden, down, adds_bias=mlp_bias and not tp_group.rank)
 
         q, o = (Sharded.of(f"{attn}.{part}_proj", sizes.heads, shard.heads, sizes.head) for part in "qo")
@@ -70,9 +70,8 @@ class _DecoderLayer:
         return torch.cat([finish() for finish in sums])
 
     def _mlp(self, x: Tensor, residual: Tensor) -> Tensor:
-        kernels = self._pool.kernels
-        kernels.add_and_normalize(x, residual, self._mlp_norm, self._pool.sizes.epsilon)
-        return self._down(kernels.gated_silu(self._gate_up(x)))
+        self._pool.kernels.add_and_normalize(x, residual, self._mlp_norm, self._pool.sizes.epsilon)
+        return self._down(self._gated(x))
 
 
 class LlamaModel:
@@ -99,7 +98,7 @@ class LlamaModel:
     def forward(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
         kernels, angles = self.pool.kernels, inputs.positions[:, None] * self._frequencies
         rotation = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
-        x = self._embedding.index_select(0, inputs.tokens).to(kernels.dtype)
+        x = self._embedding.index_select(0, inputs.tokens).to(kernels.activation_dtype)
         residual = torch.zeros_like(x)
         *layers, last = self._layers
         for layer in layers:
@@ -121,7 +120,7 @@ class LlamaModel:
 
 
 def _norm_weight(weights: Weights, kernels: Kernels, name: str, size: int) -> Tensor:
-    return weights.get(f"{name}.weight", size).to(kernels.device, kernels.dtype)
+    return weights.get(f"{name}.weight", size).to(kernels.device, kernels.activation_dtype)
 
 
 def _rope(config: Any, head: int) -> tuple[Tensor, float]:

@@ -34,7 +34,7 @@ class TransformersModel:
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool) -> None:
         self.pool, self._vocabulary_size, kernels = pool, vocabulary_size, pool.kernels
         try:
-            self._model = _load(checkpoint, kernels.dtype).to(kernels.device)
+            self._model = _load(checkpoint, kernels.activation_dtype).to(kernels.device)
             probes = torch.randint(vocabulary_size, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
             with torch.inference_mode():
                 expected = self.compute_logits(self._model(probes.to(kernels.device), use_cache=False).logits[:, -1])
@@ -96,8 +96,11 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None,
     expected = [(1, heads, len(inputs.slots), sizes.head) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
     if [query.shape, key.shape, value.shape] != expected:  # Kernels trust shapes.
         raise ValueError("its attention heads are not of the sizes that config.json implies")
+    query, key, value = (nn.functional.pad(part[0], (0, pool.width - sizes.head)) for part in (query, key, value))
     query, key, value = (
-        nn.functional.pad(part[0].to(pool.kernels.dtype), (0, pool.width - sizes.head)) for part in (query, key, value)
+        query.to(pool.kernels.activation_dtype),
+        key.to(pool.kernels.dtype),
+        value.to(pool.kernels.dtype),
     )
     pool.keys[layer][:, inputs.slots], pool.values[layer][:, inputs.slots] = key, value
     sinks = None if options.get("s_aux") is None else options["s_aux"].view(sizes.heads).float()

@@ -14,6 +14,7 @@ from decode_service.layers.parallel import TensorParallelGroup
 from guiderail_shared.runtime.errors import StartupError
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
+_ONLY_DTYPE = {"widening": "float32", "torch": "float32", "dot": "bfloat16"}  # By --cpu-matmul.
 
 
 def overflows_float16(model_type: str) -> bool:
@@ -32,10 +33,12 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
     TensorParallelGroup(size=hardware.tensor_parallel_size).shard(ModelDimensions.of(checkpoint.config))
     if hardware.dtype == "float16" and overflows_float16(family):
         raise StartupError(f"a {family} overflows in --dtype float16; use bfloat16 or float32")
-    if hardware.kernels == "numba" and hardware.dtype not in ("auto", "float32"):
-        raise StartupError(f"--kernels numba computes in float32, not in --dtype {hardware.dtype}")
+    if hardware.kernels == "numba" and hardware.dtype == "float16":
+        raise StartupError("--kernels numba computes in float32 or bfloat16, not in --dtype float16")
     if hardware.cpu_matmul != "auto" and not uses_numba(hardware):
-        raise StartupError("--cpu-matmul needs --kernels numba, which computes on the CPU in float32")
+        raise StartupError("--cpu-matmul needs --kernels numba, which computes on the CPU in float32 or bfloat16")
+    if _ONLY_DTYPE.get(hardware.cpu_matmul, hardware.dtype) != hardware.dtype != "auto":
+        raise StartupError(f"--cpu-matmul {hardware.cpu_matmul} does not multiply in --dtype {hardware.dtype}")
     if hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         _need_card("--kernels triton", hardware)
     if "cuda_graphs" in required:
@@ -46,7 +49,7 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
 
 def uses_numba(hardware: HardwareConfig) -> bool:
     """Tell whether these flags lead to the CPU's own kernels, on this machine."""
-    is_default = hardware.kernels == "auto" and hardware.dtype in ("auto", "float32") and not torch.cuda.is_available()
+    is_default = hardware.kernels == "auto" and hardware.dtype != "float16" and not torch.cuda.is_available()
     return is_default or hardware.kernels == "numba"
 
 

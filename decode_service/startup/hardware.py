@@ -12,6 +12,7 @@ from decode_service.checkpoint.checkpoint import first_line
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import HardwareConfig
 from decode_service.kernels.cpu.backend import NumbaKernels
+from decode_service.kernels.cpu.bfloat16 import IS_NATIVE
 from decode_service.kernels.reference import TorchKernels
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner.probes import check_kernels
@@ -43,9 +44,9 @@ def choose_kernels(
     hardware: HardwareConfig, device: torch.device, tp_group: TensorParallelGroup, config: Any, vocabulary_size: int
 ) -> NumbaKernels | TorchKernels:
     """Pick the kernels. Only `auto` settles for less: what a flag names is used, or the service does not start."""
-    dtype, name = choose_dtype(hardware.dtype, device, config.model_type), hardware.kernels
     if uses_numba(hardware):
-        return NumbaKernels(hardware.cpu_matmul)
+        return NumbaKernels(hardware.cpu_matmul, _numba_dtype(hardware, config))
+    dtype, name = choose_dtype(hardware.dtype, device, config.model_type), hardware.kernels
     if name == "auto" and device.type == "cpu":
         _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
         name = "torch"
@@ -62,6 +63,20 @@ def choose_kernels(
 
     instead = "torch's, which are much slower" if name == "auto" else None
     return try_fast_path(triton_kernels, tp_group, "the Triton kernels", instead) or reference
+
+
+def _numba_dtype(hardware: HardwareConfig, config: Any) -> torch.dtype:
+    """Pick the precision of the CPU's own kernels. `auto` is bfloat16 where that is faster and rounds no weight.
+
+    A pinned product pins the precision too, so that it gives the same replies on the next machine.
+    """
+    if hardware.dtype != "auto":
+        is_narrow = hardware.dtype == "bfloat16"
+    elif hardware.cpu_matmul != "auto":
+        is_narrow = hardware.cpu_matmul == "dot"
+    else:
+        is_narrow = IS_NATIVE and config.dtype == torch.bfloat16
+    return torch.bfloat16 if is_narrow else torch.float32
 
 
 def choose_dtype(name: str, device: torch.device, model_type: str) -> torch.dtype:

@@ -176,11 +176,11 @@ Kernels = Annotated[
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
-    _hardware("dtype", "The precision to compute in. auto is float32, or bfloat16 on a GPU."),
+    _hardware("dtype", "The precision to compute in. auto is bfloat16 where that is fast, or else float32."),
 ]
 CpuMatmul = Annotated[
-    Literal["auto", "widening", "onednn", "torch"],
-    _hardware("cpu-matmul", "Numba's matrix product. auto is widening for bfloat16 weights, and otherwise onednn."),
+    Literal["auto", "dot", "widening", "onednn", "torch"],
+    _hardware("cpu-matmul", "Numba's matrix product. auto is the fastest for the precision and the weights."),
 ]
 TensorParallelSize = Annotated[
     int, _hardware("tp", "How many GPUs, or processes on a CPU, share each layer.", "--tensor-parallel-size", min=1)

@@ -1,22 +1,30 @@
 """Wraps the Numba kernels, so that they take and return tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from decode_service.kernels.cpu import attention, linear, pointwise, rotary, shared_prefix
+from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, rotary, shared_prefix
 from decode_service.kernels.interface import MatMul, RowContexts, Scoring
 from guiderail_shared.jit import Ints
 
 
 class NumbaKernels:
-    """The kernels of a CPU. `matmul` is `auto`, or a key of `linear.MATMULS`."""
+    """The kernels of a CPU. `matmul` is `auto`, or a name in `linear.MATMULS[dtype]`.
 
-    device, dtype = torch.device("cpu"), torch.float32
+    `dtype` is that of the KV pool and of a product's factors. What passes between kernels is float32 in any case.
+    """
 
-    def __init__(self, matmul: str = "auto") -> None:
-        self._matmul = matmul
+    device, activation_dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, matmul: str = "auto", dtype: torch.dtype = torch.float32) -> None:
+        self.dtype, self._matmul = dtype, matmul
+        is_narrow = dtype == torch.bfloat16
+        self._rotate_and_store = rotary.rotate_and_store_pairs if is_narrow else rotary.rotate_and_store
+        self._tiles = flash_attention.tiles if is_narrow else shared_prefix.tiles
+        self._attend = flash_attention.attend if is_narrow else attention.attend
         self._in_use: set[str] = set()
 
     @property
@@ -27,9 +35,15 @@ class NumbaKernels:
         return head + -head % attention.STRIP
 
     def matmul(self, weight: Tensor) -> MatMul:
-        kind = linear.default_matmul(weight.dtype) if self._matmul == "auto" else self._matmul
+        return linear.MATMULS[self.dtype][self._choose_matmul(weight)](weight)
+
+    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
+        return linear.gated_dot(gate_up) if self._choose_matmul(gate_up) == "dot" else None
+
+    def _choose_matmul(self, weight: Tensor) -> str:
+        kind = linear.default_matmul(self.dtype, weight.dtype) if self._matmul == "auto" else self._matmul
         self._in_use.add(kind)
-        return linear.MATMULS[kind](weight)
+        return kind
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update.numpy(), residual.numpy(), weight.numpy(), epsilon)
@@ -43,19 +57,25 @@ class NumbaKernels:
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
         queries = torch.empty(qkv.shape[0], qkv.shape[1] - 2 * keys.shape[0], keys.shape[2])
-        rotary.rotate_and_store(*(tensor.numpy() for tensor in (qkv, cos, sin, slots, keys, values, queries)))
+        arrays = qkv.numpy(), cos.numpy(), sin.numpy(), slots.numpy(), _words(keys), _words(values)
+        self._rotate_and_store(*arrays, queries.numpy())
         return queries
 
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
     ) -> list[Ints]:
-        return [*contexts, shared_prefix.tiles(*contexts, heads // kv_heads, shares_prefixes)]
+        return [*contexts, self._tiles(*contexts, heads // kv_heads, shares_prefixes)]
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
         out = torch.empty(queries.shape)
         context, starts, positions, tiles = (tensor.numpy() for tensor in metadata)
-        arrays = queries.numpy(), keys.numpy(), values.numpy(), context, starts, positions, tiles, scoring.sinks.numpy()
-        attention.attend(*arrays, scoring.scale, scoring.cap, scoring.window, torch.get_num_threads(), out.numpy())
+        arrays = queries.numpy(), _words(keys), _words(values), context, starts, positions, tiles, scoring.sinks.numpy()
+        self._attend(*arrays, scoring.scale, scoring.cap, scoring.window, torch.get_num_threads(), out.numpy())
         return out
+
+
+def _words(layer: Tensor) -> Any:
+    """View a layer of the pool as an array of floats, or of pairs, since NumPy has no bfloat16."""
+    return (layer.view(torch.int32) if layer.dtype == torch.bfloat16 else layer).numpy()

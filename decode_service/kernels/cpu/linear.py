@@ -1,27 +1,49 @@
-"""Multiplies rows by a weight matrix in float32, in one of three ways, and has the rule that picks one.
+"""Multiplies float32 rows by a weight matrix in one of several ways, and has the rule that picks one.
 
-Each adds its terms in another order, and so rounds differently. The rule looks only at the weight's type, never at a
-clock, so that a restart changes no reply. `benchmarks.matrix_products` has the measurement behind it.
+Each adds its terms in another order, and so rounds differently. The rule looks only at types and at the processor's
+instructions, never at a clock, so that a restart changes no reply. `benchmarks.matrix_products` has the measurement
+behind it.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from decode_service.kernels.cpu import widening
+from decode_service.kernels.cpu import dot, simd, widening
+from decode_service.kernels.cpu.huge_pages import Slabs
 from decode_service.kernels.interface import MatMul
+from guiderail_shared.jit import Floats, Ints
 from guiderail_shared.runtime.errors import StartupError
+
+_slabs = Slabs()
 
 
 def _widening(weight: Tensor) -> MatMul:
     """Keep a bfloat16 weight as it is, in half of the memory, and widen it as it is read."""
     if weight.dtype != torch.bfloat16:
         raise StartupError(f"--cpu-matmul widening needs weights in bfloat16, and this model has {weight.dtype}")
-    outputs, panels = len(weight), widening.pack(weight)
+    return _by_panels(widening.multiply, widening.pack(weight), widening.PANEL, len(weight))
+
+
+def _dot(weight: Tensor) -> MatMul:
+    """Round the rows and the weight to bfloat16, and sum their dot products in float32."""
+    return _by_panels(dot.multiply, dot.pack(weight), dot.PANEL, len(weight))
+
+
+def gated_dot(gate_up: Tensor) -> MatMul:
+    """Multiply as `dot` does, and gate each sum at once, so that the gates and ups never go to memory."""
+    return _by_panels(dot.multiply, dot.pack_gated(gate_up), simd.LANES, len(gate_up) // 2)
+
+
+def _by_panels(kernel: Callable[[Floats, Ints, Floats, int], None], panels: Ints, width: int, outputs: int) -> MatMul:
+    """Wrap a kernel that writes `width` columns for each panel, of which the first `outputs` count."""
+    panels, columns = _slabs.copy(panels), len(panels) * width
 
     def multiply(x: Tensor) -> Tensor:
-        out = torch.empty(len(x), len(panels) * widening.PANEL)
-        widening.multiply(x.numpy(), panels, out.numpy(), torch.get_num_threads())
-        return out if out.shape[1] == outputs else out[:, :outputs].contiguous()
+        out = torch.empty(x.shape[0], columns)
+        kernel(x.numpy(), panels, out.numpy(), torch.get_num_threads())
+        return out if columns == outputs else out[:, :outputs].contiguous()
 
     return multiply
 
@@ -34,17 +56,32 @@ def _onednn(weight: Tensor) -> MatMul:
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
 
 
+def _onednn_in_bfloat16(weight: Tensor) -> MatMul:
+    """Use oneDNN on bfloat16, which has Intel's AMX if the processor does. It rounds its results too."""
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        raise StartupError("--cpu-matmul onednn cannot multiply in bfloat16 with this processor and this torch")
+    blocked = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 32)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x.bfloat16(), blocked, None, "none", [], "").float()
+
+
 def _torch(weight: Tensor) -> MatMul:
     """Use whichever BLAS torch is built with."""
     wide = weight.float()
     return lambda x: torch.nn.functional.linear(x, wide)
 
 
-MATMULS = {"widening": _widening, "onednn": _onednn, "torch": _torch}
+# By the precision that they multiply in, and their name.
+MATMULS = {
+    torch.float32: {"widening": _widening, "onednn": _onednn, "torch": _torch},
+    torch.bfloat16: {"dot": _dot, "onednn": _onednn_in_bfloat16},
+}
 
 
-def default_matmul(dtype: torch.dtype) -> str:
-    """Name the fastest way that can take a weight of this type."""
+def default_matmul(dtype: torch.dtype, weight_dtype: torch.dtype) -> str:
+    """Name the fastest way to multiply in `dtype` that can take such a weight."""
+    has_onednn = torch.backends.mkldnn.is_available()
     if dtype == torch.bfloat16:
+        return "onednn" if has_onednn and "+amx-bf16" in simd.FEATURES else "dot"
+    if weight_dtype == torch.bfloat16:
         return "widening"
-    return "onednn" if torch.backends.mkldnn.is_available() else "torch"
+    return "onednn" if has_onednn else "torch"

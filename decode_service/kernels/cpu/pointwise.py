@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from decode_service.kernels.cpu.simd import LANES, exp, load, splat, store
+from decode_service.kernels.cpu.simd import LANES, load, silu_times, store
 from guiderail_shared.jit import Floats, kernel
 
 
@@ -29,7 +29,6 @@ def gated_silu(gate_up: Floats, out: Floats) -> None:
     for row in prange(len(out)):
         source, target = gate_up[row], out[row]
         for index in range(0, whole, LANES):
-            gate = load(source, index)
-            store(target, index, gate * load(source, width + index) / (splat(1) + exp(splat(0) - gate)))
+            store(target, index, silu_times(load(source, index), load(source, width + index)))
         for index in range(whole, width):
             target[index] = source[index] * source[width + index] / (1 + np.exp(-source[index]))

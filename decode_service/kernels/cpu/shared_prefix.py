@@ -31,7 +31,7 @@ def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_reque
         while end < len(starts) and (end + 1 - first) * group <= QUERIES:
             same = min(common, positions[end] + 1)
             if starts[end] != starts[end - 1]:
-                same = _common_length(context[starts[first] :], context[starts[end] :], same) if across_requests else 0
+                same = common_length(context, starts[first], starts[end], same) if across_requests else 0
             if same * (end + 1 - first) < common * (end - first):
                 break
             end, common = end + 1, same
@@ -43,11 +43,16 @@ def tiles(context: Ints, starts: Ints, positions: Ints, group: int, across_reque
 
 
 @kernel()
-def _common_length(ours: Ints, theirs: Ints, most: int) -> int:
-    for index in range(most):
-        if ours[index] != theirs[index]:
-            return index
-    return most
+def common_length(context: Ints, ours: int, theirs: int, most: int) -> int:
+    """Count the leading slots that two contexts share, up to `most`. Once two have parted, they never meet again."""
+    least = 0
+    while least < most:
+        middle = (least + most) // 2
+        if context[ours + middle] == context[theirs + middle]:
+            least = middle + 1
+        else:
+            most = middle
+    return least
 
 
 @kernel()

@@ -8,14 +8,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-from guiderail_shared.jit import kernel
+from guiderail_shared.jit import Floats, int64, kernel
 
-_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
+FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_AVX512 = "+avx512f" in FEATURES
 LANES = 16 if _AVX512 else 8
 TILE_ROWS = 8 if _AVX512 else 6  # Two sums a row, and three operands, must fit in the registers.
 
@@ -28,7 +30,7 @@ class _VectorType(types.Type):
         super().__init__(name=f"float32x{LANES}")
 
 
-_vector = _VectorType()
+VECTOR = _VectorType()
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
@@ -39,7 +41,7 @@ def emit_address(context: Any, builder: Any, kind: Any, array: Any, index: Any) 
 
 def emit_splat(builder: Any, value: Any) -> Any:
     """Emit a vector that has one value in every lane."""
-    first = builder.insert_element(FLOATS(ir.Undefined), value, ir.IntType(32)(0))
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, WORDS([0] * LANES))
 
 
@@ -53,7 +55,13 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
 
 
-def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Emit a hint to fetch an address into the level 2 cache. One that is out of bounds is harmless."""
+    pointer = builder.bitcast(address, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *map(ir.IntType(32), (0, 2, 1)))
+
+
+def operation(signature: Any, emit: Callable[..., Any]) -> Any:
     """Make a function for kernels to call out of the instructions that `emit(builder, *arguments)` writes."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -81,24 +89,38 @@ def _emit_greatest(builder: Any, vector: Any) -> Any:
     return emit_call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), vector)
 
 
-def _choice(comparison: str) -> Any:
-    return _operation(
-        _vector(_vector, _vector), lambda builder, a, b: builder.select(builder.fcmp_ordered(comparison, b, a), b, a)
+def _emit_exceeds(builder: Any, vector: Any, bound: Any) -> Any:
+    return emit_call(
+        builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), builder.fcmp_ordered(">", vector, bound)
     )
 
 
-splat = _operation(_vector(types.float32), emit_splat)
-total = _operation(types.float32(_vector), _emit_total)
-fma = _operation(_vector(_vector, _vector, _vector), emit_fma)
-greatest = _operation(types.float32(_vector), _emit_greatest)
+def _emit_keep_lanes(builder: Any, vector: Any, low: Any, high: Any) -> Any:
+    lanes, (low, high) = WORDS([*range(LANES)]), (emit_splat(builder, bound) for bound in (low, high))
+    is_kept = builder.and_(builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high))
+    return builder.select(is_kept, vector, FLOATS([-np.inf] * LANES))
+
+
+def _choice(comparison: str) -> Any:
+    return operation(
+        VECTOR(VECTOR, VECTOR), lambda builder, a, b: builder.select(builder.fcmp_ordered(comparison, b, a), b, a)
+    )
+
+
+splat = operation(VECTOR(types.float32), emit_splat)
+total = operation(types.float32(VECTOR), _emit_total)
+fma = operation(VECTOR(VECTOR, VECTOR, VECTOR), emit_fma)
+greatest = operation(types.float32(VECTOR), _emit_greatest)
+exceeds = operation(types.boolean(VECTOR, VECTOR), _emit_exceeds)  # In any lane.
+keep_lanes = operation(VECTOR(VECTOR, types.int32, types.int32), _emit_keep_lanes)  # The others become -inf.
 minimum, maximum = _choice("<"), _choice(">")
-_round = _operation(_vector(_vector), lambda builder, x: emit_call(builder, f"llvm.rint.v{LANES}f32", FLOATS, x))
-_power_of_two = _operation(_vector(_vector), _emit_power_of_two)
+_round = operation(VECTOR(VECTOR), lambda builder, x: emit_call(builder, f"llvm.rint.v{LANES}f32", FLOATS, x))
+_power_of_two = operation(VECTOR(VECTOR), _emit_power_of_two)
 
 
 def _overload(function: Any, emit: Callable[..., Any]) -> None:
-    operation = _operation(_vector(_vector, _vector), emit)
-    overload(function)(lambda a, b: (lambda a, b: operation(a, b)) if a == b == _vector else None)
+    compiled = operation(VECTOR(VECTOR, VECTOR), emit)
+    overload(function)(lambda a, b: (lambda a, b: compiled(a, b)) if a == b == VECTOR else None)
 
 
 _overload(operator.add, ir.IRBuilder.fadd)
@@ -115,7 +137,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
         address = emit_address(context, builder, array, *arguments)
         return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
-    return _vector(array, types.intp), generate
+    return VECTOR(array, types.intp), generate
 
 
 @intrinsic
@@ -125,7 +147,7 @@ def broadcast(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return emit_splat(builder, builder.load(emit_address(context, builder, array, *arguments)))
 
-    return _vector(array, types.intp), generate
+    return VECTOR(array, types.intp), generate
 
 
 @intrinsic
@@ -136,7 +158,25 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         address = emit_address(context, builder, array, *arguments[:2])
         builder.store(arguments[2], builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
-    return types.void(array, types.intp, _vector), generate
+    return types.void(array, types.intp, VECTOR), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching the cache line of an element."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        emit_prefetch(builder, emit_address(context, builder, array, *arguments))
+
+    return types.void(array, types.intp), generate
+
+
+@kernel()
+def aligned(count: int) -> Floats:
+    """Allocate floats from the start of a cache line, so that no vector of them straddles two."""
+    spare = np.empty(count + 16, np.float32)
+    first = -int64(spare.ctypes.data) % 64 // 4
+    return spare[first : first + count]
 
 
 @kernel(forceinline=True)
@@ -149,6 +189,23 @@ def exp(x: Any) -> Any:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, splat(coefficient))
     return series * _power_of_two(n)
+
+
+@kernel(forceinline=True)
+def rough_exp2(x: Any) -> Any:
+    """Compute 2**x for an x below 127, to one part in 16,000: enough for what is rounded to bfloat16."""
+    x = maximum(x, splat(-80))
+    n = _round(x)
+    series = splat(0.009618129)
+    for coefficient in (0.05550411, 0.2402265, 0.6931472, 1.0):  # ln(2)**k / k!
+        series = fma(series, x - n, splat(coefficient))
+    return series * _power_of_two(n)
+
+
+@kernel(forceinline=True)
+def silu_times(gate: Any, up: Any) -> Any:
+    """Return `silu(gate) * up`."""
+    return gate * up / (splat(1) + exp(splat(0) - gate))
 
 
 @kernel(forceinline=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -23,8 +22,8 @@ from decode_service.kernels.cpu.simd import (
     TILE_ROWS,
     WORDS,
     emit_address,
-    emit_call,
     emit_fma,
+    emit_prefetch,
     emit_splat,
 )
 from decode_service.kernels.cpu.tasks import claim_task, split_tasks
@@ -86,9 +85,7 @@ def _emit_sums(builder: Any, height: int, source: Any, weights: Any, inputs: Any
     lines = [builder.gep(source, [builder.mul(inputs, inputs.type(offset))]) for offset in range(height)]
     with cgutils.for_range(builder, inputs) as loop:
         words = builder.load(builder.gep(weights, [loop.index]), align=4)
-        # Fetch the next panel while this one is worked on. A prefetch past the end is harmless.
-        ahead = builder.bitcast(builder.gep(weights, [builder.add(loop.index, inputs)]), cgutils.voidptr_t)
-        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(ir.IntType(32), (0, 2, 1)))
+        emit_prefetch(builder, builder.gep(weights, [builder.add(loop.index, inputs)]))  # The next panel.
         halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
         for line, pair in zip(lines, sums, strict=True):
             value = emit_splat(builder, builder.load(builder.gep(line, [loop.index])))

@@ -53,7 +53,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with serve(folder, folder, "--served-model-name", "tiny") as server:
+    # Scores are compared more finely than bfloat16 gives them.
+    with serve(folder, folder, "--served-model-name", "tiny", "--dtype", "float32") as server:
         yield server
     assert "Traceback" not in server.log.read_text()
 

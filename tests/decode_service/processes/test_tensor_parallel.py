@@ -60,7 +60,7 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
     expected = finish(engine_of(runner_of(checkpoint, len(vocabulary), 8192), vocabulary), *requests)
     settings = (
         CapacityConfig(max_num_batched_tokens=32, kv_cache_memory_bytes=1 << 20),
-        HardwareConfig(kernels, tensor_parallel_size=2),
+        HardwareConfig(kernels, "float32", tensor_parallel_size=2),
         FeatureConfig(overlapped_all_reduce=overlaps),
     )
     before = set(psutil.Process().children())

@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.config import HardwareConfig
+from decode_service.kernels.cpu.linear import default_matmul
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.startup.flag_checks import check_flags
 from decode_service.startup.hardware import choose_dtype, choose_kernels, try_fast_path
@@ -21,10 +22,12 @@ CPU, CARD = torch.device("cpu"), torch.device("cuda")
         ("llama", HardwareConfig("triton"), [], "--kernels triton needs a GPU, and .* CUDA"),
         ("llama", HardwareConfig(), ["cuda_graphs"], "--enable-cuda-graphs needs a GPU"),
         ("llama", HardwareConfig("numba"), ["overlap"], "--enable-overlap needs a GPU, and --kernels numba"),
-        ("llama", HardwareConfig("numba", "bfloat16"), [], "numba computes in float32"),
+        ("llama", HardwareConfig("numba", "float16"), [], "numba computes in float32 or bfloat16"),
         ("llama", HardwareConfig(tensor_parallel_size=33), [], "--tp 33 cannot share out 32 heads"),
         ("llama", HardwareConfig("torch", cpu_matmul="onednn"), [], "--cpu-matmul needs --kernels numba"),
-        ("llama", HardwareConfig(dtype="bfloat16", cpu_matmul="torch"), [], "--cpu-matmul needs --kernels numba"),
+        ("llama", HardwareConfig(dtype="float16", cpu_matmul="torch"), [], "--cpu-matmul needs --kernels numba"),
+        ("llama", HardwareConfig(dtype="bfloat16", cpu_matmul="torch"), [], "torch does not multiply in --dtype bf"),
+        ("llama", HardwareConfig(dtype="float32", cpu_matmul="dot"), [], "dot does not multiply in --dtype float32"),
         ("gemma2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs a Llama"),
         ("gemma2", HardwareConfig(dtype="float16"), [], "gemma2 overflows"),
     ],
@@ -52,8 +55,37 @@ def test_a_cpu_computes_in_the_dtype_that_was_asked_for():
     )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "matmul", "processor", "weights", "chosen"),
+    [
+        ("auto", "auto", "native", torch.bfloat16, (torch.bfloat16, "dot")),
+        ("auto", "auto", "plain", torch.bfloat16, (torch.float32, "widening")),
+        ("auto", "auto", "native", torch.float16, (torch.float32, "onednn")),
+        ("auto", "widening", "native", torch.bfloat16, (torch.float32, "widening")),
+        ("auto", "onednn", "native", torch.bfloat16, (torch.float32, "onednn")),
+        ("auto", "dot", "plain", torch.bfloat16, (torch.bfloat16, "dot")),
+        ("float32", "auto", "native", torch.bfloat16, (torch.float32, "widening")),
+        ("bfloat16", "auto", "plain", torch.float32, (torch.bfloat16, "dot")),
+    ],
+)
+def test_a_cpu_takes_bfloat16_where_it_is_fast_unless_a_flag_decides(
+    dtype, matmul, processor, weights, chosen, monkeypatch
+):
+    monkeypatch.setattr("decode_service.startup.hardware.IS_NATIVE", processor == "native")
+    monkeypatch.setattr("decode_service.kernels.cpu.simd.FEATURES", [])
+    config = SimpleNamespace(model_type="llama", dtype=weights)
+    kernels = choose_kernels(HardwareConfig("numba", dtype, 1, matmul), CPU, TensorParallelGroup(), config, 1)
+    kernels.matmul(torch.ones(3, 5, dtype=weights))
+    assert (kernels.dtype, kernels.name.split()[-1]) == chosen
+
+
+def test_bfloat16_goes_to_onednn_where_the_processor_has_amx(monkeypatch):
+    monkeypatch.setattr("decode_service.kernels.cpu.simd.FEATURES", ["+amx-bf16"])
+    assert default_matmul(torch.bfloat16, torch.bfloat16) == "onednn"
+
+
 def kernels_with(matmul):
-    hardware = HardwareConfig("numba", cpu_matmul=matmul)
+    hardware = HardwareConfig("numba", "float32", cpu_matmul=matmul)
     return choose_kernels(hardware, CPU, TensorParallelGroup(), SimpleNamespace(model_type="llama"), 1)
 
 

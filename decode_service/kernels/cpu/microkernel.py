@@ -1,0 +1,77 @@
+"""Generates the inner loop of every product in bfloat16: a few rows by one panel, with all their sums in registers.
+
+Both factors are pairs of adjacent inputs. A row has one word for each pair. A panel has, for each pair, one word for
+each of its outputs. Each output is summed in float32 and in one fixed order, however many rows there are.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from decode_service.kernels.cpu.bfloat16 import emit_dot
+from decode_service.kernels.cpu.simd import FLOATS, LANES, emit_address, emit_prefetch, emit_splat
+
+
+def microkernel(most_rows: int, vectors: int, *, accumulates: bool = False, prefetches: bool = False) -> Any:
+    """Make the product of up to so many rows by a panel that is so many vectors wide.
+
+    It is called as `product(rows, pairs, x, x_at, x_stride, panel, panel_at, out, out_at, out_stride)`, with flat
+    indexes. One that `accumulates` adds to `out`. One that `prefetches` fetches the next panel meanwhile.
+    """
+
+    def emit_rows(builder: Any, height: int, pairs: Any, x: Any, panel: Any, out: Any, strides: Any) -> None:
+        index = pairs.type
+        sources, targets = (
+            [builder.gep(corner, [builder.mul(stride, index(row))]) for row in range(height)]
+            for corner, stride in zip((x, out), strides, strict=True)
+        )
+        places = [
+            builder.gep(builder.bitcast(target, FLOATS.as_pointer()), [index(part)])
+            for target in targets
+            for part in range(vectors)
+        ]
+        firsts = (builder.load(place, align=4) if accumulates else FLOATS([0.0] * LANES) for place in places)
+        sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
+        with cgutils.for_range(builder, pairs) as loop:
+            line = builder.gep(panel, [builder.mul(loop.index, index(vectors))])
+            addresses = [builder.gep(line, [index(part)]) for part in range(vectors)]
+            columns = [builder.load(address, align=4) for address in addresses]
+            for address in addresses if prefetches else ():
+                emit_prefetch(builder, builder.gep(address, [builder.mul(pairs, index(vectors))]))
+            for row, source in enumerate(sources):
+                pair = emit_splat(builder, builder.load(builder.gep(source, [loop.index])))
+                for column, running in zip(columns, sums[row * vectors :], strict=False):
+                    builder.store(emit_dot(builder, column, pair, builder.load(running)), running)
+        for running, place in zip(sums, places, strict=True):
+            builder.store(builder.load(running), place, align=4)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        rows, pairs, *_ = arguments
+        x, panel, out = (
+            emit_address(context, builder, signature.args[at], arguments[at], arguments[at + 1]) for at in (2, 5, 7)
+        )
+        x, panel = builder.bitcast(x, FLOATS.element.as_pointer()), builder.bitcast(panel, FLOATS.as_pointer())
+        for height in range(1, most_rows + 1):
+            with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
+                emit_rows(builder, height, pairs, x, panel, out, (arguments[4], arguments[9]))
+
+    @intrinsic
+    def product(
+        _: Any,
+        rows: Any,
+        pairs: Any,
+        x: Any,
+        x_at: Any,
+        x_stride: Any,
+        panel: Any,
+        panel_at: Any,
+        out: Any,
+        out_at: Any,
+        out_stride: Any,
+    ) -> Any:
+        index = types.intp
+        return types.void(index, index, x, index, index, panel, index, out, index, index), generate
+
+    return product
