@@ -1,8 +1,8 @@
 """Finds where the end of a seat's text has stood before, and what came next there.
 
 It compares bytes, not tokens: `Maria` after a quote is another token than ` Maria` in a sentence. A hash table leads
-from the last 1, 2, 3, 5, 8 and 16 bytes before a point to the token that starts there, so a look-up costs the same however
-long the text is. A later entry overwrites an earlier one.
+from the last 1, 2, 3, 5, 8 and 16 bytes before a point to the token that starts there, so a look-up costs the same
+however long the text is. A later entry overwrites an earlier one.
 
 Each seat has a stretch of that table. A long text reaches into its neighbours', where entries are told apart by a tag.
 """
