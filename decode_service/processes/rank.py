@@ -11,6 +11,10 @@ from guiderail_shared.runtime.child import ParentProcess
 from guiderail_shared.runtime.errors import StartupError
 from guiderail_shared.runtime.logs import start_logging
 
+# Each new grammar leaves about a thousand objects in the caches, and no garbage. At Python's default of 10, full
+# collections take a fifth of such a grammar's time.
+_COLLECTIONS_PER_FULL = 100
+
 
 def main() -> None:
     parent = ParentProcess()
@@ -25,6 +29,7 @@ def main() -> None:
         parent.send(error)
         return
     gc.freeze()  # Otherwise each full collection would stall a step to walk through torch and transformers.
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL)
     parent.send(EngineReady(loaded.capacity, loading.describe(loaded, setup.hardware.tensor_parallel_size)))
     _serve(engine, parent)
 
