@@ -3,56 +3,35 @@
 import logging
 import socket
 import sqlite3
-from collections.abc import AsyncIterator, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
 from aiohttp import web
 from pydantic import ValidationError
 
-from decode_service.api.routes import InferenceApi
+from decode_service.api.body_reader import byte_budget
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.tokenizer import tokenizer_file
-from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig, ModelOptions
-from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.bodies import Body
-from decode_service.frontend.served_model import ServedModel
 from decode_service.grammars.disk import DiskCache
 from decode_service.grammars.store import DecoderIdentity, SnapshotStore
+from decode_service.metrics.gathering import Gatherer
 from decode_service.metrics.prometheus import Metrics
+from decode_service.metrics.tally import Tally
 from decode_service.processes.engine_client import EngineClient
+from decode_service.servers.application import Parts, application
+from decode_service.servers.secondary_pool import SecondaryPool
+from decode_service.servers.settings import ServerSetup, ServiceConfig
 from decode_service.startup.flag_checks import check_flags
 from decode_service.startup.setup import RankSetup
-from guiderail_shared.grammar.source import SERVED, CompileOptions
-from guiderail_shared.http.access import NO_KEYS, Access, protect
-from guiderail_shared.http.serving import FAILURE
+from guiderail_shared.http.serving import SECONDARIES
 from guiderail_shared.runtime.errors import StartupError
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ServiceConfig:
-    """Everything that the command line sets for a decoder."""
-
-    model: str
-    names: Sequence[str]  # The model's names in the API. Replies carry the first.
-    model_options: ModelOptions
-    template_kwargs: Mapping[str, Any]  # For a request that does not set them.
-    limits: CapacityConfig
-    hardware: HardwareConfig
-    features: FeatureConfig
-    required: frozenset[str]  # The features that a flag has named.
-    data_dir: Path
-    link: str
-    max_num_queued: int
-    address: str = ""  # Where it listens.
-    link_key: str | None = field(default=None, repr=False)
-    access: Access = NO_KEYS
-    style: CompileOptions = SERVED  # How JSON is written where a request does not say.
 
 
 def decode_service(config: ServiceConfig) -> AbstractAsyncContextManager[web.Application]:
@@ -89,43 +68,46 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
 
 @asynccontextmanager
 async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCache) -> AsyncIterator[web.Application]:
-    """Start the engine and the link to the compiler, and yield the application once the model is loaded."""
-    metrics, (name, *aliases), defaults = Metrics(), config.names, sampling_defaults(checkpoint)
+    """Start the engine, any secondaries and the link to the compiler. Yield the application once all is loaded."""
+    metrics, tally, defaults = Metrics(), Tally(), sampling_defaults(checkpoint)
     if defaults:
         _log.info("sampling defaults from the generation config: %s", defaults)
     async with AsyncExitStack() as stack:
+        pairs = [socket.socketpair() for _ in range(config.api_server_count - 1)]  # From each secondary to the engine.
+        ledger = Path(stack.enter_context(TemporaryDirectory(prefix="guiderail-")), "ledger") if pairs else None
+        setup = ServerSetup(config, checkpoint, defaults, int(time.time()), ledger)
         engine = await stack.enter_async_context(
-            EngineClient.start(config.hardware.tensor_parallel_size, metrics.count_step)
+            EngineClient.start(config.hardware.tensor_parallel_size, metrics.count_step, [pair[0] for pair in pairs])
         )
+        pool = await stack.enter_async_context(SecondaryPool.start(setup, [pair[1] for pair in pairs]))
         tokenizer, vocabulary = checkpoint.tokenizer()
-        revision, snapshot_bytes = checkpoint.folder.name, config.limits.grammar_cache_bytes // 4
-        identity = DecoderIdentity(f"{socket.gethostname()}/{config.address}", name, revision, vocabulary)
+        name = f"{socket.gethostname()}/{config.address}"
         stack.callback(disk.close)
         snapshots = SnapshotStore(
             endpoint=config.link,
             link_key=config.link_key,
             disk=disk,
-            identity=identity,
-            on_lookup=metrics.count_snapshot_lookup,
-            memory_bytes=snapshot_bytes,
+            identity=DecoderIdentity(name, config.names[0], checkpoint.folder.name, vocabulary),
+            on_lookup=tally.count_snapshot_lookup,
+            memory_bytes=config.snapshot_bytes,
             defaults=config.style,
         )
         stack.push_async_callback(snapshots.link.stop)
         metrics.compiler_connected.set_function(snapshots.link.up.is_set)
         options = config.limits, config.hardware, config.features, config.required
         capacity = await engine.load(RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
-        prompt_tokenizer = PromptTokenizer(tokenizer, vocabulary, capacity.max_model_len, config.template_kwargs)
-        model = ServedModel(
-            name=name,
-            vocabulary=vocabulary,
-            tokenizer=prompt_tokenizer,
-            snapshots=snapshots,
-            engine=engine,
-            metrics=metrics,
-            sampling_defaults=defaults,
-            aliases=aliases,
+        gatherer, take_bytes = Gatherer(metrics, tally), byte_budget().take
+        stack.push_async_callback(gatherer.stop)
+        other_tallies = await pool.connect(
+            resolve=snapshots.resolve,
+            load=snapshots.load,
+            take_bytes=take_bytes,
+            render_metrics=gatherer.render,
+            fail=engine.fail,
         )
-        app = InferenceApi(model, config.max_num_queued).application()
-        protect(app, config.access, open_paths={"/health"})
-        app[FAILURE] = engine.failure
+        gatherer.start(other_tallies)
+        own = tokenizer, vocabulary, capacity.max_model_len, engine, snapshots, tally
+        app = application(setup, Parts(*own, take_bytes, gatherer.render))
+        if pairs:
+            app[SECONDARIES] = pool.secondaries
         yield app

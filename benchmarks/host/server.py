@@ -97,10 +97,9 @@ def serve(
     (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(engines=_ENGINES))
     (folder / "benchmarks").symlink_to(Path(__file__).parents[1])  # Ahead of the checkout's own.
     paths = folder, checkout, checkout / "shared", checkout / "migrations"
+    is_nested = (checkout / "shared/guiderail_shared").exists()  # In commit 844fc8a, `shared` is itself the package.
     environment = {
-        "PYTHONPATH": os.pathsep.join(
-            map(str, paths if (checkout / "shared/guiderail_shared").exists() else paths[:2])
-        ),
+        "PYTHONPATH": os.pathsep.join(map(str, paths if is_nested else paths[:2])),
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",

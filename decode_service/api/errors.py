@@ -67,6 +67,9 @@ async def as_openai_errors(request: web.Request, handler: Handler) -> web.Stream
     try:
         return await handler(request)
     except Exception as error:
-        http_error = as_http_error(error, request)
-    headers = {"Retry-After": "1"} if http_error.status == 429 else None
-    return web.json_response(http_error.body(), status=http_error.status, headers=headers)
+        return _response_to(as_http_error(error, request))  # In a variable, the error would keep a large body alive.
+
+
+def _response_to(error: HttpError) -> web.Response:
+    headers = {"Retry-After": "1"} if error.status == 429 else None
+    return web.json_response(error.body(), status=error.status, headers=headers)

@@ -1,49 +1,56 @@
-"""The routes, and the two ways to deliver a generation: as one JSON response, or as server-sent events."""
+"""The routes of the inference API."""
 
-import asyncio
-import json
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, aclosing, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from decode_service.api import tokenizing
-from decode_service.api.body_reader import BodyReader
+from decode_service.api import delivery, tokenizing
+from decode_service.api.body_reader import BodyReader, TakeBytes
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.completion import Completion
 from decode_service.api.dialects.interface import Dialect
 from decode_service.api.dialects.responses import Responses
 from decode_service.api.dialects.responses_body import ResponsesBody
 from decode_service.api.dialects.sglang import Generate, GenerateBody
-from decode_service.api.errors import ErrorBody, as_http_error, as_openai_errors
+from decode_service.api.errors import ErrorBody, as_openai_errors
+from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
 from decode_service.frontend.errors import EngineDeadError, RequestError
 from decode_service.frontend.generation import Generation
 from decode_service.frontend.preparation import prepare
 from decode_service.frontend.request.bodies import ChatBody, CompletionBody
-from decode_service.frontend.request.parsing import Json
 from decode_service.frontend.served_model import ServedModel
 from guiderail_shared.http.openapi import Route, add_routes
 from guiderail_shared.http.request_log import CALLER
 from guiderail_shared.http.serving import release
 
 
+class Commons(NamedTuple):
+    """What all of a decoder's API processes have in common."""
+
+    ledger: Ledger
+    take_bytes: TakeBytes
+    render_metrics: Callable[[], Awaitable[bytes]]
+    created: int  # When the model began to be served.
+
+
 class InferenceApi:
     """The HTTP routes of one served model. At most `max_queued` choices may run or wait, as `QueueLimit` counts."""
 
-    def __init__(self, model: ServedModel, max_queued: int) -> None:
-        self._model, self._queue_limit = model, QueueLimit(max_queued)
-        self._body_reader, self._release = BodyReader(), release()
-        self._flushes = Counter[str]()  # By caller. It salts the cache, so a flush leaves old entries to be evicted.
+    def __init__(self, model: ServedModel, max_queued: int, commons: Commons) -> None:
+        self._model, self._queue_limit = model, QueueLimit(max_queued, commons.ledger)
+        self._body_reader, self._release = BodyReader(commons.take_bytes), release()
+        self._ledger, self._render_metrics = commons.ledger, commons.render_metrics
         self._model_card = {
             "id": model.name,
             "object": "model",
-            "created": int(time.time()),
+            "created": commons.created,
             "owned_by": "guiderail",
             "max_model_len": model.tokenizer.max_model_len,
         }
@@ -77,8 +84,7 @@ class InferenceApi:
         return web.Response()
 
     async def _metrics(self, _http_request: web.Request) -> web.Response:
-        body = generate_latest(self._model.metrics.registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=await self._render_metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _list_models(self, _http_request: web.Request) -> web.Response:
         cards = [self._model_card | {"id": name} for name in (self._model.name, *self._model.aliases)]
@@ -94,7 +100,8 @@ class InferenceApi:
         return web.json_response({**names, "is_generation": True, "context_length": length, "version": self._release})
 
     async def _flush_cache(self, http_request: web.Request) -> web.Response:
-        self._flushes[http_request.get(CALLER, "")] += 1
+        with self._ledger:  # The count salts the caches, so a flush leaves old entries to be evicted.
+            self._ledger.flushes[self._ledger.row(http_request.get(CALLER, ""))] += 1
         return web.Response(text="Cache flushed.\n")
 
     async def _generate(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:
@@ -108,13 +115,12 @@ class InferenceApi:
                 self._check_engine()
                 choice_count = sum(request.body.n for request in dialect.requests)
                 recount = stack.enter_context(self._queue_limit.admit(caller, choice_count))
-                cache_salt = f"{caller} {self._flushes[caller]}"
+                cache_salt = f"{caller} {self._ledger.flushes[self._ledger.row(caller)]}"
                 choices = await prepare(model, dialect.requests, caller, cache_salt, lane)
             generation = Generation(model, choices, arrived, recount)
             if body.stream:
-                return await _stream(http_request, dialect, generation)
-            response = await asyncio.to_thread(dialect.full_response, generation, await generation.collect())
-            return web.json_response(text=await _to_json(response, dialect))
+                return await delivery.stream(http_request, dialect, generation)
+            return await delivery.respond(dialect, generation)
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._model.name, *self._model.aliases):
@@ -124,36 +130,3 @@ class InferenceApi:
     def _check_engine(self) -> None:
         if not self._model.engine.is_alive:
             raise EngineDeadError("the engine has ended")
-
-
-async def _to_json(value: object, dialect: Dialect) -> str:
-    """Serialize a response or an event, in a thread if it has log-probabilities.
-
-    Those can run to many MB, and `json.dumps` would hold the GIL until it was done.
-    """
-    if all(request.top_logprobs is None for request in dialect.requests):
-        return json.dumps(value)
-    return await asyncio.to_thread("".join, json.JSONEncoder().iterencode(value))
-
-
-async def _stream(http_request: web.Request, dialect: Dialect, generation: Generation) -> web.StreamResponse:
-    """Send a generation as server-sent events. A failure after the headers is sent as an event too."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    async def send(event: Json) -> None:
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        await response.write(f"{name}data: {await _to_json(event, dialect)}\n\n".encode())
-        await asyncio.sleep(0)  # With a backlog, nothing else here would let another request run.
-
-    with suppress(ConnectionError):
-        await response.prepare(http_request)
-        try:
-            async with aclosing(dialect.stream_events(generation)) as events:
-                async for event in events:
-                    await send(event)
-        except ConnectionError:
-            raise
-        except Exception as error:
-            await send(dialect.error_event(as_http_error(error, http_request)))
-        await response.write_eof(b"" if isinstance(dialect, Responses) else b"data: [DONE]\n\n")
-    return response

@@ -44,7 +44,9 @@ async def tokenize(model: ServedModel, body_reader: BodyReader, http_request: we
         chat = None if body.messages is None else await lane.run(ChatBody.of, fields)
         extension = await lane.run(_ignored_report, unread(chat or body, tokenizer.template.names))
         if chat:
-            text = await lane.run(tokenizer.template.render, chat, await model.compile_constraints(chat))
+            constraints = await model.compile_constraints(chat, lane)
+            lane = lane.with_more(constraints.shown_size)
+            text = await lane.run(tokenizer.template.render, chat, constraints)
         else:
             text = body.prompt or ""
         add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens

@@ -1,12 +1,11 @@
 """Runs the choices of one API request through the engine, whatever route it came by."""
 
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from decode_service.engine.messages import Mode, ReplyPart, RequestFailure, RequestOutput
+from decode_service.engine.messages import ReplyPart, RequestFailure, RequestOutput
 from decode_service.frontend.errors import EngineDeadError, GenerationError
 from decode_service.frontend.output.choice import ChoiceBuilder, ChoiceDelta
 from decode_service.frontend.served_model import ServedModel
@@ -33,29 +32,35 @@ class Generation:
         self.choices = choices
         self._model = model
         self._arrived, self._on_load = arrived, on_load
+        self._unfinished = {choice.engine_request.id: choice for choice in choices}
         self._last_output_at: dict[int, float] = {}
 
     async def deltas(self) -> AsyncGenerator[ChoiceDelta]:
-        """Submit the choices, and yield their output as it arrives. Closing the generator aborts what is left."""
-        engine, metrics = self._model.engine, self._model.metrics
-        unfinished = {choice.engine_request.id: choice for choice in self.choices}
-        with engine.running([choice.engine_request for choice in self.choices], self._on_load) as events:
+        """Submit the choices, and yield their output as it arrives. Closing the generator aborts what is left.
+
+        What arrives for a choice while the last delta is being dealt with is joined in one.
+        """
+        engine, tally, unfinished = self._model.engine, self._model.tally, self._unfinished
+        requests, is_urgent = [one.engine_request for one in self.choices], any(one.is_urgent for one in self.choices)
+        with engine.running(requests, self._on_load, self._count_output, is_urgent=is_urgent) as events:
             while unfinished:
                 event = await events.get()
                 if isinstance(event, RequestFailure):
                     raise (GenerationError if engine.is_alive else EngineDeadError)(event.message)
                 if choice := unfinished.get(event.id):
-                    self._record_metrics(event, choice.engine_request.mode)
                     delta = await choice.advance(event)
                     if delta.finish_reason:
                         engine.abort(unfinished.pop(event.id).engine_request.id)
-                        metrics.requests.labels(choice.engine_request.mode, delta.finish_reason).inc()
-                        metrics.closed.inc(delta.details["closed_early"])
+                        tally.finished[choice.engine_request.mode, delta.finish_reason] += 1
+                        tally.closed += delta.details["closed_early"]
+                        if not unfinished:
+                            self._count_request()
                     yield delta
-        usage = self.usage()
-        metrics.prompt_tokens.inc(usage.prompt)
-        metrics.cached_tokens.inc(usage.cached)
-        metrics.count_latency(self.choices[0].engine_request.mode, time.monotonic() - self._arrived)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the last delta has been yielded."""
+        return not self._unfinished
 
     async def collect(self) -> list[ChoiceDelta]:
         """Run every choice to its end, and return each as one delta."""
@@ -75,13 +80,21 @@ class Generation:
             reasoning=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
-    def _record_metrics(self, output: RequestOutput, mode: Mode) -> None:
-        metrics, now = self._model.metrics, time.monotonic()
-        if output.id not in self._last_output_at:
-            metrics.first_token.labels(mode).observe(now - self._arrived)
+    def _count_output(self, output: RequestOutput) -> None:
+        """Count one step's output for a choice, at the moment when it arrives."""
+        tally, now, mode = self._model.tally, time.monotonic(), self._unfinished[output.id].engine_request.mode
+        if (last := self._last_output_at.get(output.id)) is None:
+            tally.first_token[mode].observe(now - self._arrived)
         elif output.tokens:
-            metrics.between_tokens.labels(mode).observe((now - self._last_output_at[output.id]) / len(output.tokens))
+            tally.between_tokens[mode].observe((now - last) / len(output.tokens))
         self._last_output_at[output.id] = now
-        origins = Counter(token.origin for token in output.tokens if token.part != ReplyPart.PROMPT)
-        for origin, count in origins.items():
-            metrics.generated_tokens.labels(origin).inc(count)
+        generated, prompt = tally.generated_tokens, ReplyPart.PROMPT
+        for token in output.tokens:
+            if token.part != prompt:
+                generated[token.origin] += 1
+
+    def _count_request(self) -> None:
+        tally, usage = self._model.tally, self.usage()
+        tally.prompt_tokens += usage.prompt
+        tally.cached_tokens += usage.cached
+        tally.latencies[self.choices[0].engine_request.mode].append(time.monotonic() - self._arrived)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from decode_service.engine.messages import EngineRequest, Owner, ReasoningParams, SamplingParams
 from decode_service.frontend.constraints.output_constraints import OutputConstraints
 from decode_service.frontend.errors import RequestError
-from decode_service.frontend.lanes import ThreadLane
+from decode_service.frontend.lanes import Lane
 from decode_service.frontend.output.choice import ChoiceBuilder
 from decode_service.frontend.prompts.chat_template import schema_instruction
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
@@ -35,7 +35,7 @@ class GenerationRequest(NamedTuple):
 
 
 async def prepare(
-    model: ServedModel, requests: Sequence[GenerationRequest], caller: str, cache_salt: str, lane: ThreadLane
+    model: ServedModel, requests: Sequence[GenerationRequest], caller: str, cache_salt: str, lane: Lane
 ) -> list[ChoiceBuilder]:
     """Compile and tokenize an API request's prompts, and return a builder for each choice.
 
@@ -44,9 +44,13 @@ async def prepare(
     owner, choices, tokens = Owner(caller, next(model.engine.ids)), list[ChoiceBuilder](), 0
     for _, run in groupby(requests, lambda request: id(request.body)):
         group = list(run)  # They share a body, and so its constraints.
-        constraints = await model.compile_constraints(group[0].body)
+        constraints = await model.compile_constraints(group[0].body, lane)
+        own_lane, salt = lane.with_more(constraints.shown_size), f"{cache_salt} {group[0].body.cache_salt}"
         for request in group:
-            builders = _build_choices(model, request, constraints, cache_salt, owner, len(choices))
+            text = await own_lane.run(_prompt_text, model.tokenizer, request, constraints)
+            text_lane = lane.with_more(max(len(text) - lane.size, 0))  # A template may add much text of its own.
+            text, prompt = await text_lane.run(_tokenize_prompt, model.tokenizer, request, text, salt)
+            builders = _build_choices(model, request, constraints, text, prompt, salt, owner, len(choices))
             choices += await lane.run(list, builders)
             if (tokens := tokens + len(choices[-1].engine_request.prompt)) > _MAX_PROMPT_TOKENS:
                 raise RequestError(f"the prompts are past the limit of {_MAX_PROMPT_TOKENS:,} tokens in all", "prompt")
@@ -57,13 +61,14 @@ def _build_choices(
     model: ServedModel,
     request: GenerationRequest,
     constraints: OutputConstraints,
-    cache_salt: str,
+    text: str,
+    prompt: list[int],
+    salt: str,
     owner: Owner,
     first_index: int,
 ) -> Iterator[ChoiceBuilder]:
     """Yield a builder, with its engine request, for each choice of one prompt. Blocks."""
     body, tokenizer, grammar = request.body, model.tokenizer, constraints.grammar
-    text, prompt = _tokenize_prompt(tokenizer, request, constraints)
     sampling = _sampling_params(model, request, constraints, len(prompt))
     reasoning = None
     if isinstance(body, ChatBody):
@@ -82,7 +87,7 @@ def _build_choices(
             sampling=sampling,
             snapshot=grammar.snapshot if grammar else None,
             choice=choice,
-            cache_salt=f"{cache_salt} {body.cache_salt}",
+            cache_salt=salt,
             group=owner.group,
             mode=constraints.mode,
             closes=closes,
@@ -103,19 +108,26 @@ def _build_choices(
         )
 
 
-def _tokenize_prompt(
-    tokenizer: PromptTokenizer, request: GenerationRequest, constraints: OutputConstraints
-) -> tuple[str, list[int]]:
-    """Render, tokenize and truncate a prompt. Return its text, if it has one, and its token ids."""
-    prompt, text, param, must_fit = request.prompt, "", "prompt", request.body.truncate_prompt_tokens is None
+def _prompt_text(tokenizer: PromptTokenizer, request: GenerationRequest, constraints: OutputConstraints) -> str:
+    """Render a prompt. One that is token ids has no text. Blocks."""
+    prompt, shows_schema = request.prompt, request.body.schema_in_prompt
+    if isinstance(prompt, str):
+        return f"{schema_instruction(constraints)}\n\n{prompt}" if shows_schema else prompt
     if isinstance(prompt, ChatBody):
-        text, param = tokenizer.template.render(prompt, constraints), "messages"
-        prompt = tokenizer.encode(text, param, add_special_tokens=False, must_fit=must_fit)
-    elif isinstance(prompt, str):
-        text = f"{schema_instruction(constraints)}\n\n{prompt}" if request.body.schema_in_prompt else prompt
-        prompt = tokenizer.encode(text, param, add_special_tokens=True, must_fit=must_fit)
-    elif request.body.schema_in_prompt:
+        return tokenizer.template.render(prompt, constraints)
+    if shows_schema:
         raise RequestError("schema_in_prompt needs a prompt that is text", "schema_in_prompt")
+    return ""
+
+
+def _tokenize_prompt(
+    tokenizer: PromptTokenizer, request: GenerationRequest, text: str, salt: str
+) -> tuple[str, list[int]]:
+    """Tokenize and truncate a prompt. Return what is left of its text, and its token ids. Blocks."""
+    prompt, must_fit = request.prompt, request.body.truncate_prompt_tokens is None
+    param = "messages" if isinstance(prompt, ChatBody) else "prompt"
+    if not isinstance(prompt, list):
+        prompt = tokenizer.encode(text, param, add_special_tokens=isinstance(prompt, str), must_fit=must_fit, salt=salt)
     if len(kept := truncated(prompt, request, tokenizer.max_model_len)) < len(prompt):
         text, prompt = tokenizer.decode(kept, param), kept
     tokenizer.check_prompt(prompt, param)

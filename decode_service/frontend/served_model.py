@@ -4,28 +4,30 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from decode_service.frontend.constraints.output_constraints import OutputConstraints, compile_constraints
+from decode_service.frontend.lanes import Lane
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.bodies import Body
-from decode_service.grammars.store import SnapshotStore
-from decode_service.metrics.prometheus import Metrics
+from decode_service.grammars.store import SnapshotCache
+from decode_service.metrics.tally import Tally
 from decode_service.processes.engine_client import EngineClient
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class ServedModel(NamedTuple):
-    """The parts that all requests share: the tokenizer, the snapshots, the engine and the metrics."""
+    """The parts that all requests of a process share: the tokenizer, the snapshots, the engine and the tally."""
 
     name: str
     vocabulary: Vocabulary
     tokenizer: PromptTokenizer
-    snapshots: SnapshotStore
+    snapshots: SnapshotCache
     engine: EngineClient
-    metrics: Metrics
+    tally: Tally
     sampling_defaults: Mapping[str, float] = {}  # By field name, for the fields that a request leaves out.
     aliases: Sequence[str] = ()  # Other names that a request may call the model by.
 
-    async def compile_constraints(self, body: Body) -> OutputConstraints:
-        return await compile_constraints(body, self.snapshots, self.tokenizer.template.call_format, self.vocabulary)
+    async def compile_constraints(self, body: Body, lane: Lane) -> OutputConstraints:
+        call_format = self.tokenizer.template.call_format
+        return await compile_constraints(body, self.snapshots, call_format, self.vocabulary, lane)
 
     def token_text(self, token: int) -> str:
         """Return a token's text as log-probabilities show it. A special token shows as its name."""

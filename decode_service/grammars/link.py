@@ -31,6 +31,9 @@ class RefusedError(Exception):
         super().__init__(message)
         self.reason = reason
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.reason, str(self))
+
 
 class CompilerLink:
     """Keeps a connection to the compiler, and reconnects when it ends. `up` is set once the hello is welcomed.

@@ -7,8 +7,9 @@ confirmed it. While it is down, a reference names what it last did.
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from decode_service.engine.messages import KeyedSnapshot
 from decode_service.grammars.disk import DiskCache
 from decode_service.grammars.link import CompilerLink, RefusedError
 from guiderail_shared.grammar.snapshot import Preface, SnapshotError, verify_checksum
-from guiderail_shared.grammar.source import SERVED, CompileOptions, Source, Version, snapshot_key
+from guiderail_shared.grammar.source import SERVED, Binding, CompileOptions, Source, Version, snapshot_key
 from guiderail_shared.link import wire
 from guiderail_shared.runtime.fair_semaphore import CURRENT_CALLER
 from guiderail_shared.runtime.logs import REQUEST_ID
@@ -26,6 +27,9 @@ from guiderail_shared.runtime.tasks import SingleFlight
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 _RESOLVE_SECONDS = 2  # How long a slow compiler may delay a request that could go on without it.
+_HASHED_AT_ONCE = 1 << 20  # Bytes, which take under a millisecond.
+_KNOWN_VERSIONS = 1_024
+_snapshot_key = lru_cache(256)(snapshot_key)
 _log = logging.getLogger(__name__)
 
 
@@ -56,7 +60,64 @@ class DecoderIdentity(NamedTuple):
     vocabulary: Vocabulary
 
 
-class SnapshotStore:
+class SnapshotCache:
+    """One process's snapshots in memory, in front of the decoder's store.
+
+    `resolve` and `load` are those of the `SnapshotStore`, which may be in another process.
+    """
+
+    def __init__(
+        self,
+        resolve: Callable[[str], Awaitable[Version]],
+        load: Callable[[str, wire.Compile], Awaitable[KeyedSnapshot]],
+        fingerprint: str,
+        on_lookup: Callable[[bool], None],
+        memory_bytes: int,
+        defaults: CompileOptions = SERVED,
+    ) -> None:
+        self.defaults = defaults  # The compiler pushes each registered version under these.
+        self._resolve, self._load, self._on_lookup = resolve, load, on_lookup
+        self._fingerprint = fingerprint
+        self._memory = LRUCache[str, tuple[KeyedSnapshot, Preface]](memory_bytes, _size)
+
+    async def get(self, constraint: Constraint) -> ResolvedGrammar:
+        """Resolve a constraint's references and return its snapshot. Raises `RefusedError`."""
+        grammar: Source | Version
+        if isinstance(constraint.grammar, str):
+            grammar = version = await self._resolve(constraint.grammar)
+            references, digest = {}, version.digest
+        else:
+            grammar, version = constraint.grammar, None
+            references = {name: await self._resolve(name) for name in grammar.references()}
+            digest = grammar.digest(references)
+        # The options of a relaxed tail hold a request's own texts, of any size.
+        key = (snapshot_key if constraint.options.tail else _snapshot_key)(
+            digest, constraint.options, self._fingerprint
+        )
+        if found := self._memory.get(key):
+            self._on_lookup(True)
+        else:
+            parts = dict(constraint.parts)
+            question = wire.Compile(grammar=grammar, references=references, options=constraint.options, parts=parts)
+            found = self._keep(key, await self._load(key, question))
+        return ResolvedGrammar(found[0], digest, version, is_json=grammar.kind == "json_schema", preface=found[1])
+
+    def _keep(self, key: str, snapshot: KeyedSnapshot) -> tuple[KeyedSnapshot, Preface]:
+        """Read a snapshot's preface, and keep both unless it only stands in for the one that was asked for."""
+        found = self._memory.get(key) or (snapshot, Preface.read(snapshot.data))
+        if snapshot.key == key:
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self._memory[key] = found
+        return found
+
+
+def _size(found: tuple[KeyedSnapshot, Preface]) -> int:
+    snapshot, preface = found
+    checks = sum(len(check.snapshot) for check in preface.checks)
+    return len(snapshot.data) + len(preface.shown) + len(preface.outline) + checks + 40 * len(preface.shortest or ())
+
+
+class SnapshotStore(SnapshotCache):
     """Looks for snapshots in memory, then on disk, then asks the compiler. Only registered versions go to disk."""
 
     def __init__(
@@ -69,48 +130,29 @@ class SnapshotStore:
         memory_bytes: int,
         defaults: CompileOptions = SERVED,
     ) -> None:
-        self.defaults = defaults  # The compiler pushes each registered version under these.
+        super().__init__(self.resolve, self.load, identity.vocabulary.fingerprint, on_lookup, memory_bytes, defaults)
         self._disk = disk
         self._identity = identity
-        self._fingerprint = identity.vocabulary.fingerprint
-        self._on_lookup = on_lookup
-        self._memory: LRUCache[str, bytes] = LRUCache(memory_bytes, len)
         self._is_synced = False  # Whether the disk has all the changes of this connection.
+        self._versions = LRUCache[str, Version](
+            _KNOWN_VERSIONS
+        )  # What has been read from the disk since it last changed.
         self._single_flight = SingleFlight[bytes]()
         self.link = CompilerLink(endpoint, link_key, self._make_hello, self._on_update)
 
-    async def get(self, constraint: Constraint) -> ResolvedGrammar:
-        """Resolve a constraint's references and return its snapshot. Raises `RefusedError`."""
-        if isinstance(constraint.grammar, str):
-            version = await self._resolve(constraint.grammar)
-            question = wire.Compile(grammar=version, options=constraint.options)
-            digest = version.digest
-        else:
-            version, source = None, constraint.grammar
-            references = {name: await self._resolve(name) for name in source.references()}
-            parts = dict(constraint.parts)
-            question = wire.Compile(grammar=source, references=references, options=constraint.options, parts=parts)
-            digest = source.digest(references)
-        key = snapshot_key(digest, constraint.options, self._fingerprint)
-        snapshot = self._memory.get(key)
-        if snapshot is None:
-            try:
-                snapshot = await self._single_flight.run(key, lambda: self._fetch(key, question))
-            except RefusedError as error:
-                if version is None or error.reason != "compiler_unavailable":
-                    raise
-                if (stricter := await asyncio.to_thread(self._stricter_on_disk, digest, constraint.options)) is None:
-                    raise
-                key, snapshot = stricter
-        else:
+    async def load(self, key: str, question: wire.Compile) -> KeyedSnapshot:
+        """Get the snapshot that has this key or, while the compiler is down, a stricter one. Raises `RefusedError`."""
+        if found := self._memory.get(key):
             self._on_lookup(True)
-        return ResolvedGrammar(
-            snapshot=KeyedSnapshot(key, snapshot),
-            digest=digest,
-            version=version,
-            is_json=question.grammar.kind == "json_schema",
-            preface=Preface.read(snapshot),
-        )
+            return found[0]
+        try:
+            return KeyedSnapshot(key, await self._single_flight.run(key, lambda: self._fetch(key, question)))
+        except RefusedError as error:
+            if not isinstance(version := question.grammar, Version) or error.reason != "compiler_unavailable":
+                raise
+            if (stricter := await asyncio.to_thread(self._stricter_on_disk, version.digest, question.options)) is None:
+                raise
+            return stricter
 
     async def _fetch(self, key: str, question: wire.Compile) -> bytes:
         """Get a snapshot from disk or from the compiler, and cache it."""
@@ -121,14 +163,16 @@ class SnapshotStore:
             question = question.model_copy(update={"request_id": REQUEST_ID.get(), "caller": CURRENT_CALLER.get()})
             snapshot = (await self.link.ask(question, wire.Compiled)).snapshot
             try:
-                await asyncio.to_thread(verify_checksum, snapshot)
+                if len(snapshot) <= _HASHED_AT_ONCE:
+                    verify_checksum(snapshot)
+                else:
+                    await asyncio.to_thread(verify_checksum, snapshot)
             except SnapshotError as error:
                 wire.drop(str(error))
                 raise RefusedError("compiler_unavailable", f"the compiler's answer is unusable: {error}") from None
             if digest:
                 await self._save(digest, key, snapshot)
-        with suppress(ValueError):  # It is larger than the whole cache.
-            self._memory[key] = snapshot
+        self._keep(key, KeyedSnapshot(key, snapshot))
         return snapshot
 
     def _stricter_on_disk(self, digest: str, options: CompileOptions) -> KeyedSnapshot | None:
@@ -144,9 +188,9 @@ class SnapshotStore:
                 return KeyedSnapshot(key, snapshot)
         return None
 
-    async def _resolve(self, reference: str) -> Version:
+    async def resolve(self, reference: str) -> Version:
         """Return the version that a reference names. If the compiler is down or slow, use the last one known."""
-        known = await asyncio.to_thread(self._disk.version, reference)
+        known = await self._known_version(reference)
         if known and (not self.link.up.is_set() or (self._is_synced and known.reference == reference)):
             return known
         try:
@@ -159,8 +203,26 @@ class SnapshotStore:
         assert binding.version is not None
         if binding.version != known:
             with suppress(sqlite3.Error):  # The change itself follows, and its failure is logged.
-                await asyncio.to_thread(self._disk.bind, [binding])
+                await self._bind([binding])
         return binding.version
+
+    async def _known_version(self, reference: str) -> Version | None:
+        versions = self._versions  # If the disk changes meanwhile, what was read goes to a cache that has been dropped.
+        known = versions.get(reference) or await asyncio.to_thread(self._disk.version, reference)
+        if known:
+            versions[reference] = known
+        return known
+
+    async def _bind(self, bindings: Sequence[Binding], is_whole: bool = False) -> list[str]:
+        """Record bindings as `DiskCache.bind` does, and forget what was read of the earlier ones."""
+
+        def bind() -> list[str]:
+            try:
+                return self._disk.bind(bindings, is_whole)
+            finally:  # In the thread, which goes on even if its caller is cancelled.
+                self._versions = LRUCache(_KNOWN_VERSIONS)
+
+        return await asyncio.to_thread(bind)
 
     async def _make_hello(self) -> wire.Hello:
         self._is_synced = False  # This compiler may have another database.
@@ -176,7 +238,7 @@ class SnapshotStore:
             await self._save(message.digest, self._default_key(message.digest), message.snapshot)
             return
         try:
-            dropped = await asyncio.to_thread(self._disk.bind, message.bindings, message.is_whole)
+            dropped = await self._bind(message.bindings, message.is_whole)
         except sqlite3.Error as error:
             self._is_synced = False  # The compiler repeats what is not acknowledged.
             _log.warning("could not keep the registry's changes on disk: %s", error)

@@ -1,30 +1,56 @@
 """The decode service's Prometheus metrics."""
 
+import time
+from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from decode_service.engine.messages import MODES, Mode, StepOutput, TokenOrigin
 from decode_service.metrics.recent import RecentCounts, RecentSamples
+from decode_service.metrics.tally import BOUNDS, Buckets, Tally
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _CACHES = ("plan", "state")  # As the label was released: `plan` is the cache of snapshots.
 
 
+class _Histogram(Collector):
+    """A histogram of seconds for each mode. Unlike the library's, it takes many observations at once."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = f"guiderail_{name}", meaning
+        self._totals: dict[Mode, tuple[Buckets, float]] = {}  # With the time at which each began.
+
+    def add(self, by_mode: dict[Mode, Buckets]) -> None:
+        for mode, buckets in by_mode.items():
+            self._totals.setdefault(mode, (Buckets(), time.time()))[0].add(buckets)
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=["mode"])
+        for mode, (buckets, created) in self._totals.items():
+            counts = zip(map(floatToGoString, BOUNDS), accumulate(buckets.counts), strict=True)
+            family.add_metric([mode], list(counts), buckets.sum)
+            family.add_sample(f"{self._name}_created", {"mode": mode}, created)
+        yield family
+
+
 class Metrics:
-    """All of a decoder's metrics, in a registry of their own."""
+    """All of a decoder's metrics, in a registry of their own. They come from its steps and its processes' tallies."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.requests = self._counter("requests", "Finished choices.", "mode", "finish_reason")
-        self.closed = self._counter("requests_closed_early", "Choices that were steered to an end by their budget.")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished requests.")
-        self.cached_tokens = self._counter("prompt_tokens_cached", "Those of them that the radix cache supplied.")
-        self.generated_tokens = self._counter("generation_tokens", "Tokens generated.", "origin")
+        self._requests = self._counter("requests", "Finished choices.", "mode", "finish_reason")
+        self._closed = self._counter("requests_closed_early", "Choices that were steered to an end by their budget.")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished requests.")
+        self._cached_tokens = self._counter("prompt_tokens_cached", "Those of them that the radix cache supplied.")
+        self._generated_tokens = self._counter("generation_tokens", "Tokens generated.", "origin")
         for origin in TokenOrigin:  # Each series exists from the start, even if no guess is ever right.
-            self.generated_tokens.labels(origin)
-        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = self._histogram("inter_token_latency_seconds", "A choice's wait for each later token.")
+            self._generated_tokens.labels(origin)
+        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._between_tokens = self._histogram("inter_token_latency_seconds", "A choice's wait for each later token.")
         self.compiler_connected = self._gauge("compiler_connected", "1 while the link to the compiler is up.")
         self._latency = self._histogram("request_latency_seconds", "From arrival to the last token.")
         self._running = self._gauge("requests_running", "Choices in the batch.")
@@ -56,17 +82,28 @@ class Metrics:
         self._pool_usage.set(output.pool_usage)
         self._grammar_bytes.set(output.grammar_bytes)
 
-    def count_snapshot_lookup(self, hit: bool) -> None:
-        self._count({"plan_hit" if hit else "plan_miss": 1})
-
-    def count_latency(self, mode: Mode, seconds: float) -> None:
-        self._latency.labels(mode).observe(seconds)
-        self._latencies[mode].add(seconds)
+    def count_requests(self, tally: Tally) -> None:
+        """Record what an API process has counted."""
+        for labels, count in tally.finished.items():
+            self._requests.labels(*labels).inc(count)
+        for origin, count in tally.generated_tokens.items():
+            self._generated_tokens.labels(origin).inc(count)
+        self._closed.inc(tally.closed)
+        self._prompt_tokens.inc(tally.prompt_tokens)
+        self._cached_tokens.inc(tally.cached_tokens)
+        self._first_token.add(tally.first_token)
+        self._between_tokens.add(tally.between_tokens)
+        self._latency.add({mode: Buckets(own) for mode, own in tally.latencies.items()})
+        for mode, own in tally.latencies.items():
+            for seconds in own:
+                self._latencies[mode].add(seconds)
+        self._count({"plan_hit": tally.snapshot_hits, "plan_miss": tally.snapshot_misses})
 
     def _count(self, counts: dict[str, int]) -> None:
         self._recent.add(counts)
         for name, count in counts.items():
-            self._counters[name].inc(count)
+            if count:
+                self._counters[name].inc(count)
 
     def _add_recent_gauges(self) -> None:
         share, lately = self._recent.share, ", over the last five minutes."
@@ -87,5 +124,6 @@ class Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, namespace="guiderail", registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, ["mode"], namespace="guiderail", registry=self.registry, buckets=_SECONDS)
+    def _histogram(self, name: str, meaning: str) -> _Histogram:
+        self.registry.register(histogram := _Histogram(name, meaning))
+        return histogram

@@ -145,6 +145,7 @@ MaxModelLen = Annotated[
 ]
 MaxNumSeqs = Annotated[int | None, _size("max-num-seqs", "The most choices (replies) in one step.", "64; 256 on a GPU")]
 MaxNumQueued = Annotated[int, _size("max-num-queued", "The most choices that run or wait. More get a 429.")]
+ApiServerCount = Annotated[int, _size("api-server-count", "How many processes serve the API, on one port.")]
 MaxNumBatchedTokens = Annotated[
     int | None, _amount("max-num-batched-tokens", "The most tokens in one step.", "512; 2048 on a GPU")
 ]

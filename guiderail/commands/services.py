@@ -97,6 +97,7 @@ def compiler(
 def decode(
     config: flags.Config = None,  # `ServiceCommand` has read it.
     port: flags.Port = 8000,
+    api_server_count: flags.ApiServerCount = 1,
     allowed_origins: flags.AllowedOrigins = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_queued: flags.MaxNumQueued = 2048,
@@ -129,7 +130,8 @@ def decode(
         common.check_host()
         bound = serving.bind_port(common.host, port)
         from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
-        from decode_service.service import ServiceConfig, decode_service
+        from decode_service.servers.settings import ServiceConfig
+        from decode_service.service import decode_service
         from guiderail_shared.grammar.source import CompileOptions
 
         settings = ServiceConfig(
@@ -161,6 +163,7 @@ def decode(
             max_num_queued=max_num_queued,
             address=f"{common.host}:{bound.getsockname()[1]}",
             link_key=common.link_key,
+            api_server_count=api_server_count,
             access=common.access(allowed_origins),
             style=CompileOptions(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
         )

@@ -28,6 +28,7 @@ def _lacking(reason: str, *, flags: str = "", switches: str = "") -> dict[str, V
 
 SHORT = {
     "-tp": "tp",
+    "-asc": "api-server-count",
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
     "-dcp": "decode-context-parallel-size",
@@ -126,7 +127,7 @@ VLLM_ONLY = {
     ),
     **_flags(
         _ENGINE,
-        """all2all-backend api-server-count attention-backend attention-config block-size compilation-config
+        """all2all-backend attention-backend attention-config block-size compilation-config
         cudagraph-capture-sizes distributed-timeout-seconds gdn-prefill-backend h11-max-header-count
         h11-max-incomplete-event-size kernel-config linear-backend long-prefill-token-threshold mamba-backend
         mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype max-cudagraph-capture-size max-long-partial-prefills

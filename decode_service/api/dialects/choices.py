@@ -1,10 +1,9 @@
 """What OpenAI's chat and completion routes share: an envelope around a list of choices."""
 
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 
 from decode_service.api.errors import HttpError
 from decode_service.engine.messages import OutputToken
@@ -30,7 +29,7 @@ class ChoicesDialect(ABC):
         self._returns_ids, self._prompt_logprobs = body.return_token_ids, None if body.stream else body.prompt_logprobs
         self._ignored = ignored_fields(unread(body, model.tokenizer.template.names))
         self._envelope = {
-            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{id_prefix}-{secrets.token_hex(16)}",
             "object": object_type,
             "created": int(time.time()),
             "model": model.name,
@@ -40,15 +39,15 @@ class ChoicesDialect(ABC):
         written = [self._choice_json(generation, choice) for choice in choices]
         return {**self._envelope, "choices": written, "usage": _usage(generation)}
 
-    async def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
+    def first_events(self, generation: Generation) -> Iterator[Json]:
         for index in range(len(generation.choices)):  # Clients need the indexes to appear in order.
             if fields := self._first_chunk_fields():
                 prompt = {} if index else self._prompt_fields(generation, ChoiceDelta(index))
                 yield {**self._envelope, "choices": [{"index": index, **fields, "finish_reason": None}], **prompt}
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                yield {**self._envelope, "choices": [self._choice_json(generation, delta)]}
-        if self._includes_usage:
+
+    def events(self, generation: Generation, delta: ChoiceDelta) -> Iterator[Json]:
+        yield {**self._envelope, "choices": [self._choice_json(generation, delta)]}
+        if self._includes_usage and generation.is_finished:
             yield {**self._envelope, "choices": [], "usage": _usage(generation)}
 
     def error_event(self, error: HttpError) -> Json:

@@ -1,6 +1,6 @@
 """The interface between the route that generates and each wire format."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from decode_service.api.errors import HttpError
@@ -21,8 +21,11 @@ class Dialect(Protocol):
     def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Any:
         """Build the body of a response that is not streamed, from the finished choices."""
 
-    def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
-        """Run the generation, and yield the events of a streamed response."""
+    def first_events(self, generation: Generation) -> Iterable[Json]:
+        """Yield the events that open a streamed response."""
+
+    def events(self, generation: Generation, delta: ChoiceDelta) -> Iterable[Json]:
+        """Yield the events that report a delta and, after the generation's last, those that end the stream."""
 
     def error_event(self, error: HttpError) -> Json:
         """Build the event that ends a stream which has failed."""

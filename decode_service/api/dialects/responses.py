@@ -2,8 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 from decode_service.api.dialects.chat import logprobs_of, request_of
@@ -29,7 +28,7 @@ _ITEMS = {
 class Responses:
     """Builds a response's output items, with an event for each change.
 
-    An event refers to objects that go on changing, so it must be sent before the next is made.
+    An event refers to objects that go on changing, so it must be serialized before the next is made.
     """
 
     def __init__(self, model: ServedModel, fields: Json) -> None:
@@ -56,23 +55,19 @@ class Responses:
         }
 
     def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:
-        *_, last = self._advance(generation, choices[0])
+        *_, last = self.events(generation, choices[0])
         response: Json = last["response"]
         return response
 
-    async def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
+    def first_events(self, generation: Generation) -> Iterator[Json]:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                for event in self._advance(generation, delta):
-                    yield event
 
     def error_event(self, error: HttpError) -> Json:
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self._event("failed", response=self._response)
 
-    def _advance(self, generation: Generation, delta: ChoiceDelta) -> Iterator[Json]:
+    def events(self, generation: Generation, delta: ChoiceDelta) -> Iterator[Json]:
         """Apply a delta to the response, and yield the events that report it."""
         if delta.reasoning:
             yield from self._open_item("reasoning", summary=[], content=[{"type": "reasoning_text", "text": ""}])

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from decode_service.frontend.constraints.stated import stated_in
 from decode_service.frontend.errors import RequestError, unsupported
 from decode_service.frontend.request.bodies import MAX_TOOLS, ChatBody, Conversation, ResponseFormat, check_is_text
-from decode_service.frontend.request.parsing import Fields, Items, Json
+from decode_service.frontend.request.parsing import Fields, Items, Json, fresh
 from decode_service.frontend.request.tools import NOT_HOSTED, Name
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
@@ -32,7 +32,7 @@ class Item(Fields):
     ] = "message"
     role: Literal["developer", "system", "user", "assistant"] = "user"
     content: str | Items[Part] = ""
-    summary: Items[Part] = []
+    summary: Items[Part] = fresh(list)
     output: str | Items[Part] = ""
     call_id: str = ""
     name: str = ""
@@ -93,7 +93,7 @@ class FlatTool(Member):
     """One entry of `tools`: a function, a custom tool, or a namespace of those."""
 
     type: Annotated[Literal["function", "custom", "namespace"], NOT_HOSTED]  # type: ignore[assignment]
-    tools: Items[Member] = Field([], max_length=MAX_TOOLS)
+    tools: Items[Member] = fresh(list, max_length=MAX_TOOLS)
 
     def as_chat_tools(self) -> list[Json]:
         """Return the tools that it stands for, in chat's form. Only the first carries a namespace's description."""
@@ -111,7 +111,7 @@ class FlatChoice(Fields):
     name: str = ""
     namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Json] = Field([], max_length=MAX_TOOLS)  # Whole definitions may stand here. Only their names count.
+    tools: Items[Json] = fresh(list, max_length=MAX_TOOLS)  # Whole definitions may stand here. Only their names count.
 
 
 class Text(Fields):
@@ -130,11 +130,11 @@ class ResponsesBody(Conversation):
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
     reasoning: Effort = Effort()
-    tools: Items[FlatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FlatTool] = fresh(list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | FlatChoice = "auto"
-    include: Items[str] = []
+    include: Items[str] = fresh(list)
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = fresh(dict)
     n: Literal[1] = 1
 
     @property

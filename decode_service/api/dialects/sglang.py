@@ -1,10 +1,8 @@
 """SGLang's `/generate`. No template is applied, and each prompt of a batch may have its own settings."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, StrictInt
@@ -16,7 +14,7 @@ from decode_service.frontend.generation import Generation
 from decode_service.frontend.output.choice import ChoiceDelta
 from decode_service.frontend.preparation import GenerationRequest
 from decode_service.frontend.request.bodies import Body, Top, as_batch
-from decode_service.frontend.request.parsing import Fields, Items, Json
+from decode_service.frontend.request.parsing import Fields, Items, Json, fresh
 from decode_service.frontend.request.unread import Unread, ignored_fields, unread
 from decode_service.frontend.served_model import ServedModel
 
@@ -43,7 +41,7 @@ class GenerateBody(Fields):
 
     text: str | Items[str] | None = None
     input_ids: Items[StrictInt] | Items[Items[StrictInt]] | None = None
-    sampling_params: Json | Items[Json] = {}
+    sampling_params: Json | Items[Json] = fresh(dict)
     stream: bool = False
     return_logprob: bool | Items[bool] = False
     logprob_start_len: Start | Items[Start] | None = None
@@ -67,21 +65,21 @@ class Generate:
         self.requests: Sequence[GenerationRequest] = [_request_of(*row)._replace(ignored=ignored) for row in rows]
         self._request_by_choice = [request for request in self.requests for _ in range(request.body.n)]
         self._is_list = prompts == given or len(self._request_by_choice) > 1
+        self._outputs, self._due = [*map(ChoiceDelta, range(len(self._request_by_choice)))], 0.0  # Of a stream.
 
     def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Json | list[Json]:
         replies = [self._reply(generation, choice) for choice in choices]
         return replies if self._is_list else replies[0]
 
-    async def stream_events(self, generation: Generation) -> AsyncGenerator[Json]:
-        """Yield cumulative events. Each repeats all that came before it, so they get rarer as they grow."""
-        outputs, due = [ChoiceDelta(index) for index in range(len(generation.choices))], 0.0
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                (output := outputs[delta.index]).extend(delta)
-                if (start := time.monotonic()) >= due or output.finish_reason:
-                    reply = await asyncio.to_thread(self._reply, generation, output)
-                    yield reply | ({"index": delta.index} if self._is_list else {})
-                    due = start + (1 + _PAUSE_FACTOR) * (time.monotonic() - start)
+    def first_events(self, generation: Generation) -> Iterable[Json]:
+        return ()
+
+    def events(self, generation: Generation, delta: ChoiceDelta) -> Iterator[Json]:
+        """Yield a cumulative event, if one is due. Each repeats all before it, so they get rarer as they grow."""
+        (output := self._outputs[delta.index]).extend(delta)
+        if (start := time.monotonic()) >= self._due or output.finish_reason:
+            yield self._reply(generation, output) | ({"index": delta.index} if self._is_list else {})
+            self._due = start + (1 + _PAUSE_FACTOR) * (time.monotonic() - start)
 
     def error_event(self, error: HttpError) -> Json:
         return error.body()

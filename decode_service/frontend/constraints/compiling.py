@@ -9,7 +9,7 @@ from decode_service.frontend.constraints.structural_tags import StructuralTag
 from decode_service.frontend.constraints.tag_frames import TagFrame
 from decode_service.frontend.errors import RequestError
 from decode_service.grammars.link import RefusedError
-from decode_service.grammars.store import Constraint, ResolvedGrammar, SnapshotStore
+from decode_service.grammars.store import Constraint, ResolvedGrammar, SnapshotCache
 from guiderail_shared.grammar.source import CompileOptions, Kind, Source
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
@@ -18,7 +18,7 @@ _DIALECTS = {"lark": "Lark", "guidance": "llguidance's Lark"}
 _FELL_BACK = LRUCache[str, bool](4_096)
 
 
-async def compile_stated(stated: StatedConstraint, snapshots: SnapshotStore, vocabulary: Vocabulary) -> ResolvedGrammar:
+async def compile_stated(stated: StatedConstraint, snapshots: SnapshotCache, vocabulary: Vocabulary) -> ResolvedGrammar:
     """Get the snapshot that enforces a constraint. Raises `RefusedError` or `RequestError` if there is none."""
     grammar = stated.grammar
     if isinstance(grammar, StructuralTag):
@@ -29,7 +29,7 @@ async def compile_stated(stated: StatedConstraint, snapshots: SnapshotStore, voc
 
 
 async def _compile_with_fallback(
-    source: Source, fallback: Kind, options: CompileOptions, snapshots: SnapshotStore
+    source: Source, fallback: Kind, options: CompileOptions, snapshots: SnapshotCache
 ) -> ResolvedGrammar:
     """Compile a text in its own dialect of Lark or, if it is invalid there, in the other."""
     digest, other = source.digest({}), Constraint(Source(kind=fallback, text=source.text), options)
@@ -52,7 +52,7 @@ async def _compile_with_fallback(
     return resolved
 
 
-async def _compile_tag(tag_frame: TagFrame, snapshots: SnapshotStore) -> ResolvedGrammar:
+async def _compile_tag(tag_frame: TagFrame, snapshots: SnapshotCache) -> ResolvedGrammar:
     """Compile each part of a structural tag, and then the frame that joins them."""
     parts: dict[str, ResolvedGrammar] = {}
     for path, constraint in tag_frame.parts.items():  # One at a time, so as to take no more than one compile worker.

@@ -1,6 +1,5 @@
 """Compiles all that constrains a reply: the request's constraint and each of its tools apart, joined by a frame."""
 
-import asyncio
 import json
 from collections import Counter
 from typing import NamedTuple
@@ -10,13 +9,14 @@ from decode_service.frontend.constraints.compiling import compile_stated
 from decode_service.frontend.constraints.schemas import object_source, schema_source
 from decode_service.frontend.constraints.stated import StatedConstraint, constraint_of, style_of
 from decode_service.frontend.errors import RequestError
+from decode_service.frontend.lanes import Lane
 from decode_service.frontend.request.bodies import Body, ChatBody
 from decode_service.frontend.request.parsing import Json
 from decode_service.frontend.request.tools import Custom, Function, Tool, ToolChoice, ToolPolicy
 from decode_service.frontend.tools import frames
 from decode_service.frontend.tools.call_format import CallFormat
 from decode_service.grammars.link import RefusedError
-from decode_service.grammars.store import Constraint, ResolvedGrammar, SnapshotStore
+from decode_service.grammars.store import Constraint, ResolvedGrammar, SnapshotCache
 from guiderail_shared.grammar.frame import Reads
 from guiderail_shared.grammar.source import CompileOptions, Source, escape_surrogates
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -40,6 +40,7 @@ class OutputConstraints(NamedTuple):
     grammar: ResolvedGrammar | None = None  # What the engine follows: the answer or, with tools, their frame.
     answer: ResolvedGrammar | None = None  # The request's own constraint, such as its `response_format`.
     tools: CompiledTools | None = None
+    shown_size: int = 0  # Of the grammars' sources that a prompt may show. The body need not have held them.
 
     @property
     def allows_special_tokens(self) -> bool:
@@ -57,18 +58,19 @@ class OutputConstraints(NamedTuple):
 
 
 async def compile_constraints(
-    body: Body, snapshots: SnapshotStore, call_format: CallFormat, vocabulary: Vocabulary
+    body: Body, snapshots: SnapshotCache, call_format: CallFormat, vocabulary: Vocabulary, lane: Lane
 ) -> OutputConstraints:
     """Get the snapshots of a body's constraint and tools, and of the frame that joins them."""
     policy = _tool_policy(body) if isinstance(body, ChatBody) else None
-    stated = await asyncio.to_thread(constraint_of, body, snapshots.defaults, has_tools=bool(policy))
+    stated = await lane.run(constraint_of, body, snapshots.defaults, has_tools=bool(policy))
     answer = await compile_stated(stated, snapshots, vocabulary) if stated else None
     mode: Mode = "relaxed" if stated and (body.tail or stated.options.tail) else "strict"
+    shown_size = len(answer.preface.shown) if answer else 0
     if not (policy and isinstance(body, ChatBody)):
-        return OutputConstraints(mode, grammar=answer, answer=answer) if answer else OutputConstraints()
+        return OutputConstraints(mode, answer, answer, shown_size=shown_size) if answer else OutputConstraints()
     # One at a time, so that a request with many new tools takes no more than one compile worker.
     compiled = {
-        tool.content.name: await _compile_tool(tool, index, body, snapshots, vocabulary)
+        tool.content.name: await _compile_tool(tool, index, body, snapshots, vocabulary, lane)
         for index, tool in enumerate(body.tools)
     }
     call_format = call_format.with_marker() if answer and not policy.is_required else call_format
@@ -89,7 +91,8 @@ async def compile_constraints(
         warnings=tuple(warnings),
         outlines=outlines,
     )
-    return OutputConstraints(mode, grammar=joined, answer=answer, tools=tools)
+    shown_size += sum(len(tool.grammar.preface.shown) for tool in compiled.values())
+    return OutputConstraints(mode, grammar=joined, answer=answer, tools=tools, shown_size=shown_size)
 
 
 def _tool_policy(body: ChatBody) -> ToolPolicy | None:
@@ -120,12 +123,12 @@ class _CompiledTool(NamedTuple):
 
 
 async def _compile_tool(
-    tool: Tool, index: int, body: ChatBody, snapshots: SnapshotStore, vocabulary: Vocabulary
+    tool: Tool, index: int, body: ChatBody, snapshots: SnapshotCache, vocabulary: Vocabulary, lane: Lane
 ) -> _CompiledTool:
     content, param = tool.content, f"tools.{index}"
     if (style := style_of(body, snapshots.defaults)).key_order == "auto":  # No argument is reasoning for a later one.
         style = style.model_copy(update={"key_order": "any"})
-    parameters, stated = await asyncio.to_thread(_parameters, content, param, style)
+    parameters, stated = await lane.run(_parameters, content, param, style)
     try:
         resolved = await compile_stated(stated, snapshots, vocabulary)
     except RefusedError as error:

@@ -62,7 +62,7 @@ def constraint_of(body: Body, defaults: CompileOptions, *, has_tools: bool = Fal
         if body.schema_in_prompt:
             raise RequestError("schema_in_prompt needs a constraint", "schema_in_prompt")
         return None
-    options: dict[str, Any] = {"is_shown": body.schema_in_prompt}
+    options: dict[str, Any] = {"is_shown": True} if body.schema_in_prompt else {}
     if body.task_kind == "mixed" or body.relaxed_fields:
         fields = sorted(set(map(escape_surrogates, body.relaxed_fields)))
         options["tail"] = Tail(fields=tuple(fields), is_needed=body.tail is None)
@@ -75,12 +75,13 @@ def constraint_of(body: Body, defaults: CompileOptions, *, has_tools: bool = Fal
             raise RequestError(
                 "only a JSON Schema has fields to relax; a structural tag takes tail: 'text'", stated.param
             )
-    return stated._replace(options=stated.options.model_copy(update=options))
+    return stated._replace(options=stated.options.model_copy(update=options)) if options else stated
 
 
 def style_of(body: Body, defaults: CompileOptions) -> CompileOptions:
     """Return the options for how JSON is written: the request's where it gives them, or else the server's."""
-    given = body.structured_outputs
+    if not (given := body.structured_outputs).model_fields_set:
+        return defaults
     implied = {"extra_keys": "declared"} if given.disable_additional_properties else {}
     implied |= {"whitespace": "spaced"} if given.disable_any_whitespace else {}
     return defaults.model_copy(update=implied | given.model_dump(include=_STYLE, exclude_none=True))
@@ -104,7 +105,7 @@ def _constraint_fields(body: Body) -> Iterator[tuple[str, str, Any]]:
     """Yield the field, the kind and the value of each constraint in a body."""
     if body.response_format:
         yield from (("response_format", *one) for one in stated_in(body.response_format, "response_format"))
-    for name, value in body.structured_outputs:
+    for name, value in body.structured_outputs if body.structured_outputs.model_fields_set else ():
         is_option = name in _STYLE or name.startswith("disable_")
         if value is not None and not is_option and (value or name != "json_object"):
             key = name.removesuffix("_schema")

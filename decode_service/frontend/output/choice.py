@@ -1,7 +1,6 @@
 """Builds one choice from the engine's tokens: its reasoning, text and tool calls, and its `guiderail` object."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -15,6 +14,7 @@ from decode_service.engine.messages import (
     TokenOrigin,
 )
 from decode_service.frontend.constraints.output_constraints import OutputConstraints
+from decode_service.frontend.lanes import SMALL_WORK
 from decode_service.frontend.output import json_fields
 from decode_service.frontend.output.overruled import Wish, overruled_fields
 from decode_service.frontend.output.stream_notes import StreamNotes
@@ -27,6 +27,8 @@ from decode_service.grammars.store import ResolvedGrammar
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 _DROPPED = "the call was dropped because the reply's budget ended inside it; raise max_tokens"
+_ORIGINS = {origin: f"{origin}_tokens" for origin in TokenOrigin}  # Each with the field that counts it.
+_WISH_WORK = 64  # Finding what overruled a wish takes about as long as reading so many bytes.
 
 
 @dataclass
@@ -82,10 +84,10 @@ class ChoiceBuilder:
         is_prompt_only: bool = False,
     ) -> None:
         self.engine_request, self._ignored = engine_request, ignored
-        self.cached_tokens = self.reasoning_tokens = 0
+        self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self._index, self._body, self._is_prompt_only = index, body, is_prompt_only
         self._constraints, self._vocabulary = constraints, vocabulary
-        self._origins = Counter[TokenOrigin]()
+        self._origins = dict.fromkeys(_ORIGINS, 0)
         self._text_stream = TextStream([body.stop] if isinstance(body.stop, str) else body.stop)
         self._reasoning_stream = TextStream(())
         self._answer, self._closed_at = bytearray(), 0  # The answer, and how much came before any closing.
@@ -100,16 +102,21 @@ class ChoiceBuilder:
             self._call_parser = ToolCallParser(
                 tools.call_format, vocabulary, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
             )
+        # The part whose tokens are text and nothing more, if there is one. Most of a reply is such a run.
+        self._plain_part: ReplyPart | None = None
+        if not (tools or wants_notes or is_prompt_only or body.stop or constraints.allows_special_tokens):
+            self._plain_part = ReplyPart.STRUCTURE if constraints.answer else ReplyPart.PROSE
 
     @property
-    def completion_tokens(self) -> int:
-        return self._origins.total()
+    def is_urgent(self) -> bool:
+        """Whether output must be looked at as it arrives: to be streamed, or to be searched for a stop string."""
+        return bool(self._body.stream or self._body.stop)
 
     async def advance(self, output: RequestOutput) -> ChoiceDelta:
-        """Turn one step's tokens into a delta. A stop string can finish the choice before the engine does."""
+        """Turn the engine's next tokens into a delta. A stop string can finish the choice before the engine does."""
         self.cached_tokens = output.cached_tokens
         delta = ChoiceDelta(self._index, finish_reason=output.finish)
-        for token in output.tokens:
+        for token in output.tokens[self._add_plain_run(output.tokens, delta) :]:
             if token.part == ReplyPart.PROMPT:
                 delta.scored_prompt.append(token)
             elif not self._is_prompt_only:
@@ -122,7 +129,27 @@ class ChoiceBuilder:
         delta.notes = self._stream_notes.drain() if self._stream_notes else {}
         return delta
 
+    def _add_plain_run(self, tokens: list[OutputToken], delta: ChoiceDelta) -> int:
+        """Add the first tokens at once, for as long as they are only text. Return how many those are."""
+        texts, origins, part, data = self._vocabulary.tokens, self._origins, self._plain_part, bytearray()
+        ids = delta.token_ids
+        for token in tokens:
+            if token.part != part:
+                break
+            if token.wish is not None:
+                self._wishes.append(Wish(len(self._reply) + len(data), texts[token.wish]))
+            origins[token.origin] += 1
+            ids.append(token.id)
+            data += texts[token.id]
+        if part and (count := len(ids)):
+            self.completion_tokens += count
+            delta.tokens = tokens[:count]
+            self._reply += data
+            self._add_text(bytes(data), part, delta)
+        return len(ids)
+
     def _add_token(self, token: OutputToken, delta: ChoiceDelta) -> None:
+        self.completion_tokens += 1
         self._origins[token.origin] += 1
         delta.token_ids.append(token.id)
         if token.wish is not None:
@@ -190,15 +217,21 @@ class ChoiceBuilder:
             "closed_fields": closed,
             "dropped_calls": [{"name": name, "reason": _DROPPED} for name in parser.dropped] if parser else [],
             "ignored_fields": self._ignored,
-            "overruled_fields": await asyncio.to_thread(self._overruled_fields, answer) if self._wishes else [],
+            "overruled_fields": await self._overruled_fields(answer) if self._wishes else [],
             "relaxed_violations": await asyncio.to_thread(json_fields.violations, text, checks) if checks else [],
-            **{f"{origin}_tokens": self._origins[origin] for origin in TokenOrigin},
+            **{_ORIGINS[origin]: count for origin, count in self._origins.items()},
         }
         if not self._body.overruled_fields:
             details["overruled_fields"] = None
         return details | {"structure_end": len(text.decode(errors="ignore"))} if self._body.tail else details
 
-    def _overruled_fields(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
+    async def _overruled_fields(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
+        work = len(self._reply) + _WISH_WORK * len(self._wishes)
+        if answer and work + len(answer.preface.outline) <= SMALL_WORK:
+            return self._find_overruled(answer)
+        return await asyncio.to_thread(self._find_overruled, answer)
+
+    def _find_overruled(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
         text, tools = bytes(self._reply), self._constraints.tools
         if answer or not (tools and self._call_parser):
             return overruled_fields(text, self._wishes, answer.preface.outline if answer else "")

@@ -16,7 +16,7 @@ class TextStream:
     def push(self, data: bytes, *, may_stop: bool = True) -> str:
         """Decode more bytes, and return the text that is safe to send. It ends before any stop string."""
         text = self._held + self._decoder.decode(data)
-        if not may_stop:
+        if not (may_stop and self._stops):
             self._held = ""
             return text
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:

@@ -1,11 +1,12 @@
 """Turns texts into token ids that the model can take, and back. The methods block."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import Any
 
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.prompts.chat_template import ChatTemplate
+from decode_service.frontend.prompts.segment_cache import SegmentCache, encode
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 _MAX_CHARACTERS_PER_TOKEN = 16  # Prose has four or five.
@@ -31,13 +32,17 @@ class PromptTokenizer:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._segments = SegmentCache(self._backend)
         self._vocabulary_size = len(vocabulary)
 
-    def encode(self, text: str, param: str, *, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
+    def encode(
+        self, text: str, param: str, *, add_special_tokens: bool, must_fit: bool = True, salt: str | None = None
+    ) -> list[int]:
         """Tokenize a text. One that starts with the beginning-of-text token does not get a second.
 
         The tokenizer takes nearly 200 bytes for each character, so a text that is far too long is refused first. Unless
-        it `must_fit`, it may be well beyond the context: it is only to be counted, or cut.
+        it `must_fit`, it may be well beyond the context: it is only to be counted, or cut. With a `salt`, it shares
+        the work with earlier texts that had the same.
         """
         limit = self.max_model_len if must_fit else max(2 * self.max_model_len, _COUNTED_TOKENS)
         if len(text) > max(_MAX_CHARACTERS_PER_TOKEN * limit, _MIN_CHARACTER_LIMIT):
@@ -48,7 +53,10 @@ class PromptTokenizer:
             raise RequestError(f"{param} holds a lone surrogate, which is not text", param) from None
         if size > max(limit, 8 * _WINDOW) and self._surely_exceeds(text, limit):
             raise self.too_long(f"the prompt has more than {limit}", param)
-        return self._encode(text, add_special_tokens and not (self._bos_token and text.startswith(self._bos_token)))
+        add_special_tokens &= not (self._bos_token and text.startswith(self._bos_token))
+        if salt is None:
+            return encode(self._backend, text, add_special_tokens)
+        return self._segments.encode(text, add_special_tokens, salt)
 
     def decode(self, tokens: list[int], param: str, *, skip_special_tokens: bool = False) -> str:
         self.check_ids(tokens, param)
@@ -66,8 +74,8 @@ class PromptTokenizer:
             raise self.too_long(f"the prompt alone has {len(tokens)}", param)
         self.check_ids(tokens, param)
 
-    def check_ids(self, tokens: Iterable[int], param: str) -> None:
-        for token in tokens:
+    def check_ids(self, tokens: Collection[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self._vocabulary_size:
                 raise RequestError(
                     f"{param}: the model has no token {token}; its ids are below {self._vocabulary_size}", param
@@ -81,9 +89,5 @@ class PromptTokenizer:
     def _surely_exceeds(self, text: str, limit: int) -> bool:
         """Tell whether a text surely has more than `limit` tokens. It is counted in windows, until that is plain."""
         windows = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
-        return any(count > limit for count in accumulate(len(self._encode(one, False)) - _SEAM for one in windows))
-
-    def _encode(self, text: str, adds_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call lets other threads run.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=adds_special_tokens)[0].ids
-        return tokens
+        counts = (len(encode(self._backend, window, False)) - _SEAM for window in windows)
+        return any(count > limit for count in accumulate(counts))

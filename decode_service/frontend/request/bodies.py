@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from decode_service.frontend.errors import RequestError
-from decode_service.frontend.request.parsing import FEW_KEYS, Fields, Items, Json
+from decode_service.frontend.request.parsing import FEW_KEYS, Fields, Items, Json, fresh
 from decode_service.frontend.request.tools import PastCall, Tool, ToolChoice
 from guiderail_shared.grammar.source import ExtraKeys, KeyOrder, Whitespace
 
@@ -29,7 +29,7 @@ def check_is_text(kind: Any) -> Any:
 class StructuredOutputs(Fields):
     """A constraint in any notation, and the options for how JSON is written. It extends vLLM's field of this name."""
 
-    model_config = ConfigDict(extra="forbid")  # An unknown key here could be a constraint.
+    model_config = ConfigDict(extra="forbid", frozen=True)  # An unknown key here could be a constraint.
 
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -71,6 +71,8 @@ class ResponseFormat(Named):
 
 
 class StreamOptions(Fields):
+    model_config = ConfigDict(frozen=True)  # Pydantic shares a default that it can hash, and deep-copies any other.
+
     include_usage: bool = False
     include_fields: bool = False
     include_tokens: bool = False
@@ -93,15 +95,15 @@ class Body(Fields):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FEW_KEYS] = {}
-    stop: StopText | Annotated[Items[StopText], Field(max_length=32)] = []
-    stop_token_ids: Items[int] = []
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FEW_KEYS] = fresh(dict)
+    stop: StopText | Annotated[Items[StopText], Field(max_length=32)] = fresh(list)
+    stop_token_ids: Items[int] = fresh(list)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=128)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     task_kind: str | None = None
-    relaxed_fields: Items[str] = []
+    relaxed_fields: Items[str] = fresh(list)
     tail: Literal["text"] | None = None
     on_budget: Literal["close", "close_as_stop", "cut"] = "close"
     schema_in_prompt: bool = False
@@ -120,8 +122,9 @@ class Body(Fields):
     structural_tag: Any = None
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        """Return a copy in which `defaults` fill the fields that the request left out."""
-        return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
+        """Return the body with `defaults` in the fields that the request left out."""
+        missing = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in missing}) if missing else self
 
 
 class TextPart(Fields):
@@ -134,7 +137,7 @@ class Message(Fields):
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
     content: str | Items[TextPart] = ""
-    tool_calls: Items[PastCall] = []
+    tool_calls: Items[PastCall] = fresh(list)
     tool_call_id: str | None = None
     reasoning: str | None = None
 
@@ -160,8 +163,8 @@ class Conversation(Body):
     top_logprobs: Top = 0
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[Json, FEW_KEYS] = {}
-    documents: Items[Json] = []
+    chat_template_kwargs: Annotated[Json, FEW_KEYS] = fresh(dict)
+    documents: Items[Json] = fresh(list)
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
     thinking_token_budget: int | None = Field(None, ge=0)
@@ -178,7 +181,7 @@ class ChatBody(Conversation, ChoicesBody):
     """The body of `/v1/chat/completions`."""
 
     messages: Items[Message] = Field(min_length=1)
-    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[Tool] = fresh(list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
 
 

@@ -1,5 +1,6 @@
 """Parses and validates bodies. A null is an absent field. An unknown field is kept, for `unread.py` to account for."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -22,6 +23,11 @@ Items = Annotated[list[_Entry], Field(fail_fast=True)]
 FEW_KEYS = BeforeValidator(_few_keys)
 
 Json = dict[str, Any]
+
+
+def fresh(make: Callable[[], Any], **limits: Any) -> Any:
+    """Declare a field whose default is a new empty list or dict. Pydantic would deep-copy a literal for each body."""
+    return Field(default_factory=make, json_schema_extra={"default": make()}, **limits)
 
 
 def read_object(data: bytes | bytearray) -> Json:
@@ -52,9 +58,9 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
+        if not isinstance(data, dict) or None not in _few_keys(data).values():
             return data
-        return {key: value for key, value in _few_keys(data).items() if value is not None}
+        return {key: value for key, value in data.items() if value is not None}
 
     @classmethod
     def of(cls, fields: Json, within: str = "") -> Self:

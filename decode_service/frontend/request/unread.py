@@ -69,7 +69,10 @@ def ignored_fields(fields: Iterable[Unread]) -> tuple[str, ...]:
 
 
 def _nested_models(fields: Fields) -> Iterator[tuple[Path, Fields]]:
+    given = fields.model_fields_set
     for name, value in vars(fields).items():
+        if name not in given or isinstance(value, (str, int, float)):
+            continue  # These tests are much quicker than pydantic's test for a model.
         if isinstance(value, Fields):
             yield (name,), value
         elif isinstance(value, list) and value and isinstance(value[0], Fields):

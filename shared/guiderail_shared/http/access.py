@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import urlsplit
 
 from aiohttp import hdrs, web
@@ -108,13 +108,21 @@ def _check_host(request: web.Request, access: Access) -> None:
     A site can point its own name at this address, and its pages are then of the same origin. They have no key, so only
     a server without keys needs this.
     """
-    name = ""
-    with suppress(ValueError):
-        name = urlsplit(f"//{request.headers.get(hdrs.HOST, 'localhost')}").hostname or ""
-        ipaddress.ip_address(name)
+    if (name := _host_name(request.headers.get(hdrs.HOST, "localhost"))) is None:
         return
     if name != "localhost" and not {"*", name} & {host.lower() for host in access.hosts}:
         raise web.HTTPForbidden(text="a server without keys answers only to its address, localhost or --allowed-hosts")
+
+
+@lru_cache(maxsize=64)
+def _host_name(host: str) -> str | None:
+    """Return the name in a `Host` header, or None if it has an address."""
+    name = ""
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        ipaddress.ip_address(name)
+        return None
+    return name
 
 
 def _caller(request: web.Request, access: Access, *, is_write: bool) -> str:

@@ -2,8 +2,8 @@
 
 import logging
 import re
+import secrets
 import time
-import uuid
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -27,7 +27,7 @@ def log_requests(app: web.Application) -> None:
 @web.middleware
 async def _logged(request: web.Request, handler: Handler) -> web.StreamResponse:
     given, start, status = request.headers.get(_HEADER, ""), time.monotonic(), _HUNG_UP
-    REQUEST_ID.set(given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
+    REQUEST_ID.set(given if _USABLE_ID.fullmatch(given) else secrets.token_hex(16))
     try:
         response = await handler(request)
         status = response.status

@@ -2,27 +2,43 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from guiderail_shared.http import handoff
 from guiderail_shared.http.request_log import log_requests
 from guiderail_shared.runtime.errors import StartupError
+from guiderail_shared.runtime.tasks import BackgroundTasks
 
 MAX_BODY = 32 << 20
 FAILURE = web.AppKey("failure", asyncio.Future[str])  # An application that has one ends when it says why.
 SETTLE = web.AppKey[Callable[[], Awaitable[None]]]("settle")  # Waits for the work that did not come by HTTP.
 _LINGER_SECONDS = 2  # For which a service that has failed says so to those who ask, before it ends.
 _UNREAD_SECONDS = 60  # After which a client that takes none of what is sent to it loses its connection.
+_BACKLOG = 1024
+_YOUNG_OBJECTS = 10_000  # Between collections. With the default of 700, every open request is walked again and again.
 _log = logging.getLogger(__name__)
+
+
+class Secondaries(NamedTuple):
+    """The other processes that serve an application. Each runs it with `run_secondary`."""
+
+    takers: Sequence[socket.socket]  # Over which they are handed connections.
+    lost: asyncio.Future[str]  # Says so when one has ended. The service then drains, and fails.
+    drain: Callable[[], Awaitable[None]]  # Has them finish their requests, and end.
+
+
+SECONDARIES = web.AppKey("secondaries", Secondaries)
 
 
 def release() -> str:
@@ -58,11 +74,17 @@ def run(
         asyncio.run(_serve(name, service, bound, drain_seconds))
 
 
+def run_secondary(service: AbstractAsyncContextManager[web.Application], source: socket.socket) -> None:
+    """Serve the connections that another process hands over through `source`. That one also limits a drain's time."""
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_serve(None, service, source, None))
+
+
 class _InFlightRequests:
     """Counts the requests in flight. Once it stops accepting, it turns new ones away, health checks too."""
 
     def __init__(self) -> None:
-        self.is_accepting = False
+        self.has_started = self.is_accepting = False
         self.drained = asyncio.Event()
         self.drained.set()
         self.count = 0
@@ -82,8 +104,12 @@ class _InFlightRequests:
 
 
 async def _serve(
-    name: str, service: AbstractAsyncContextManager[web.Application], bound: socket.socket, drain_seconds: float
+    name: str | None,
+    service: AbstractAsyncContextManager[web.Application],
+    bound: socket.socket,
+    drain_seconds: float | None,
 ) -> None:
+    """Start up, serve and drain. A secondary has no `name`, and its connections come through `bound`."""
     task, loop, requests = asyncio.current_task(), asyncio.get_running_loop(), _InFlightRequests()
     assert task is not None
     terminated: asyncio.Future[None] = loop.create_future()
@@ -93,41 +119,63 @@ async def _serve(
             task.cancel()
 
     def terminate() -> None:
-        if not requests.is_accepting and not terminated.done():
+        if not requests.has_started and not terminated.done():
             interrupt()
         if not terminated.done():
             terminated.set_result(None)
 
     loop.add_signal_handler(signal.SIGINT, interrupt)
     loop.add_signal_handler(signal.SIGTERM, terminate)
-    host, port = bound.getsockname()[:2]
     async with service as app:
         app.middlewares.append(requests.admit)
         log_requests(app)
         # Cancelling a handler is how a client's hang-up reaches the engine.
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
+        gc.freeze()  # Otherwise each full collection would stall requests, to walk through all that was imported.
+        gc.set_threshold(_YOUNG_OBJECTS)
+        secondaries, accepting = app.get(SECONDARIES), BackgroundTasks()
         try:
-            requests.is_accepting = True
-            try:
-                await web.SockSite(runner, bound, backlog=1024).start()
-            except OSError as error:
-                raise _cannot_listen(host, port, error) from None
-            _log.info("%s is ready at http://%s:%d", name, host, port)
+            requests.has_started = requests.is_accepting = True
+            await _start_accepting(name, runner, bound, accepting)
             failure: asyncio.Future[Any] = app.get(FAILURE) or loop.create_future()
-            await asyncio.wait([failure, terminated], return_when=asyncio.FIRST_COMPLETED)
+            lost = secondaries.lost if secondaries else loop.create_future()
+            await asyncio.wait([failure, lost, terminated], return_when=asyncio.FIRST_COMPLETED)
             if failure.done():
                 await asyncio.sleep(_LINGER_SECONDS)
                 raise StartupError(failure.result())
+            reason = None if terminated.done() else lost.result()
             requests.is_accepting = False
-            _log.info("%s is draining %d requests", name, requests.count)
+            _log.info("%s is draining %d requests", name or "a secondary process", requests.count)
             with suppress(TimeoutError):
                 async with asyncio.timeout(drain_seconds):
-                    await requests.drained.wait()
+                    await asyncio.gather(requests.drained.wait(), *([secondaries.drain()] if secondaries else []))
                     if settle := app.get(SETTLE):
                         await settle()
+            if reason:
+                raise StartupError(reason)
         finally:
+            await accepting.stop()
             await runner.cleanup()
+
+
+async def _start_accepting(
+    name: str | None, runner: web.AppRunner, bound: socket.socket, accepting: BackgroundTasks
+) -> None:
+    assert runner.server
+    if name is None:
+        accepting.start(handoff.take(bound, runner.server))
+        return
+    host, port = bound.getsockname()[:2]
+    try:
+        if secondaries := runner.app.get(SECONDARIES):
+            bound.listen(_BACKLOG)
+            accepting.start(handoff.hand_out(bound, runner.server, secondaries.takers))
+        else:
+            await web.SockSite(runner, bound, backlog=_BACKLOG).start()
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    _log.info("%s is ready at http://%s:%d", name, host, port)
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> StartupError:

@@ -2,6 +2,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.frontend.errors import RequestError
 
@@ -17,13 +18,13 @@ def fill(stack, limit, caller, choices):
 
 def test_a_full_queue_still_takes_small_requests_and_other_keys_but_stays_bounded():
     with ExitStack() as stack:
-        limit = QueueLimit(1_024)
+        limit = QueueLimit(1_024, Ledger("abc"))
         counts = [len(fill(stack, limit, *one)) for one in (("a", 128), ("a", 8), ("b", 128), ("a", 1), ("c", 100))]
         assert counts == [8, 120, 4, 0, 3]
 
 
 def test_finished_choices_free_their_room_and_an_open_request_keeps_one():
-    limit = QueueLimit(10)
+    limit = QueueLimit(10, Ledger(()))
     with ExitStack() as stack:
         (recount,) = fill(stack, limit, "", 10)
         recount(0)

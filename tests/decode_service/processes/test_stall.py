@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from decode_service.engine.messages import EngineReady, RequestFailure
+from decode_service.engine.messages import EngineReady, EngineRequest, RequestFailure, SamplingParams
 from decode_service.processes.engine_client import EngineClient
 from decode_service.startup.setup import RankSetup
 
@@ -10,10 +10,10 @@ async def test_an_engine_that_finishes_no_step_fails_its_requests_but_an_idle_on
     monkeypatch.setattr("decode_service.processes.engine_client._STALL_SECONDS", 0.01)
     messages = asyncio.Queue()
     messages.put_nowait(EngineReady(SimpleNamespace(slots=1), "an engine that never steps"))
-    client = EngineClient([SimpleNamespace(send=lambda _: None, receive=messages.get)], "", lambda _: None)
+    client = EngineClient([SimpleNamespace(send=lambda _: None, receive=messages.get)])
     await client.load(RankSetup(*[None] * 6))
     await asyncio.sleep(0.05)
     assert client.is_alive
-    with client.running([SimpleNamespace(id=1, owner=None)], lambda _: None) as events:
+    with client.running([EngineRequest(1, [0], SamplingParams(max_tokens=1))], lambda _: None) as events:
         assert isinstance(await events.get(), RequestFailure)
     assert "no step" in client.failure.result()

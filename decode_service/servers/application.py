@@ -1,0 +1,52 @@
+"""Builds the application that each API process serves."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from aiohttp import web
+
+from decode_service.api.body_reader import TakeBytes
+from decode_service.api.ledger import Ledger
+from decode_service.api.routes import Commons, InferenceApi
+from decode_service.frontend.prompts.tokenizer import PromptTokenizer
+from decode_service.frontend.served_model import ServedModel
+from decode_service.grammars.store import SnapshotCache
+from decode_service.metrics.tally import Tally
+from decode_service.processes.engine_client import EngineClient
+from decode_service.servers.settings import ServerSetup
+from guiderail_shared.http.access import protect
+from guiderail_shared.http.serving import FAILURE
+from guiderail_shared.tokens.vocabulary import Vocabulary
+
+
+class Parts(NamedTuple):
+    """What a process has loaded or connected. In a secondary, the last two are calls to the first process."""
+
+    tokenizer: Any
+    vocabulary: Vocabulary
+    max_model_len: int
+    engine: EngineClient
+    snapshots: SnapshotCache
+    tally: Tally
+    take_bytes: TakeBytes
+    render_metrics: Callable[[], Awaitable[bytes]]
+
+
+def application(setup: ServerSetup, parts: Parts) -> web.Application:
+    config, (name, *aliases) = setup.config, setup.config.names
+    model = ServedModel(
+        name=name,
+        vocabulary=parts.vocabulary,
+        tokenizer=PromptTokenizer(parts.tokenizer, parts.vocabulary, parts.max_model_len, config.template_kwargs),
+        snapshots=parts.snapshots,
+        engine=parts.engine,
+        tally=parts.tally,
+        sampling_defaults=setup.sampling_defaults,
+        aliases=aliases,
+    )
+    ledger = Ledger(config.access.callers.values(), setup.ledger)
+    commons = Commons(ledger, parts.take_bytes, parts.render_metrics, setup.created)
+    app = InferenceApi(model, config.max_num_queued, commons).application()
+    protect(app, config.access, open_paths={"/health"})
+    app[FAILURE] = parts.engine.failure
+    return app

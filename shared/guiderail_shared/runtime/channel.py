@@ -1,0 +1,85 @@
+"""Messages over a private socket between two of a service's processes, for an event loop or for code that blocks.
+
+Both ends run this project's code, so messages are pickled.
+"""
+
+import asyncio
+import pickle
+import socket
+import struct
+from contextlib import suppress
+from typing import Any, Self
+
+_LENGTH = struct.Struct("<Q")
+
+
+def _pack(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+class Channel:
+    """An event loop's end of the socket. Sending never waits."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def open(cls, connection: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=connection))
+
+    @property
+    def is_open(self) -> bool:
+        return not self._reader.at_eof()
+
+    def send(self, message: object) -> None:
+        """Send a message, unless the socket has closed."""
+        if not self._writer.is_closing():
+            self._writer.write(_pack(message))
+
+    async def receive(self) -> Any:
+        """Wait for the next message. Raises `EOFError` once the other end has closed."""
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except ConnectionError:
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Inbox:
+    """The messages that wait in a blocking socket. None is read ahead, so a selector can tell whether there is one."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def get(self) -> Any:
+        """Wait for the next message. Raises `EOFError` once the other end has closed."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return pickle.loads(self._read(length))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        with suppress(ConnectionError):
+            while len(data) < size and (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                data += more
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+class BlockingChannel:
+    """The end of the socket in a process that has no event loop. Messages arrive in `inbox`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.inbox, self._socket = Inbox(connection), connection
+
+    def send(self, message: object) -> None:
+        """Send a message, unless the other end has closed."""
+        with suppress(ConnectionError):
+            self._socket.sendall(_pack(message))
