@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -97,6 +98,7 @@ class Engine:
         self._grammars: LRUCache[str, EngineGrammar] = LRUCache(
             capacity.grammar_cache_bytes // 4, lambda one: one.snapshot.size
         )
+        self._live_grammars = WeakValueDictionary[str, EngineGrammar]()  # With those that only sequences still hold.
         self._cache, self._redirects = GrammarCache.of(vocabulary), Redirects(vocabulary)
         self._cache.limit, self._generation = 3 * capacity.grammar_cache_bytes // 8, self._cache.generation
         self._arrivals: dict[int, EngineRequest] = {}
@@ -226,12 +228,10 @@ class Engine:
 
     def _grammar(self, snapshot: KeyedSnapshot) -> EngineGrammar:
         """Load a snapshot, or find it loaded."""
-        grammar = self._grammars.get(snapshot.key)
+        grammar = self._grammars.get(snapshot.key) or self._live_grammars.get(snapshot.key)
         if grammar is None:
-            # One that the cache had no room for lives on in the sequences that use it.
-            live = (one.reply.grammar for one in self._sequences.values() if one.request.snapshot == snapshot)
             shared = self._vocabulary, self._encode, self._executor.masks, self._redirects, self._counts
-            grammar = next(live, None) or EngineGrammar(Snapshot.from_bytes(snapshot.data), *shared)
+            grammar = self._live_grammars[snapshot.key] = EngineGrammar(Snapshot.from_bytes(snapshot.data), *shared)
             self._transitions.size += grammar.snapshot.size  # Its nodes may keep it alive when the cache has not.
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._grammars[snapshot.key] = grammar

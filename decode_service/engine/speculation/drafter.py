@@ -65,18 +65,27 @@ class Drafter:
 
     def _supply(self, index: int, need: int) -> bool:
         """Work out what a seat's draft needs to go on. A failure costs only speed."""
-        sequence, table = self._batch.sequences[index], self._batch.transitions
-        grammar, node = sequence.reply.grammar, int(self._batch.records[index]["draft_node"])
-        assert grammar
-        with self._throttle.timing(sequence.request.id):
+        with self._throttle.timing(self._batch.sequences[index].request.id):
             try:
-                table.load(grammar, node) if need == _NEEDS_MASKS else table.add_edge(grammar, node, need)
+                self._add_transitions(index, need)
                 return True
             except PostponedError:
                 pass
             except Exception:
                 self._report_failure()
         return False
+
+    def _add_transitions(self, index: int, need: int) -> None:
+        grammar, record = self._batch.sequences[index].reply.grammar, self._batch.records[index]
+        assert grammar
+        table, node = self._batch.transitions, int(record["draft_node"])
+        if need != _NEEDS_MASKS:
+            # Kernels are about to stop for the rest too, and each stop costs about as much as the work.
+            node = table.add_edge(grammar, node, need)
+            if record["closes"]:
+                table.find_closing(grammar, node, int(record["limit"] - record["drafted"]))
+        if need == _NEEDS_MASKS or table.arrays.nodes[node]["serials"] < 0:
+            table.load(grammar, node)
 
     def _report_failure(self) -> None:
         self._counts["draft_errors"] += 1

@@ -107,9 +107,7 @@ class TransitionTable:
             self.arrays.nodes[node] = Node(self._states.setdefault(state, node), state.row.complete, state.is_finished)
             self.objects.append(NodeObjects(state, previous))
             self.size += _BYTES_PER_NODE
-        if state.closing is not None and self.objects[node].closing is None:
-            self.objects[node].closing = state.closing
-            self.arrays.nodes[node]["closing"] = len(state.closing)
+        self._note_closing(node)
         return node
 
     def load(self, grammar: EngineGrammar, node: int) -> None:
@@ -136,10 +134,10 @@ class TransitionTable:
             *(_signature(state) if self._serves_drafts else (0, 0)),
         )
 
-    def add_edge(self, grammar: EngineGrammar, node: int, token: int) -> None:
-        """Remember where a token leads. The node must allow it."""
-        if find_edge(self.arrays.nodes, self.arrays.edges, node, token) != NO_EDGE:
-            return
+    def add_edge(self, grammar: EngineGrammar, node: int, token: int) -> int:
+        """Remember where a token leads, and return that node. The token must be allowed."""
+        if (edge := find_edge(self.arrays.nodes, self.arrays.edges, node, token)) != NO_EDGE:
+            return int(self.arrays.edges[edge]["target"])
         state = grammar.after(self.objects[node].state, [token])
         forced = grammar.jump(state, token).tokens if state else ()
         if (state := state and grammar.after(state, forced)) is None:
@@ -150,6 +148,19 @@ class TransitionTable:
         self._make_room()
         self.arrays.forced[start : self._forced_count] = forced
         _insert_edge(self.arrays.edges, _key(self._states[self.objects[node].state], token), target, start, len(forced))
+        return target
+
+    def find_closing(self, grammar: EngineGrammar, node: int, budget: int) -> None:
+        """Search for a node's closing, unless it is known. May raise `PostponedError`."""
+        if self.objects[node].closing is None:
+            grammar.closing(self.objects[node].state, budget)
+            self._note_closing(node)
+
+    def _note_closing(self, node: int) -> None:
+        objects = self.objects[node]
+        if objects.closing is None and objects.state.closing is not None:
+            objects.closing = objects.state.closing
+            self.arrays.nodes[node]["closing"] = len(objects.closing)
 
     def _make_room(self) -> None:
         if self._forced_count > len(self.arrays.forced):
