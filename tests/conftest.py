@@ -13,6 +13,20 @@ from guiderail_shared import Vocabulary
 from tests.support.models import SMALL_MODEL, save_tiny_model
 
 
+@pytest.fixture(scope="session", autouse=True)
+def children_have_no_gpu():
+    """Keep a GPU for the tests' own process. A server that saw it would take most of its memory, and use 16 bits.
+
+    This cannot be done on import, since the workers of pytest-xdist are children too.
+    """
+    if torch.cuda.is_available():
+        torch.cuda.init()  # The variable is read once, by this and the next.
+        torch.cuda.device_count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return AutoTokenizer.from_pretrained(SMALL_MODEL)

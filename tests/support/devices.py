@@ -11,8 +11,9 @@ from tests.support.engines import as_bytes
 from tests.support.models import runner_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-# The interpreter computes with NumPy, which has no bfloat16.
-HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+# The interpreter computes with NumPy, which has no bfloat16, and nor has a T4.
+HAS_BFLOAT16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+HALF = torch.bfloat16 if HAS_BFLOAT16 else torch.float16
 
 
 def capture_again(run):
