@@ -18,7 +18,9 @@ MatMul = Callable[[Tensor], Tensor]
 class RowContexts(NamedTuple):
     """The KV slots that each row attends to: `slots[start : start + position + 1]`.
 
-    Rows of padding come last, and start at -1.
+    One request's rows are adjacent, and their positions rise by one. Rows of padding come last, and start at -1.
+    Two rows that have the same slot at a position have the same slots at all earlier ones, as paths in a tree do.
+    `slots` may be far larger than what the rows read, so it is never copied or scanned.
     """
 
     slots: Ints
@@ -68,7 +70,10 @@ class Kernels(Protocol):
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
     ) -> list[Ints]:
-        """Compute, on the host, the arrays that `attend` needs as `metadata` in every layer of one pass."""
+        """Compute, on the host, the arrays that `attend` needs as `metadata` in every layer of one pass.
+
+        The first is `contexts.slots` itself.
+        """
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
@@ -83,9 +88,10 @@ class DeviceKernels(Kernels, Protocol):
     """Kernels that also sample on their device, so that logits need not be copied to the host."""
 
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
-        """Pick three tokens for each row of float32 logits, and return them as `[3, row]`. Overwrites the logits.
+        """Pick three tokens for each row of logits, and return them as `[3, row]`.
 
         They are the sample under the row's first mask, the likeliest token under its second, and the likeliest of all.
         `mask_rows` are `[row, 2]`, and index `masks`. A -1 there stands for no first mask, or asks for no second token.
-        `settings` hold each row's temperature, top_k, top_p, min_p and noise.
+        `settings` hold each row's temperature, top_k, top_p, min_p and noise. The logits have 16 or 32 bits, and may be
+        the first columns of a wider tensor.
         """

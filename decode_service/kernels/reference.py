@@ -50,7 +50,7 @@ class TorchKernels:
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool
     ) -> list[Ints]:
-        """Cut the rows into runs within one request. Return the runs and the slots.
+        """Cut the rows into runs within one request. Return the slots and the runs.
 
         A run is its first row, its end, and where its slots start and end.
         """
@@ -79,7 +79,7 @@ class TorchKernels:
         return out
 
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
-        temperature, top_k, top_p, min_p, noise = settings.T[..., None]
+        (temperature, top_k, top_p, min_p, noise), logits = settings.T[..., None], logits.float()
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=self.device)
 
         def is_banned(rows: Tensor) -> Tensor:
@@ -87,7 +87,8 @@ class TorchKernels:
 
         unmasked, (score, ending) = logits.argmax(1), logits.masked_fill(is_banned(mask_rows[:, 1]), -torch.inf).max(1)
         ending = ending.masked_fill((mask_rows[:, 1] < 0) | ~score.isfinite(), NO_TOKEN)
-        peak, best = logits.masked_fill_(is_banned(mask_rows[:, 0]), -torch.inf).max(1, keepdim=True)
+        logits = logits.masked_fill(is_banned(mask_rows[:, 0]), -torch.inf)
+        peak, best = logits.max(1, keepdim=True)
         weights = ((logits - peak) / temperature.clamp(min=GREEDY_BELOW)).exp().nan_to_num(0)
         falling = weights.sort(1, descending=True).values
         ranks = torch.where(top_k > 0, top_k, len(ids)).clamp(max=len(ids)).long() - 1

@@ -1,6 +1,6 @@
 """Made-up work for start-up, and the checks that a device's fast path must pass on it before it serves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,12 +8,11 @@ from torch import Tensor
 
 from decode_service.batch import ForwardBatch, SequenceRows
 from decode_service.checkpoint.dimensions import ModelDimensions
-from decode_service.kernels.interface import DeviceKernels
-from decode_service.layers.kv_pool import KVPool
-from decode_service.models.staging import stage, upload
+from decode_service.kernels.interface import NO_SINK, DeviceKernels, RowContexts, Scoring
 
 _TOLERANCES = {4: 1e-4, 2: 3e-2}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
+_NUDGES = ((-2e-5, -2e-5), (-2e-5, 2e-5), (2e-5, -2e-5), (2e-5, 2e-5))  # To top_p and to the noise.
 
 
 def probe(rows: int, longest: int, seed: int = 0, *, wanted: int | None = None) -> ForwardBatch:
@@ -36,53 +35,67 @@ def check_kernels(
     kernels: DeviceKernels, reference: DeviceKernels, sizes: ModelDimensions, vocabulary_size: int
 ) -> None:
     """Compare kernels with a reference, on the same random inputs in the sizes of the model."""
-    ours, theirs = (_results(one, sizes, vocabulary_size) for one in (kernels, reference))
-    if not torch.equal(ours.pop("sampling"), theirs.pop("sampling")):
-        raise ArithmeticError("sampling gives other tokens")
+    ours, theirs = (_results(one, sizes) for one in (kernels, reference))
     for name, expected in theirs.items():
         assert_close(name, ours[name], expected)
+    for arguments in _sampling_cases(kernels, vocabulary_size):
+        *inputs, settings = arguments
+        # A draw or a nucleus that lies this close to a boundary may be rounded to either side of it.
+        nearby = (settings + settings.new_tensor([0, 0, top_p, 0, noise]) * (settings < 1) for top_p, noise in _NUDGES)
+        low, high = torch.stack([reference.sample(*inputs, one) for one in nearby]).aminmax(dim=0)
+        tokens = kernels.sample(*arguments)
+        if not ((low <= tokens) & (tokens <= high)).all():
+            raise ArithmeticError("sampling gives other tokens")
 
 
-def _results(kernels: DeviceKernels, sizes: ModelDimensions, vocabulary_size: int) -> dict[str, Tensor]:
+def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor]:
+    """Run each kernel of a layer."""
     random = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
         return torch.randn(shape, generator=random).to(kernels.device, dtype)
 
-    # A chunk of a prompt, and then a draft and two decoding rows that share a long prefix.
-    prefix, own = list(range(300)), (range(300, 380), range(380, 385), range(385, 386), range(386, 395))
-    contexts = [np.array([*prefix[: 300 * bool(index)], *slots], np.int32) for index, slots in enumerate(own)]
-    batch = ForwardBatch.pack(
-        [SequenceRows([0] * rows, slots, ()) for rows, slots in zip((40, 3, 1, 1), contexts, strict=True)]
-    )
-    pool, rows = KVPool(sizes._replace(layers=2, windows=(None, 100)), kernels), len(batch.tokens)
-    pool.keys, pool.values = ([normal(sizes.kv_heads, 400, sizes.head)] * 2 for _ in range(2))
-    inputs, _ = stage(batch, pool)
-
-    angles, qkv = (
-        normal(rows, sizes.head // 2, dtype=torch.float32),
-        normal(rows, sizes.heads + 2 * sizes.kv_heads, sizes.head),
-    )
-    queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), inputs.slots, pool.keys[0], pool.values[0])
+    contexts, heads, kv_heads, head = _contexts(), sizes.heads, sizes.kv_heads, sizes.head
+    arrays = kernels.attention_metadata(contexts, heads, kv_heads, head, True)
+    metadata = [torch.from_numpy(array).to(kernels.device) for array in arrays]
+    slots = torch.from_numpy(contexts.slots[contexts.starts + contexts.positions]).to(kernels.device)
+    keys, values = (normal(kv_heads, len(contexts.slots), head) for _ in range(2))
+    angles, qkv = normal(len(slots), head // 2, dtype=torch.float32), normal(len(slots), heads + 2 * kv_heads, head)
+    queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), slots, keys, values)
     update, residual = normal(3, sizes.hidden), normal(3, sizes.hidden)
     kernels.add_and_normalize(update, residual, normal(sizes.hidden), 1e-5)
-    sinks = normal(sizes.heads, dtype=torch.float32)
+    sinks = 4 + normal(heads, dtype=torch.float32)
+    plain = Scoring(head**-0.5, 0.0, len(contexts.slots), torch.full_like(sinks, NO_SINK))
     return {
         "RoPE": queries,
-        "the KV store": torch.cat([pool.keys[0], pool.values[0]]),
-        "attention": pool.attend(0, queries, inputs.attention_metadata, sizes.head**-0.5),
-        "attention in a window": pool.attend(1, queries, inputs.attention_metadata, sizes.head**-0.5, sinks=sinks),
+        "the KV store": torch.cat([keys, values]),
+        "attention": kernels.attend(queries, keys, values, metadata, plain),
+        "attention in a window": kernels.attend(queries, keys, values, metadata, Scoring(plain.scale, 2.0, 300, sinks)),
         "the norm": torch.cat([update, residual]),
         "the activation": kernels.gated_silu(normal(3, 2 * max(sizes.inner, 1))),
-        "sampling": _samples(kernels, 4 * normal(2 * len(_SETTINGS), vocabulary_size, dtype=torch.float32)),
     }
 
 
-def _samples(kernels: DeviceKernels, logits: Tensor) -> Tensor:
-    """Sample under each kind of setting. The noise is 0 or the masks are sparse, so that rounding decides nothing."""
-    random, (rows, size) = np.random.default_rng(0), logits.shape
-    allowed = random.random((2, size + -size % 32)) < 64 / size
-    settings: Sequence[Sequence[float]] = [(*one, noise) for one in _SETTINGS for noise in (0, random.random())]
-    mask_rows = np.array([(row % 4 // 2 if row % 2 else -1, row % 3 - 1) for row in range(rows)], np.int32)
+def _contexts() -> RowContexts:
+    """Make rows for every kind of attention: a prompt's chunk, then drafts and decoding rows that share a prefix."""
+    rows, length, shared = np.array([70, 4, 4, 4, 4, 1, 1]), 500, 400
+    table = np.random.default_rng(0).permutation(len(rows) * length).reshape(-1, length)
+    table[2:, :shared] = table[1, :shared]
+    starts = np.repeat(length * np.arange(len(rows)), rows)
+    positions = np.concatenate([np.arange(-count, 0) + length - 9 * seat for seat, count in enumerate(rows)])
+    return RowContexts(*(array.astype(np.int32) for array in (table.ravel(), starts, positions)))
+
+
+def _sampling_cases(kernels: DeviceKernels, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Make arguments for `sample` with each kind of setting and mask, as the head gives logits and in float32."""
+    random, rows = np.random.default_rng(0), 2 * len(_SETTINGS)
+    allowed = random.random((2, size + -size % 32)) < np.array([[64 / size], [0.5]])
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
-    return kernels.sample(logits, *upload([masks, mask_rows, np.array(settings, np.float32)], kernels.device))
+    mask_rows = np.array([(row % 4 // 2 if row % 2 else -1, row % 3 - 1) for row in range(rows)], np.int32)
+    settings = np.array([(*one, random.random()) for one in _SETTINGS for _ in range(2)], np.float32)
+    words, indexes, numbers = (torch.from_numpy(array).to(kernels.device) for array in (masks, mask_rows, settings))
+    padded = torch.from_numpy(random.normal(scale=4, size=(rows, size + -size % 8)))
+    logits = padded.to(kernels.device, kernels.dtype)[:, :size]
+    yield logits, words, indexes, numbers
+    if kernels.dtype != torch.float32:
+        yield logits.float(), words, indexes, numbers

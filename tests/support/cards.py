@@ -11,6 +11,7 @@ CARDS = {
     "T4": Card(40, 75, 64 << 10),
     "A100": Card(108, 80, 163 << 10),
     "A10": Card(72, 86, 99 << 10),
+    "L4": Card(58, 89, 99 << 10),
     "H100": Card(132, 90, 227 << 10),
 }
 
@@ -21,6 +22,6 @@ def most_shared_bytes(card, model, dtype):
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    names = {"_add_and_normalize", "_gated_silu", "_rotate_and_store", "_attend", "_merge", "_sample"}
-    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == names
+    names = "_add_and_normalize _gated_silu _rotate_and_store _attend_tile _attend _merge _summarize _choose"
+    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == set(names.split())
     return max(kernel["shared"] for kernel in kernels)

@@ -1,54 +1,49 @@
-"""Computes causal attention over a token-granular pool, one task at a time, as `tasks` lays them out.
+"""Computes causal attention over a token-granular pool, as `tasks` lays it out. Tiles go to `prompt_attention`.
 
-A query head of a row is a *lane*, and all lanes of a task meet each key once. The grids and the size of every array but
-the last depend only on the number of rows, so that a CUDA graph can be replayed for any contexts.
+A query head of a row is a *lane*, and all lanes of a task meet each key once. The grids depend only on the number of
+rows, so that a CUDA graph can be replayed for any contexts.
 """
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from decode_service.kernels.gpu import tasks
+from decode_service.kernels.gpu import prompt_attention, tasks
 from decode_service.kernels.gpu.shapes import Shape, shape_of
 from decode_service.kernels.interface import NO_SINK, RowContexts, Scoring
 from guiderail_shared.jit import Ints
 
-_FIELDS, _LOWEST = tl.constexpr(tasks.FIELDS), tl.constexpr(NO_SINK)
+_FIELDS, _LOWEST = tl.constexpr(tasks.TASK_FIELDS), tl.constexpr(NO_SINK)
 _PARTS = 8  # Merged at a time.
+_MERGING_ROWS = 256  # At once. These fill a card, and a program for each row of a prompt would start only to end.
 
 
 def attention_metadata(contexts: RowContexts, shape: Shape, shares_prefixes: bool) -> list[Ints]:
-    """Return the slots, the tables of narrow and of wide tasks, where each row's parts begin, and the positions.
-
-    A table of tasks has their count in its first row.
-    """
-    found, parts = tasks.make_tasks(*contexts, shape.most_rows, shape.splits, shares_prefixes)
-    is_narrow = found[:, 1] * shape.group <= shape.lanes[0]
-    tables = np.zeros((2, 1 + tasks.most_tasks(len(contexts.starts), shape.splits), tasks.FIELDS), np.int32)
-    for table, own in zip(tables, (found[is_narrow], found[~is_narrow]), strict=True):
-        table[0, 0], table[1 : 1 + len(own)] = len(own), own
-    return [contexts.slots, *tables, parts, contexts.positions]
+    """Return the slots, the positions, and what `make_tasks` gives."""
+    tables = tasks.make_tasks(*contexts, shape.rows, shape.processors, shares_prefixes)
+    return [contexts.slots, contexts.positions, *tables]
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring) -> Tensor:
-    """Run the tasks of each table, and then merge each row's parts."""
+    """Run the tiles and the tasks, and then merge the parts that the tasks have left."""
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
-    context, *tables, parts, positions = metadata
-    shape = shape_of(heads, kv_heads, size, keys.dtype, keys.device)
-    count = tasks.most_parts(rows, shape.splits, shape.most_rows)
+    slots, positions, tiles, narrow, wide, merged, parts = metadata
+    shape, out = shape_of(heads, kv_heads, size, keys.dtype, keys.device), torch.empty_like(queries)
+    prompt_attention.attend(queries, keys, values, slots, tiles, scoring, shape, out)
+    narrow_rows, wide_rows, _ = shape.rows
+    count = tasks.most_parts(rows, wide_rows, shape.processors)
     sums, stats = (queries.new_empty(count, heads, last, dtype=torch.float32) for last in (size, 2))
-    tensors = queries, keys, values, context, positions, parts, sums, stats
-    for table, lanes in zip(tables, shape.lanes, strict=True):
-        if lanes == shape.lanes[0] or rows * shape.group > shape.lanes[0]:
-            grid = min(len(table) - 1, 2 * shape.splits), kv_heads
-            sizes = heads, shape.group, size, shape.padded, lanes, shape.block
-            _attend[grid](table, *tensors, capacity, scoring.window, scoring.scale, scoring.cap, *sizes, num_stages=2)
-    out = torch.empty_like(queries)
-    _merge[rows, heads](parts, sums, stats, scoring.sinks, out, heads, size, shape.padded, _PARTS, num_warps=2)
+    arguments = queries, keys, values, slots, positions, parts, sums, stats, capacity, scoring.window, scoring.scale
+    launches = [(narrow, shape.narrow), (wide, shape.wide)]
+    for table, (lanes, block, warps, stages) in launches if min(rows, wide_rows) > narrow_rows else launches[:1]:
+        grid = min(len(table) - 1, 2 * tasks.SPLITS * shape.processors), kv_heads
+        sizes = heads, shape.group, size, shape.padded, lanes, block
+        _attend[grid](table, *arguments, scoring.cap, *sizes, num_warps=warps, num_stages=stages)
+    grid = min(rows, _MERGING_ROWS), heads
+    _merge[grid](merged, parts, sums, stats, scoring.sinks, out, heads, size, shape.padded, _PARTS, num_warps=2)
     return out
 
 
@@ -112,6 +107,7 @@ def _attend(
 
 @triton.jit
 def _merge(
+    rows: tl.tensor,
     parts: tl.tensor,
     sums: tl.tensor,
     stats: tl.tensor,
@@ -122,17 +118,19 @@ def _merge(
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Combine the parts of one row and head. It starts from the sink, so a row of padding, with no parts, is zeros."""
-    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
-    peak, mass, total = tl.load(sinks + head), tl.full([], 1, tl.float32), tl.zeros([PADDED], tl.float32)
-    end = tl.load(parts + row + 1)
-    for start in range(tl.load(parts + row), end, BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        part, inside = index.to(tl.int64) * HEADS + head, index < end
-        peaks = tl.load(stats + 2 * part, inside, -float("inf"))
-        higher = tl.maximum(peak, tl.max(peaks))
-        weights, shrink = tl.exp(peaks - higher), tl.exp(peak - higher)
-        own = tl.load(sums + part[:, None] * SIZE + dims[None, :], inside[:, None] & (dims < SIZE)[None, :], 0)
-        total = total * shrink + tl.sum(own * weights[:, None], 0)
-        peak, mass = higher, mass * shrink + tl.sum(weights * tl.load(stats + 2 * part + 1, inside, 0))
-    tl.store(out + (row.to(tl.int64) * HEADS + head) * SIZE + dims, total / mass, dims < SIZE)
+    """Combine each listed row's parts, for one head. It starts from the sink, so padding, with no parts, is zeros."""
+    head, dims = tl.program_id(1), tl.arange(0, PADDED)
+    for number in range(tl.program_id(0), tl.load(rows), tl.num_programs(0)):
+        row = tl.load(rows + number + 1)
+        peak, mass, total = tl.load(sinks + head), tl.full([], 1, tl.float32), tl.zeros([PADDED], tl.float32)
+        end = tl.load(parts + row + 1)
+        for start in range(tl.load(parts + row), end, BLOCK):
+            index = start + tl.arange(0, BLOCK)
+            part, inside = index.to(tl.int64) * HEADS + head, index < end
+            peaks = tl.load(stats + 2 * part, inside, -float("inf"))
+            higher = tl.maximum(peak, tl.max(peaks))
+            weights, shrink = tl.exp(peaks - higher), tl.exp(peak - higher)
+            own = tl.load(sums + part[:, None] * SIZE + dims[None, :], inside[:, None] & (dims < SIZE)[None, :], 0)
+            total = total * shrink + tl.sum(own * weights[:, None], 0)
+            peak, mass = higher, mass * shrink + tl.sum(weights * tl.load(stats + 2 * part + 1, inside, 0))
+        tl.store(out + (row.to(tl.int64) * HEADS + head) * SIZE + dims, total / mass, dims < SIZE)

@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.gpu import shapes
 from decode_service.kernels.gpu.backend import TritonKernels
-from decode_service.runner.probes import _results
+from decode_service.runner.probes import _results, _sampling_cases
 from tests.support.cards import CARDS
 
 MODELS = {
@@ -42,4 +42,7 @@ def compile_instead(function, *arguments, grid, warmup, **options):
 
 JITFunction.run = compile_instead
 shapes.card_of = lambda _: card
-_results(TritonKernels(torch.device("cpu"), dtype), sizes, 128_256)
+kernels = TritonKernels(torch.device("cpu"), dtype)
+_results(kernels, sizes)
+for arguments in _sampling_cases(kernels, 128_256):
+    kernels.sample(*arguments)

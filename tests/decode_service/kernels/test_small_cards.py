@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
         ("T4", "llama", "float16"),
         ("A10", "gemma", "bfloat16"),
         ("A10", "gemma", "float32"),
+        ("L4", "llama", "bfloat16"),
     ],
 )
 def test_the_kernels_fit_in_the_shared_memory_of_a_small_card(card, model, dtype):

@@ -1,11 +1,10 @@
 import pytest
 
-from tests.support.cards import most_shared_bytes
+from tests.support.cards import CARDS, most_shared_bytes
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("card", ["A100", "H100"])
+@pytest.mark.parametrize("card", ["H100", pytest.param("A100", marks=pytest.mark.slow)])
 def test_triton_compiles_every_kernel_in_the_shapes_of_llama_8b(card):
-    # The smaller cards of these generations have 99 KiB of shared memory for a block.
-    assert most_shared_bytes(card, "llama", "bfloat16") <= 99 << 10
+    assert most_shared_bytes(card, "llama", "bfloat16") <= CARDS[card].shared_bytes
