@@ -58,7 +58,7 @@ def attention_seconds(kernels: TorchKernels, config: Any, batch: Batch) -> float
         _normal(kernels, len(starts), heads, head),
         _normal(kernels, _COPIES, 2, kv_heads, table.size, head),
     )
-    return _seconds(kernels, [partial(kernels.attend, queries, *pool, metadata, scoring) for pool in pools])
+    return _seconds(kernels, [partial(kernels.attend, queries, pool[0], pool[1], metadata, scoring) for pool in pools])
 
 
 def cudnn_seconds(kernels: TorchKernels, config: Any, batch: Batch) -> float:

@@ -25,18 +25,18 @@ class LMHead:
         self._product = kernels.matmul(weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """Compute logits in float32. The rows may have gaps between them."""
-        return self._product(hidden)[:, : self._size].float()
+        """Compute logits in the kernels' dtype. The rows may have gaps between them."""
+        return self._product(hidden)[:, : self._size]
 
     def rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         """Compute logits on the host, where a `narrow` row needs only those of the given tokens."""
         if not narrow or self._embedding is None:
-            return self(hidden)
+            return self(hidden).float()
         wide = [row for row in range(len(hidden)) if row not in narrow]
         # Such rows mostly ask for the same punctuation, so one product over all of their tokens serves them.
         tokens = np.bincount(np.concatenate([*narrow.values()])).nonzero()[0].astype(np.int32)
         few = (hidden[[*narrow]] @ self._embedding[tokens].float().T).numpy()
-        many = self(hidden[wide]).numpy() if wide else ()
+        many = self(hidden[wide]).float().numpy() if wide else ()
         return _SparseRows(dict(zip(wide, many, strict=True)), dict(zip(narrow, few, strict=True)), tokens, self._size)
 
 

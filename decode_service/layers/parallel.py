@@ -1,9 +1,12 @@
 """Tensor parallelism: each rank holds some of every layer's heads and of its inner width, and their results are summed.
 
-Every rank must call the same collectives in the same order.
+Every rank must call the same collectives in the same order. So one that fails halfway through a pass still takes part
+in that pass's remaining sums, with nothing to add, and then all ranks raise together.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor, distributed
 
 from decode_service.checkpoint.dimensions import ModelDimensions
 from guiderail_shared.runtime.errors import StartupError
+
+_BROKEN, _NO_MEMORY, _FINE = range(3)  # How a rank has fared, from the worst up.
 
 
 class Shard(NamedTuple):
@@ -25,12 +30,26 @@ class Shard(NamedTuple):
         return sizes._replace(heads=len(self.heads), kv_heads=len(self.kv_heads), inner=len(self.inner))
 
 
-class TensorParallelGroup(NamedTuple):
+class AllReduce(NamedTuple):
+    """A sum over the ranks that a pass is going to make."""
+
+    numbers: int
+    dtype: torch.dtype
+
+
+class RankOutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """Some rank had no memory for a pass. Every rank raises this, and they can go on with another."""
+
+
+@dataclass
+class TensorParallelGroup:
     """One rank's view of the ranks that share a model."""
 
     rank: int = 0
     size: int = 1
     overlaps: bool = False  # Whether half of the rows are computed while the other half are summed.
+    _started: int = field(default=0, init=False)  # Sums, since `together` was entered.
+    _spare: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8), init=False)
 
     def shard(self, sizes: ModelDimensions) -> Shard:
         """Find this rank's shard.
@@ -49,6 +68,7 @@ class TensorParallelGroup(NamedTuple):
     def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         """Start summing a tensor in place over all ranks. Returns a function that waits for the sum."""
         work = distributed.all_reduce(x, async_op=self.overlaps) if self.size > 1 else None
+        self._started += 1
 
         def finish() -> Tensor:
             if work:
@@ -56,6 +76,37 @@ class TensorParallelGroup(NamedTuple):
             return x
 
         return finish
+
+    def reserve(self, size: int, device: torch.device) -> None:
+        """Set aside bytes for the largest sum, with which a rank that has no memory left can still take part."""
+        if self.size > 1:
+            self._spare = torch.empty(size, dtype=torch.uint8, device=device)
+
+    @contextmanager
+    def together(self, sums: Sequence[AllReduce] = ()) -> Iterator[None]:
+        """Run a block that makes these sums in this order. If it raises on any rank, it raises on all.
+
+        Unless some rank had another error, lack of memory becomes a `RankOutOfMemoryError`.
+        """
+        if self.size == 1:
+            yield
+            return
+        self._started, outcome, own = 0, _FINE, None
+        try:
+            yield
+        except Exception as error:  # Drivers and compilers raise many kinds.
+            outcome, own = _NO_MEMORY if isinstance(error, torch.OutOfMemoryError | MemoryError) else _BROKEN, error
+            for numbers, dtype in sums[self._started :]:
+                distributed.all_reduce(self._spare.resize_(numbers * dtype.itemsize).view(dtype).zero_())
+        finally:
+            worst, rank = divmod(self.all_min(outcome * self.size + self.rank), self.size)
+        try:
+            if worst == _NO_MEMORY:
+                raise RankOutOfMemoryError(f"rank {rank} ran out of memory") from own
+            if worst == _BROKEN:
+                raise own if own and outcome == _BROKEN else RuntimeError(f"rank {rank} has failed")
+        finally:
+            del own  # Through its traceback it holds the pass's tensors, and this frame.
 
     def all_min(self, value: int) -> int:
         """Return the least of the values that the ranks give."""

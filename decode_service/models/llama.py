@@ -16,7 +16,7 @@ from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.linear import ColumnParallelLinear, GatedLinear, RowParallelLinear, Sharded
 from decode_service.layers.lm_head import LMHead
-from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.layers.parallel import AllReduce, TensorParallelGroup
 from decode_service.models.interface import ModelInputs
 from guiderail_shared.jit import Ints
 
@@ -80,7 +80,7 @@ class LlamaModel:
     def __init__(
         self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool, tp_group: TensorParallelGroup
     ) -> None:
-        self.pool = pool
+        self.pool, self._tp_group = pool, tp_group
         config, weights, kernels = checkpoint.config, checkpoint.weights(), pool.kernels
         sizes = ModelDimensions.of(config)
         indexes = tqdm(range(sizes.layers), "Loading weights", unit="layer", disable=bool(tp_group.rank) or None)
@@ -112,8 +112,15 @@ class LlamaModel:
         kernels.add_and_normalize(x, residual, self._norm, self.pool.sizes.epsilon)
         return x
 
+    def all_reduces(self, rows: int, wanted: int) -> list[AllReduce]:
+        def of_layer(count: int) -> list[AllReduce]:
+            parts = (count - count // 2, count // 2) if self._tp_group.overlaps else (count,)
+            return 2 * [AllReduce(part * self.pool.sizes.hidden, self.pool.kernels.dtype) for part in parts if part]
+
+        return of_layer(rows) * (len(self._layers) - 1) + of_layer(wanted)
+
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).contiguous()
+        return self._head(hidden)
 
     def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         return self._head.rows(hidden, narrow)

@@ -18,6 +18,7 @@ from decode_service.checkpoint.weights import check_all_used
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.linear import Linear
+from decode_service.layers.parallel import AllReduce
 from decode_service.models.interface import ModelInputs
 from decode_service.models.staging import stage
 from guiderail_shared.jit import Ints
@@ -54,6 +55,9 @@ class TransformersModel:
         )
         logits: Tensor = outputs.logits[0]
         return logits
+
+    def all_reduces(self, rows: int, wanted: int) -> list[AllReduce]:
+        return []  # It runs on one rank.
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return hidden[:, : self._vocabulary_size].float().contiguous()

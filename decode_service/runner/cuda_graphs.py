@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decode_service.batch import ForwardBatch
 from decode_service.config import Capacity
+from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.interface import CausalLM, ModelInputs
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.probes import assert_close, probe
@@ -45,47 +46,69 @@ class CudaGraph:
     """The graph for one number of rows."""
 
     def __init__(
-        self, model: CausalLM, page_table: DeviceTable, buffer: Tensor, example: ForwardBatch, capture: Capture
+        self,
+        model: CausalLM,
+        page_table: DeviceTable,
+        buffer: Tensor,
+        example: ForwardBatch,
+        capture: Capture,
+        tp_group: TensorParallelGroup,
     ) -> None:
         self.rows = len(example.tokens)
-        self._model, self._page_table, self._buffer = model, page_table, buffer
-        inputs, _ = self.stage(example)
-        model.forward(inputs, None)  # Compiling a kernel cannot be captured.
-        self.replay = capture(lambda: model.forward(inputs, None))
+        self._model, self._page_table, self._buffer, self._tp_group = model, page_table, buffer, tp_group
+        inputs, _ = self._run_singly(example)  # Compiling a kernel cannot be captured.
+        with tp_group.together():
+            self.replay = capture(lambda: model.forward(inputs, None))
 
     def stage(self, batch: ForwardBatch) -> tuple[ModelInputs, Tensor]:
         """Pad a batch, and copy it to the buffer that the graph reads."""
         return stage(batch.padded(self.rows), self._model.pool, self._page_table, self._buffer)
 
+    def check(self, batch: ForwardBatch) -> None:
+        """Compare the graph with its kernels launched one by one."""
+        _, expected = self._run_singly(batch)
+        with self._tp_group.together(self._model.all_reduces(self.rows, self.rows)):
+            actual = self.replay()
+        with self._tp_group.together():
+            assert_close(f"the graph of {self.rows} rows", actual, expected)
+
+    def _run_singly(self, batch: ForwardBatch) -> tuple[ModelInputs, Tensor]:
+        with self._tp_group.together(self._model.all_reduces(self.rows, self.rows)):
+            inputs, _ = self.stage(batch)
+            return inputs, self._model.forward(inputs, None)
+
 
 class CudaGraphs:
     """Captures a graph for each bucket. Capturing and checking overwrite the pool's first slots."""
 
-    def __init__(self, model: CausalLM, page_table: DeviceTable, capacity: Capacity, capture: Capture) -> None:
-        self._model, self._context = model, capacity.max_model_len
+    def __init__(
+        self,
+        model: CausalLM,
+        page_table: DeviceTable,
+        capacity: Capacity,
+        capture: Capture,
+        tp_group: TensorParallelGroup,
+    ) -> None:
+        self.capture, self._context = capture, capacity.max_model_len
         most = min(capacity.max_num_batched_tokens, capacity.slots)
-        self._buckets = sorted({min(rows, most) for rows in BUCKETS})
-        largest = probe(self._buckets[-1], capacity.max_model_len)
+        self.buckets = sorted({min(rows, most) for rows in BUCKETS})
+        largest = probe(self.buckets[-1], capacity.max_model_len)
         size = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 4 * (len(largest.tokens) + 4)
-        buffer = torch.zeros(size, dtype=torch.int32, device=model.pool.kernels.device)
+        with tp_group.together():
+            buffer = torch.zeros(size, dtype=torch.int32, device=model.pool.kernels.device)
         # With the largest first, the others fit in its memory.
         self._graphs = [
-            CudaGraph(model, page_table, buffer, probe(rows, capacity.max_model_len), capture)
-            for rows in self._buckets[::-1]
+            CudaGraph(model, page_table, buffer, probe(rows, capacity.max_model_len), capture, tp_group)
+            for rows in self.buckets[::-1]
         ]
         self._graphs.reverse()
 
     def fitting(self, batch: ForwardBatch) -> CudaGraph | None:
         """Find the smallest graph that can take a batch, if any can."""
-        index = bisect_left(self._buckets, len(batch.tokens))
+        index = bisect_left(self.buckets, len(batch.tokens))
         return self._graphs[index] if index < len(self._graphs) else None
 
     def check(self) -> None:
-        """Compare each graph with its kernels launched one by one, on other rows than it was captured with."""
-        results = []
+        """Check each graph on other rows than it was captured with."""
         for graph in self._graphs:
-            batch = probe(max(graph.rows - 1, 1), min(self._context, 7), seed=1)
-            expected = self._model.forward(graph.stage(batch)[0], None)
-            results.append((f"the graph of {graph.rows} rows", graph.replay().clone(), expected))
-        for result in results:  # Only now, since a rank that left early would leave the others waiting.
-            assert_close(*result)
+            graph.check(probe(max(graph.rows - 1, 1), min(self._context, 7), seed=1))

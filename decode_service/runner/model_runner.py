@@ -1,6 +1,7 @@
 """Runs one forward pass, from a batch on the host to logits on the device. All ranks run each pass together."""
 
 import datetime
+from contextlib import suppress
 from math import prod
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from torch import Tensor, distributed
 from decode_service.batch import ForwardBatch, HostLogits
 from decode_service.config import Capacity
 from decode_service.engine.arrays import lazy_zeros
-from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.layers.parallel import AllReduce, RankOutOfMemoryError, TensorParallelGroup
 from decode_service.models.interface import CausalLM
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.cuda_graphs import CudaGraphs
@@ -38,13 +39,16 @@ class ModelRunner:
 
     def __call__(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
         """Compute a batch's logits, on rank 0. `sampled` has the tokens that negative ones stand for."""
+        return self.model.compute_logits(self.hidden_states(batch, sampled))
+
+    def hidden_states(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
+        """Have all ranks run a batch, as far as the output layer."""
         self._announce(batch)
-        return self.model.compute_logits(self.forward(batch, sampled))
+        return self.forward(batch, sampled)
 
     def rows(self, batch: ForwardBatch) -> HostLogits:
         """Compute logits for a sampler on the host, leaving out what `batch.narrow` does not ask for."""
-        self._announce(batch)
-        return self.model.host_logits(self.forward(batch), batch.narrow)
+        return self.model.host_logits(self.hidden_states(batch), batch.narrow)
 
     def follow(self) -> NoReturn:
         """Run each batch that rank 0 announces, for ever."""
@@ -56,20 +60,23 @@ class ModelRunner:
             tokens, positions, slots, starts, values, changed, wanted = (part.numpy() for part in joined.split(lengths))
             context = context if len(context) == size else lazy_zeros((size,), np.int32)
             context[changed] = values
-            self.forward(ForwardBatch(tokens, positions, slots, starts, context, changed, wanted))
+            with suppress(RankOutOfMemoryError):  # Rank 0 has it too, and will send a smaller batch.
+                self.forward(ForwardBatch(tokens, positions, slots, starts, context, changed, wanted))
 
     def forward(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
-        """Run the model's layers, and return the hidden states of the wanted rows."""
-        try:
-            graph = self.graphs.fitting(batch) if self.graphs else None
+        """Run the model's layers, and return the hidden states of the wanted rows. The ranks fail together."""
+        graph, has_placeholders = self.graphs.fitting(batch) if self.graphs else None, batch.tokens.min() < 0
+        sums = []
+        if self._batches:
+            rows, count = (graph.rows, graph.rows) if graph else (len(batch.tokens), len(batch.wanted))
+            sums = [AllReduce(rows, torch.int32)] * bool(has_placeholders) + self.model.all_reduces(rows, count)
+        with self._tp_group.together(sums):
             inputs, wanted = graph.stage(batch) if graph else stage(batch, self.model.pool, self.page_table)
-            if batch.tokens.min() < 0:
+            if has_placeholders:
                 self._fill_in(inputs.tokens, sampled)
-            return graph.replay().index_select(0, wanted) if graph else self.model.forward(inputs, wanted)
-        except torch.OutOfMemoryError as error:
-            if self._batches:
-                raise RuntimeError("a rank ran out of memory, and left the others halfway through a pass") from error
-            raise
+            hidden = graph.replay() if graph else self.model.forward(inputs, wanted)
+        # The sums of a replay are not counted, so nothing that can fail may follow it in that block.
+        return hidden.index_select(0, wanted) if graph and not self._tp_group.rank else hidden
 
     def _announce(self, batch: ForwardBatch) -> None:
         """Send a batch to the other ranks, with only the changes to its page table."""
@@ -82,5 +89,5 @@ class ModelRunner:
         """Replace placeholders with the samples of the pass before, without leaving the device."""
         if sampled is not None:
             tokens.copy_(torch.where(tokens < 0, sampled[(~tokens).clamp(min=0)], tokens).clamp(min=0))
-        if self._batches:
-            distributed.broadcast(tokens, 0)
+        if self._batches:  # As a sum, to which only rank 0 adds.
+            self._tp_group.start_all_reduce(tokens.zero_() if self._tp_group.rank else tokens)()

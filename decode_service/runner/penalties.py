@@ -9,6 +9,13 @@ from decode_service.models.staging import upload
 _MOST_INDEXES = 1 << 23  # That are gathered at once. Each takes about 30 bytes on the way.
 
 
+def in_float32(logits: Tensor) -> Tensor:
+    """Widen logits, since 16 bits would round a small penalty away. The gaps that align the rows are kept."""
+    if logits.dtype == torch.float32:
+        return logits
+    return logits.new_empty(len(logits), logits.stride(0), dtype=torch.float32)[:, : logits.shape[1]].copy_(logits)
+
+
 def apply_penalties(logits: Tensor, history: Tensor, penalties: Penalties) -> None:
     """Penalize some rows of `[row, token]` logits, in place. `history` is that of `penalties`, beside the logits.
 

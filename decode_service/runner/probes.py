@@ -9,6 +9,7 @@ from torch import Tensor
 from decode_service.batch import ForwardBatch, SequenceRows
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.interface import NO_SINK, DeviceKernels, RowContexts, Scoring
+from decode_service.runner.penalties import in_float32
 
 _TOLERANCES = {4: 1e-4, 2: 3e-2}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
@@ -38,12 +39,11 @@ def check_kernels(
     ours, theirs = (_results(one, sizes) for one in (kernels, reference))
     for name, expected in theirs.items():
         assert_close(name, ours[name], expected)
-    for arguments in _sampling_cases(kernels, vocabulary_size):
-        *inputs, settings = arguments
+    for logits, masks, mask_rows, settings in _sampling_cases(kernels, vocabulary_size):
         # A draw or a nucleus that lies this close to a boundary may be rounded to either side of it.
         nearby = (settings + settings.new_tensor([0, 0, top_p, 0, noise]) * (settings < 1) for top_p, noise in _NUDGES)
-        low, high = torch.stack([reference.sample(*inputs, one) for one in nearby]).aminmax(dim=0)
-        tokens = kernels.sample(*arguments)
+        low, high = torch.stack([reference.sample(logits, masks, mask_rows, one) for one in nearby]).aminmax(dim=0)
+        tokens = kernels.sample(logits, masks, mask_rows, settings)
         if not ((low <= tokens) & (tokens <= high)).all():
             raise ArithmeticError("sampling gives other tokens")
 
@@ -98,4 +98,4 @@ def _sampling_cases(kernels: DeviceKernels, size: int) -> Iterator[tuple[Tensor,
     logits = padded.to(kernels.device, kernels.dtype)[:, :size]
     yield logits, words, indexes, numbers
     if kernels.dtype != torch.float32:
-        yield logits.float(), words, indexes, numbers
+        yield in_float32(logits), words, indexes, numbers

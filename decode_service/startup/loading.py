@@ -1,6 +1,7 @@
 """Loads the model and starts an engine on it. All ranks load together, and then the others follow rank 0."""
 
 import time
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def load(setup: RankSetup) -> LoadedModel:
     ):
 
         def graphs() -> CudaGraphs:
-            captured = CudaGraphs(model, page_table, capacity, cuda_capture())
+            captured = CudaGraphs(model, page_table, capacity, cuda_capture(), tp_group)
             captured.check()
             return captured
 
@@ -82,7 +83,11 @@ def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
     executor: Executor = HostExecutor(runner.rows, masks)
     overlap = None
     if isinstance(kernels, TorchKernels):
-        executor = DeviceExecutor(runner, kernels, masks, capacity)
+        executor = on_device = DeviceExecutor(runner, kernels, masks, capacity)
+        if runner.graphs:
+            capture = partial(on_device.capture_graphs, runner.graphs.buckets, runner.graphs.capture)
+            instead = _fallback(setup, "cuda_graphs")
+            on_device.graphs = try_fast_path(capture, TensorParallelGroup(), "the sampler's CUDA graphs", instead)
         if features.overlap:
             instead = _fallback(setup, "overlap")
             overlap = try_fast_path(

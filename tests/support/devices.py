@@ -5,6 +5,7 @@ import torch
 from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
 from decode_service.engine.structured.mask_pool import MaskPool
+from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
@@ -26,11 +27,11 @@ def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
     runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels)
     page_table = runner.allocate_page_table(capacity)
-    if graphs:
-        runner.graphs = CudaGraphs(
-            runner.model, page_table, capacity, cuda_capture() if DEVICE.type == "cuda" else capture_again
-        )
     executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)), capacity)
+    if graphs:
+        capture = cuda_capture() if DEVICE.type == "cuda" else capture_again
+        runner.graphs = CudaGraphs(runner.model, page_table, capacity, capture, TensorParallelGroup())
+        executor.graphs = executor.capture_graphs(runner.graphs.buckets, capture)
     ids = {text: token for token, text in enumerate(vocabulary.tokens)}
 
     def encode(text):

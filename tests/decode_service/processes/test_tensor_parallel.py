@@ -1,6 +1,8 @@
 """Ranks as real processes on gloo."""
 
 import asyncio
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.engines import compiled, engine_of, finish, tokens_of
 from tests.support.models import runner_of, save_tiny_model
+from tests.support.paths import ROOT
 
 
 def sizes_of(heads, kv_heads):
@@ -78,3 +81,15 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
         with engine.running(requests[:1], lambda _: None) as queue:
             assert isinstance(await queue.get(), RequestFailure)
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_rank_is_raised_on_both_and_leaves_them_in_step(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    module, given = "tests.decode_service.processes.failing_ranks", (tiny_model, tmp_path / "rendezvous")
+    ranks = [subprocess.Popen([sys.executable, "-m", module, rank, *given], cwd=ROOT) for rank in "01"]
+    try:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -11,11 +11,12 @@ from decode_service.engine.messages import EngineRequest, SamplingParams, TokenO
 from decode_service.kernels.gpu import pointwise
 from decode_service.kernels.gpu.backend import TritonKernels
 from decode_service.kernels.reference import TorchKernels
+from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner import cuda_graphs
 from decode_service.startup import loading
 from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
-from tests.support.devices import DEVICE, capture_again, device_engine
+from tests.support.devices import DEVICE, HALF, capture_again, device_engine
 from tests.support.engines import Always, compiled, engine_of, finish, tokens_of
 from tests.support.models import runner_of, save_tiny_model
 
@@ -81,9 +82,36 @@ def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monke
     monkeypatch.setattr(cuda_graphs, "BUCKETS", (4,))
     engine, executor = device_engine(Checkpoint.find(str(tiny_model)), TRITON)
     parts = executor._runner.model, executor._runner.page_table, engine.scheduler._capacity
-    cuda_graphs.CudaGraphs(*parts, capture_again).check()
+    cuda_graphs.CudaGraphs(*parts, capture_again, TensorParallelGroup()).check()
     with pytest.raises(ArithmeticError, match="graph of 4 rows"):
-        cuda_graphs.CudaGraphs(*parts, lambda run: run().clone).check()
+        cuda_graphs.CudaGraphs(*parts, lambda run: run().clone, TensorParallelGroup()).check()
+    executor.capture_graphs([4], capture_again)
+    with pytest.raises(ArithmeticError, match="graph that samples 4 rows"):
+        executor.capture_graphs([4], lambda run: run().clone)
+
+
+def test_a_step_that_only_samples_does_so_in_a_graph(tiny_model):
+    checkpoint, counts = Checkpoint.find(str(tiny_model)), []
+    _, vocabulary = checkpoint.tokenizer()
+    grammar = compiled("[a-z]{3}-[0-9]{4}", vocabulary=vocabulary)
+    settings = [SamplingParams(4 + 2 * n, temperature=n % 2, top_p=0.9, seed=n) for n in range(6)]
+    requests = [EngineRequest(n, [n + 1] * 3, own, grammar if n % 3 else None) for n, own in enumerate(settings)]
+    engine, executor = device_engine(checkpoint, TORCH, overlap=Always())
+    graphs = executor.capture_graphs([2, 4], capture_again)
+    executor.graphs, sample = graphs, graphs.sample
+    graphs.sample = lambda hidden, *others: counts.append(len(hidden)) or sample(hidden, *others)
+    assert_same(finish(engine, *requests), finish(device_engine(checkpoint, TORCH)[0], *requests))
+    assert {3, 4} <= set(counts) <= {1, 2, 3, 4}
+
+
+def test_the_sampler_gets_16_bit_logits_unless_they_are_adjusted(tiny_model, monkeypatch):
+    kernels, given = TorchKernels(DEVICE, HALF), []
+    monkeypatch.setattr(kernels, "sample", lambda logits, *rest: given.append(logits) or TORCH.sample(logits, *rest))
+    for bias in ({}, {7: 1e-5}):
+        engine, _ = device_engine(Checkpoint.find(str(tiny_model)), kernels)
+        finish(engine, EngineRequest(0, [1, 2], SamplingParams(1, logit_bias=bias)))
+    plain, biased = given
+    assert plain.dtype == HALF and (biased - plain).nonzero().tolist() == [[0, 7]]
 
 
 def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_model, monkeypatch):
