@@ -1,5 +1,7 @@
 """Engines on the device path: on a card if there is one, and otherwise on the CPU with Triton's interpreter."""
 
+from importlib.util import find_spec
+
 import torch
 
 from decode_service.config import Capacity
@@ -9,12 +11,15 @@ from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
+from tests.support.interpreter import patch_once_a_launch
 from tests.support.models import runner_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with NumPy, which has no bfloat16, and nor has a T4.
 HAS_BFLOAT16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 HALF = torch.bfloat16 if HAS_BFLOAT16 else torch.float16
+if DEVICE.type == "cpu" and find_spec("triton"):
+    patch_once_a_launch()
 
 
 def capture_again(run):
