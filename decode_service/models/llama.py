@@ -113,9 +113,11 @@ class LlamaModel:
         return x
 
     def all_reduces(self, rows: int, wanted: int) -> list[AllReduce]:
+        hidden, dtype = self.pool.sizes.hidden, self.pool.kernels.activation_dtype
+
         def of_layer(count: int) -> list[AllReduce]:
             parts = (count - count // 2, count // 2) if self._tp_group.overlaps else (count,)
-            return 2 * [AllReduce(part * self.pool.sizes.hidden, self.pool.kernels.dtype) for part in parts if part]
+            return 2 * [AllReduce(part * hidden, dtype) for part in parts if part]
 
         return of_layer(rows) * (len(self._layers) - 1) + of_layer(wanted)
 

@@ -24,7 +24,7 @@ def allocate_kv_pool(
     pool, device = runner.model.pool, runner.model.pool.kernels.device
     sequences, rows = _DEFAULTS[device.type]
     sequences, rows = limits.max_num_seqs or sequences, limits.max_num_batched_tokens or rows
-    tp_group.reserve(rows * pool.sizes.hidden * pool.kernels.dtype.itemsize, device)
+    tp_group.reserve(rows * pool.sizes.hidden * pool.kernels.activation_dtype.itemsize, device)
     if device.type == "cuda":
         size = limits.kv_cache_memory_bytes or _spare(
             runner, tp_group, limits.gpu_memory_utilization, sequences, rows, limits.max_model_len or model_context
