@@ -41,6 +41,7 @@ class Scale(NamedTuple):
     prompts: Sequence[int]  # Their lengths.
     batches: Sequence[Batch]  # For attention.
     sampled_rows: Sequence[int]
+    api_servers: int
 
 
 _FULL = Scale(
@@ -51,8 +52,9 @@ _FULL = Scale(
     [Batch(1, 2048, context) for context in (2048, 8192, 32_768)]
     + [Batch(32, 1, 2048), Batch(32, 8, 2048), Batch(64, 4, 4296, 4096), Batch(256, 4, 380, 300)],
     (1, 256, 1024),
+    4,
 )
-_TINY = Scale(Recipe(2, 2, 16, 20, 2), (1, 4), 1, (200, 600), [Batch(1, 32, 100), Batch(4, 2, 60, 40)], (1, 4))
+_TINY = Scale(Recipe(2, 2, 16, 20, 2), (1, 4), 1, (200, 600), [Batch(1, 32, 100), Batch(4, 2, 60, 40)], (1, 4), 1)
 
 
 def main(
@@ -82,7 +84,7 @@ def main(
     card = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
     with ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn")) as clients, CardActivity(card) as activity:
         for name in names:
-            with _served(name, core, tokenizer, flags or []) as url:
+            with _served(name, core, tokenizer, ["--api-server-count", str(scale.api_servers), *(flags or [])]) as url:
                 _time_tickets(name, scale, url, clients, activity)
                 _time_prompts(name, scale, url)
     print(f"It took {time.monotonic() - began:.0f} s in all.")
