@@ -103,7 +103,7 @@ def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
         shares_prefixes=features.prefix_caching,
         overlap=overlap,
     )
-    _warm_up(engine)
+    _warm_up(engine, capacity)
     return engine
 
 
@@ -150,14 +150,18 @@ def _free_rows(executor: Executor, many: int) -> float:
     return (many - 1) * one / max(all_of_them - one, one / 4)
 
 
-def _warm_up(engine: Engine) -> None:
-    """Load every kernel now, with a reply that has to be closed: a counted printable text, and then a distinct one."""
+def _warm_up(engine: Engine, capacity: Capacity) -> None:
+    """Load every kernel now, with two replies: one that is closed at once, and one that takes a few steps.
+
+    Their grammar is a counted printable text, and then a distinct one.
+    """
     printable = Automaton.from_arcs([[(0x20, 0x7E, 1)]] * 2, [0, ACCEPTS | TICKS])
     counted = Lexeme(printable, Bounds(0, UNBOUNDED, np.array([[1, 0]], np.int32), 0))
     edges = (Edge(counted, 1),), (Edge(Lexeme(printable, taken=frozenset({b"00"})), 2),), ()
     snapshot = Snapshot((Rule(edges, frozenset({2})),), shortest=(), costs=(2,))
     keyed = KeyedSnapshot("warm-up", snapshot.to_bytes())
-    sampling = SamplingParams(max_tokens=1, presence_penalty=1, logit_bias={0: 1})
-    engine.add(EngineRequest(-1, [0], sampling, keyed, cache_salt="\0", closes=True))
+    sampling = SamplingParams(min(capacity.max_model_len - 1, 3), presence_penalty=1, logit_bias={0: 1})
+    engine.add(EngineRequest(-1, [0], SamplingParams(max_tokens=1), keyed, cache_salt="\0", closes=True))
+    engine.add(EngineRequest(-2, [0], sampling, keyed, cache_salt="\0"))
     while not engine.is_idle:
         engine.step()

@@ -24,7 +24,7 @@ from guiderail_shared.matcher.states import GrammarState
 NO_EDGE = -1
 
 _UNKNOWN = 1 << 40  # The length of a closing that has not been found. It fits in no budget.
-_FIRST_SIZE = 256
+_FIRST_SIZE = 1  # So the kernel that grows a table is compiled at start-up, with the first edge.
 _BYTES_PER_NODE, _BYTES_PER_EDGE = 1_200, 100  # A node's include its state, which may outlive its grammar here.
 
 

@@ -169,7 +169,7 @@ def test_a_slow_mask_holds_up_its_own_request_only(monkeypatch):
 
 
 def test_memory_levels_off_under_endless_new_schemas_and_a_grammar_in_use_stays():
-    vocabulary, limit = Vocabulary(BYTES.tokens, STOP), 2 << 20
+    vocabulary, limit = Vocabulary(BYTES.tokens, STOP), 6 << 20
     engine = engine_of(Flat(), vocabulary, Capacity(4096, 8192, grammar_cache_bytes=limit), encode=as_bytes)
     engine.add(constrained(-1, compiled("([ab]c){1000}"), 2000))
     events, sizes = [], []

@@ -1,5 +1,7 @@
 """A step's kernels against their slow twin: an engine in which Python decides every token, one request at a time."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 from random import Random
@@ -7,6 +9,7 @@ from zlib import crc32
 
 import numpy as np
 import pytest
+from numba.extending import is_jitted
 
 from decode_service.config import Capacity
 from decode_service.engine.messages import EngineRequest, ReasoningParams, RequestFailure, SamplingParams
@@ -14,7 +17,9 @@ from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.sequence import Sequence
 from decode_service.engine.structured import mask_pool
 from decode_service.engine.structured.reply import ReplyState
+from decode_service.startup import loading
 from tests.support.engines import Always, Flat, compiled, constrained, engine_of, finish, reply, tokens_of
+from tests.support.paths import ROOT
 from tests.support.scripts import END, PIECES, Scripted, asking, closed, encode
 from tests.support.seeds import seeds
 
@@ -141,3 +146,23 @@ def test_a_steps_events_can_be_shared_out_by_id():
     even, odd = (output.share(index, 2).events for index in (0, 1))
     assert [sorted(event.id for event in events) for events in (even, odd)] == [[0, 2, 4, 6], [1, 3, 5]]
     assert sorted(even + odd) == sorted(output.events)
+
+
+@pytest.mark.slow
+def test_warming_up_compiles_every_kernel_of_a_step():
+    program = f"from {__name__} import kernels_compiled_late; print(kernels_compiled_late())"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "[]\n"
+
+
+def kernels_compiled_late():
+    def compiled_kernels():
+        modules = [module for name, module in sys.modules.items() if name.startswith("decode_service.engine.")]
+        members = (member for module in modules for member in vars(module).items())
+        return {(name, types) for name, one in members if is_jitted(one) for types in one.signatures}
+
+    random, capacity = Random(0), Capacity(70, 999)
+    engine = engine_of(Whimsical(), PIECES, capacity, encode=encode, free_rows=50, overlap=Always())
+    loading._warm_up(engine, capacity)
+    warm = compiled_kernels()
+    finish(engine, *(random_request(random, number) for number in range(60)))
+    return sorted(name for name, _ in compiled_kernels() - warm)
