@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from inspect import getmodule
 from random import Random
 from zlib import crc32
 
@@ -157,12 +158,15 @@ def test_warming_up_compiles_every_kernel_of_a_step():
 def kernels_compiled_late():
     def compiled_kernels():
         modules = [module for name, module in sys.modules.items() if name.startswith("decode_service.engine.")]
-        members = (member for module in modules for member in vars(module).items())
-        return {(name, types) for name, one in members if is_jitted(one) for types in one.signatures}
+        own = (
+            one for module in modules for one in vars(module).values() if is_jitted(one) and getmodule(one) is module
+        )
+        return {(one.__name__, types) for one in own for types in one.signatures}
 
     random, capacity = Random(0), Capacity(70, 999)
     engine = engine_of(Whimsical(), PIECES, capacity, encode=encode, free_rows=50, overlap=Always())
     loading._warm_up(engine, capacity)
     warm = compiled_kernels()
     finish(engine, *(random_request(random, number) for number in range(60)))
+    assert len(warm) > 30
     return sorted(name for name, _ in compiled_kernels() - warm)
