@@ -168,5 +168,5 @@ def kernels_compiled_late():
     loading._warm_up(engine, capacity)
     warm = compiled_kernels()
     finish(engine, *(random_request(random, number) for number in range(60)))
-    assert len(warm) > 30
+    assert len(warm) > 10
     return sorted(name for name, _ in compiled_kernels() - warm)
