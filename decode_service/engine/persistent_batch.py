@@ -92,7 +92,7 @@ class PersistentBatch:
         sequence.tokens = sequence.tokens.copy()
         if record["reported"] == record["length"]:
             sequence.unreported = []
-        record["serial"] = record["is_decoding"] = record["start"] = record["end"] = 0
+        record["serial"] = record["finish"] = record["is_decoding"] = record["start"] = record["end"] = 0
         sequence.seat, sequence.is_decoding = None, False
         del self.sequences[index]
         self._prefixes.pop(index, None)

@@ -81,12 +81,10 @@ class Sequence:
         """Begin the reply with the tokens that its grammar forces."""
         self.reply.open()
         known = self.request.prompt[: self.request.scored_from]
-        to_score = self.request.prompt[len(known) :]  # They go the way of forced tokens.
-        self.reply.due.extendleft(
-            OutputToken(token, TokenOrigin.FORCED, ReplyPart.PROMPT) for token in reversed(to_score)
-        )
+        for token in reversed(self.request.prompt[len(known) :]):  # Those to be scored go the way of forced tokens.
+            self.reply.due.appendleft(OutputToken(token, TokenOrigin.FORCED, ReplyPart.PROMPT))
         self.unreported = self.take(Scores())
-        self.tokens = np.array([*known, *(token.id for token in self.unreported)], np.int32)
+        self.tokens = np.array(known + [token.id for token in self.unreported], np.int32)
 
     def decide(self, sample: Sample | None) -> None:
         """Add a sample to the reply's due tokens, with all that it forces. A later row gives what this one cannot."""

@@ -23,7 +23,7 @@ from guiderail_shared.jit import Ints, bare_kernel
 _NO_SLOTS: Ints = np.zeros(0, np.int32)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RadixNode:
     """A run of tokens and their slots. `holders` counts the leases that keep it from being evicted."""
 
@@ -39,7 +39,7 @@ class RadixNode:
         return self.salt, self.tokens.item(0)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Lease:
     """A request's slots, in the order of its tokens. The first `shared` are the tree's, down to `node`."""
 
@@ -101,22 +101,19 @@ class RadixCache:
 
         The lease grows if the tree reaches further. Slots handed over must be filled before any other row reads them.
         """
-        node = lease.node or self._root
-        while lease.shared < len(tokens):
-            start, end = lease.shared, min(len(lease.slots), len(tokens))
-            child = node.children.get((lease.salt, tokens.item(start)))
-            if child is not None:
-                child = self._common_part(child, tokens[start:])
-                end = start + len(child.tokens)
-                self.give_back(lease.slots[start:end])
-                lease.slots = np.concatenate([lease.slots[:start], child.slots, lease.slots[end:]])
-                self._hold(child)
-            elif start < end:
-                child = RadixNode(lease.salt, tokens[start:end].copy(), lease.slots[start:end].copy(), node, holders=1)
-                node.children[child.key] = child
-            else:
-                break
-            lease.node, lease.shared, node = child, end, child
+        node, start, found = lease.node or self._root, lease.shared, []
+        while lease.shared < len(tokens) and (child := node.children.get((lease.salt, tokens.item(lease.shared)))):
+            node = lease.node = self._common_part(child, tokens[lease.shared :])
+            self._hold(node)
+            found.append(node.slots)
+            lease.shared += len(node.slots)
+        if found:
+            if start < len(lease.slots):
+                self.give_back(lease.slots[start : lease.shared])
+            lease.slots = np.concatenate([lease.slots[:start], *found, lease.slots[lease.shared :]])
+        if (start := lease.shared) < (end := min(len(lease.slots), len(tokens))):
+            lease.node = RadixNode(lease.salt, tokens[start:end].copy(), lease.slots[start:end].copy(), node, holders=1)
+            node.children[lease.node.key], lease.shared = lease.node, end
 
     def release(self, lease: Lease) -> None:
         """Empty a lease. Its private slots are freed, and its shared ones stay cached."""
@@ -160,13 +157,14 @@ class RadixCache:
     def _evict(self, count: int) -> None:
         """Free up to `count` slots from the end of the leaf that has been unused for longest."""
         leaf = next(iter(self._released))
-        keep = max(len(leaf.slots) - count, 0)
-        if not keep:
+        freed = leaf.slots[-count:]
+        self.give_back(freed)
+        self.evictable -= len(freed)
+        if count < len(leaf.slots):
+            leaf.tokens, leaf.slots = leaf.tokens[:-count], leaf.slots[:-count]
+        else:
             assert leaf.parent is not None
             del self._released[leaf], leaf.parent.children[leaf.key]
-        self.give_back(leaf.slots[keep:])
-        self.evictable -= len(leaf.slots) - keep
-        leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
 
 
 @bare_kernel

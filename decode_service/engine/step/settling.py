@@ -1,21 +1,23 @@
 """Appends a step's samples to their seats, for as long as each draft has foreseen every token.
 
-A kernel takes the routine samples. It stops a seat at any other: one that ends something, strains the budget, is
-redirected, needs its log-probability, or has no edge yet. That one goes to the sequence's `ReplyState`, which alone
-holds the rules, and then the kernel goes on.
+A kernel takes the routine samples. It stops a seat at any other: one that stops the reply or a thought, strains
+the budget, is redirected, needs its log-probability, or has no edge yet. That one goes to the sequence's `ReplyState`,
+and then the kernel goes on.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from decode_service.engine.arrays import Record, Records, has_bit
 from decode_service.engine.messages import (
+    FINISHES,
     KIND_BITS,
     EngineRequest,
+    FinishReason,
     OutputToken,
     PackedOutputs,
     ReplyPart,
@@ -34,6 +36,7 @@ from guiderail_shared.jit import Ints, Longs, bare_kernel, kernel
 
 _STRUCTURE = kind_of(TokenOrigin.SAMPLED, ReplyPart.STRUCTURE)
 _IF_DRAFTED = GUESSED - _STRUCTURE  # What it adds to a sample's kind to have been guessed.
+_STOPPED = FINISHES.index((FinishReason.STOP, False))
 _NO_SCORES = Scores()
 
 Isolating = Callable[[EngineRequest], AbstractContextManager[None]]
@@ -59,8 +62,7 @@ class Settler:
         """Append a step's samples. A sequence that finishes keeps its seat until it is removed."""
         batch, drafter, parts = self._batch, self._drafter, step.parts
         _fill_placeholders(batch.seats, step.number, parts, step.rows, samples.tokens)
-        stops, finished = np.arange(2 * len(parts)).reshape(2, -1), []
-        count = len(parts)
+        stops, count = np.arange(2 * len(parts)).reshape(2, -1), len(parts)
         while count:
             arrays = batch.seats, batch.transitions.arrays, drafter.sources
             count, masked, banned = _take_routine(
@@ -74,8 +76,8 @@ class Settler:
                 with self._isolating(sequence.request):
                     sample = self._sample(row, sampling.masks.item(number, 1) != NO_MASK, samples.tokens[:, number])
                     self._decide(sequence, row, sample, samples.scores.get(number, _NO_SCORES))
-                    finished += [sequence] * sequence.is_finished
         numbers, settled, predicted = _report(batch.seats, step.number, parts, step.rows)
+        finished = [batch.sequences[index] for index in batch.seats.records["finish"].nonzero()[0].tolist()]
         details, self._details = dict(self._details), defaultdict(dict)
         return Settlement(PackedOutputs(numbers.tobytes(), details), finished, settled, predicted)
 
@@ -99,8 +101,9 @@ class Settler:
             if reply.due:
                 first, codes = reply.due[0], np.array([token.code for token in reply.due], np.int64)
                 _append(batch.seats, batch.transitions.arrays, drafter.sources, drafter.learns, row.seat, codes)
-                if reply.grammar and row.node != PLAIN and first.part == ReplyPart.STRUCTURE and not reply.finish:
-                    batch.transitions.add_edge(reply.grammar, row.node, first.id)
+                if reply.grammar and row.node != PLAIN and first.part == ReplyPart.STRUCTURE:
+                    with suppress(Exception):  # It may look further than this reply had room to go.
+                        batch.transitions.add_edge(reply.grammar, row.node, first.id)
         taken = sequence.take(scores)
         for place, token in enumerate(taken, row.position - int(record["reported"])):
             if token.is_detailed:
@@ -181,8 +184,11 @@ def _routine_edge(seats: Seats, table: Transitions, row: Record, token: int, wis
     if edge == NO_EDGE:
         return NO_EDGE
     target, length = table.nodes[table.edges[edge].target], seat.decided + 1 + table.edges[edge].forced
+    if target.is_finished:  # Prose may follow it, or a wish may show that a last number was cut.
+        is_final = not seat.has_prose and not (seat.reports_wishes and target.follows_digit)
+        return edge if is_final and length <= seat.routine_limit else NO_EDGE
     fits = length < seat.routine_limit and (not seat.closes or length + target.closing <= seat.limit)
-    return edge if fits and not target.is_finished else NO_EDGE
+    return edge if fits else NO_EDGE
 
 
 @bare_kernel
@@ -196,6 +202,7 @@ def _take(seats: Seats, table: Transitions, row: Record, token: int, edge: int) 
         for offset in range(followed.forced):
             decide(seats, row.seat, table.forced[followed.start + offset], FORCED)
         seat.node = followed.target
+        seat.finish = _STOPPED * table.nodes[seat.node].is_finished
     seat.length = seat.decided
 
 

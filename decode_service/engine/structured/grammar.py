@@ -58,8 +58,8 @@ class EngineGrammar:
     def is_stop(self, token: int) -> bool:
         return token in self._stop_tokens
 
-    def ends_in_digit(self, token: int) -> bool:
-        return self._texts[token][-1:].isdigit()
+    def ends_in_digit(self, token: int | None) -> bool:
+        return token is not None and self._texts[token][-1:].isdigit()
 
     def run_after(self, previous: int | None) -> int:
         """Return the bytes that would go on with the number or the word in which the `previous` token ends."""
@@ -134,9 +134,7 @@ class EngineGrammar:
             jump = self._split(state, self._tokenize(text, self._encode)) if text else _NO_JUMP
             self._states.remember(state, jump)
         is_number_over = jump.tokens and self._texts[jump.tokens[0]][0] in b",]}"
-        return (
-            Jump((), jump.tokens) if is_number_over and previous is not None and self.ends_in_digit(previous) else jump
-        )
+        return Jump((), jump.tokens) if is_number_over and self.ends_in_digit(previous) else jump
 
     def _words(self, state: GrammarState) -> Bits:
         words: Bits = self._pool.words[self._pool.index(self._mask(state))]

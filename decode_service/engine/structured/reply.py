@@ -9,8 +9,8 @@ character, and a budget of 6, an array of strings goes:
     ["a     3      "]        b        taken
     ["ab    2      "]        c        refused, since "] would not fit in 1. The reply is ["ab"]
 
-Most samples are *routine*: they are taken as they are, and end nothing. A kernel takes those, and the reply hears of
-them only when there is something to decide.
+Most samples are *routine*: they are taken as they are, and at most complete the text. A kernel takes those, and the
+reply hears of them only when there is something to decide.
 """
 
 from collections import deque
@@ -72,6 +72,8 @@ class ReplyState:
         self.state = state
         if self._reasoning_state:
             self._reasoning_state.skip(count)
+        elif state and state.is_finished:
+            self.finish = FinishReason.STOP
         elif state and self.closes:
             self._closing = closing
 

@@ -34,6 +34,7 @@ class Node(NamedTuple):
     state: int  # The first node that had its state. Edges start from that.
     is_complete: bool
     is_finished: bool
+    follows_digit: bool
     closing: int = _UNKNOWN
 
     # The rest is set by `TransitionTable.load`.
@@ -104,7 +105,8 @@ class TransitionTable:
             node = self._nodes[key] = len(self.objects)
             if node == len(self.arrays.nodes):
                 self.arrays = self.arrays._replace(nodes=np.resize(self.arrays.nodes, 2 * node))
-            self.arrays.nodes[node] = Node(self._states.setdefault(state, node), state.row.complete, state.is_finished)
+            first, follows_digit = self._states.setdefault(state, node), grammar.ends_in_digit(previous)
+            self.arrays.nodes[node] = Node(first, state.row.complete, state.is_finished, follows_digit)
             self.objects.append(NodeObjects(state, previous))
             self.size += _BYTES_PER_NODE
         self._note_closing(node)
@@ -122,6 +124,7 @@ class TransitionTable:
             self._states[state],
             state.row.complete,
             state.is_finished,
+            grammar.ends_in_digit(objects.previous),
             _UNKNOWN if closing is None else len(closing),
             sum(map(pool.serials.item, (allowed, widened, endings))),
             allowed,

@@ -114,14 +114,14 @@ def test_kernels_decide_as_python_does_while_tables_are_emptied_and_masks_evicte
         assert outcome(events[request.id]) == outcome(finish(twin, request)[request.id]), request
 
 
-def test_python_decides_only_the_last_token_of_a_reply_that_has_been_written_before(monkeypatch):
+def test_python_decides_no_token_of_a_reply_that_has_been_written_before(monkeypatch):
     engine, decide, decided = engine_of(Scripted('{"name": "Main street", "n": 25}'), PIECES), Sequence.decide, []
     monkeypatch.setattr(Sequence, "decide", lambda *own: decided.append(decide(*own)))
     request = asking(0, SOURCES[0][0] | closed(name="string", n="integer"))
     tokens = tokens_of(finish(engine, request)[0])
     assert len(decided) == len(tokens) > 9
     assert tokens_of(finish(engine, request)[0]) == tokens
-    assert len(decided) == len(tokens) + 1
+    assert len(decided) == len(tokens)
 
 
 def test_the_page_table_is_sent_only_new_slots():
