@@ -47,6 +47,7 @@ async def tokenize(model: ServedModel, body_reader: BodyReader, http_request: we
             constraints = await model.compile_constraints(chat, lane)
             lane = lane.with_more(constraints.shown_size)
             text = await lane.run(tokenizer.template.render, chat, constraints)
+            lane = lane.with_more(max(len(text) - lane.size, 0))  # A template may add much text of its own.
         else:
             text = body.prompt or ""
         add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens

@@ -124,6 +124,11 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
 
+    def remove_share(self, index: int, count: int) -> None:
+        """End the requests whose id leaves `index` when divided by `count`: those of an API process that has ended."""
+        for request_id in [one for one in (*self._arrivals, *self._sequences) if one % count == index]:
+            self.remove(request_id)
+
     def step(self) -> StepOutput:
         """Run one step. With overlap, the tokens that it reports are those of the step before."""
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions

@@ -43,18 +43,19 @@ def main() -> None:
 def _serve(engine: Engine, channels: Sequence[BlockingChannel]) -> NoReturn:
     """Step, for the API processes behind these channels. Each hears of the requests whose ids are its own."""
     selector = selectors.DefaultSelector()
-    for channel in channels:
-        selector.register(channel.inbox, selectors.EVENT_READ, (channel.inbox, RequestDecoder()))
+    for index, channel in enumerate(channels):
+        selector.register(channel.inbox, selectors.EVENT_READ, (index, channel.inbox, RequestDecoder()))
     while True:
         seconds = None if engine.is_idle else 0
         while ready := selector.select(seconds):
             seconds = 0
             for key, _ in ready:
-                inbox, decoder = key.data
+                index, inbox, decoder = key.data
                 try:
                     messages = inbox.get()
                 except EOFError:
                     selector.unregister(inbox)
+                    engine.remove_share(index, len(channels))
                 else:
                     _apply(engine, messages, decoder)
         output = engine.step()

@@ -18,7 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 
 _CACHE_BYTES = 32 << 20
 _ENTRY_BYTES, _TOKEN_BYTES = 400, 40
-_MOST_CUTS = 2_048  # Each new segment is a call of its own.
+_MOST_CUTS = 2_048  # Each costs a look-up, and an entry.
 _MARK = re.compile(r"<[^\s<>\[\]]{1,60}>|\[[^\s<>\[\]]{1,60}\]")  # What the tokens of chat templates look like.
 _PROBE = "a"
 
@@ -45,9 +45,14 @@ class SegmentCache:
         before, after = self._wrapping if add_special_tokens else ([], [])
         tokens, segments = [*before], self._cut(text)
         with self._lock:
-            entries = [self._segments.get((salt, segment)) for segment in segments]
-        for segment, entry in zip(segments, entries, strict=True):
-            tokens += entry[0] if entry else self._add(salt, segment)
+            entries = {segment: self._segments.get((salt, segment)) for segment in segments}
+        known = {segment: entry[0] for segment, entry in entries.items() if entry}
+        if new := [segment for segment in entries if segment not in known]:
+            # In one call, since each lets go of the GIL, and may then wait milliseconds for it.
+            encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False)
+            known |= {segment: self._add(salt, segment, one.ids) for segment, one in zip(new, encodings, strict=True)}
+        for segment in segments:
+            tokens += known[segment]
         return tokens + after
 
     def _cut(self, text: str) -> list[str]:
@@ -59,8 +64,7 @@ class SegmentCache:
                     break
         return [*segments, text[start:]]
 
-    def _add(self, salt: str, segment: str) -> list[int]:
-        tokens = encode(self._tokenizer, segment, False)
+    def _add(self, salt: str, segment: str, tokens: list[int]) -> list[int]:
         size = _ENTRY_BYTES + sys.getsizeof(salt) + sys.getsizeof(segment) + _TOKEN_BYTES * len(tokens)
         if size <= self._segments.maxsize // 8:  # One text must not push out all the others.
             with self._lock:

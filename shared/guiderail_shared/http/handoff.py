@@ -19,10 +19,13 @@ _RETRY_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 
-async def hand_out(listener: socket.socket, server: Server, takers: Sequence[socket.socket]) -> None:
+async def hand_out(
+    listener: socket.socket, server: Server, takers: Sequence[socket.socket], is_draining: Callable[[], bool]
+) -> None:
     """Accept connections for ever, for this process's `server` and for those behind the Unix sockets `takers`.
 
-    A connection that its taker has no room for, or that has ended, is served here.
+    A connection that its taker has no room for, or that has ended, is served here. So is every one while the service
+    drains, since a taker may be about to end without reading it.
     """
     loop, background = asyncio.get_running_loop(), BackgroundTasks()
     for one in (listener, *takers):
@@ -38,7 +41,7 @@ async def hand_out(listener: socket.socket, server: Server, takers: Sequence[soc
             _log.warning("cannot accept a connection: %s", error.strerror)
             await asyncio.sleep(_RETRY_SECONDS)
             continue
-        if taker:
+        if taker and not is_draining():
             with suppress(OSError):
                 socket.send_fds(taker, [b"\0"], [connection.fileno()])
                 connection.close()

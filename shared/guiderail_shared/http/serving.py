@@ -137,7 +137,7 @@ async def _serve(
         secondaries, accepting = app.get(SECONDARIES), BackgroundTasks()
         try:
             requests.has_started = requests.is_accepting = True
-            await _start_accepting(name, runner, bound, accepting)
+            await _start_accepting(name, runner, bound, accepting, lambda: not requests.is_accepting)
             failure: asyncio.Future[Any] = app.get(FAILURE) or loop.create_future()
             lost = secondaries.lost if secondaries else loop.create_future()
             await asyncio.wait([failure, lost, terminated], return_when=asyncio.FIRST_COMPLETED)
@@ -160,7 +160,11 @@ async def _serve(
 
 
 async def _start_accepting(
-    name: str | None, runner: web.AppRunner, bound: socket.socket, accepting: BackgroundTasks
+    name: str | None,
+    runner: web.AppRunner,
+    bound: socket.socket,
+    accepting: BackgroundTasks,
+    is_draining: Callable[[], bool],
 ) -> None:
     assert runner.server
     if name is None:
@@ -170,7 +174,7 @@ async def _start_accepting(
     try:
         if secondaries := runner.app.get(SECONDARIES):
             bound.listen(_BACKLOG)
-            accepting.start(handoff.hand_out(bound, runner.server, secondaries.takers))
+            accepting.start(handoff.hand_out(bound, runner.server, secondaries.takers, is_draining))
         else:
             await web.SockSite(runner, bound, backlog=_BACKLOG).start()
     except OSError as error:

@@ -170,3 +170,13 @@ def kernels_compiled_late():
     finish(engine, *(random_request(random, number) for number in range(60)))
     assert len(warm) > 10
     return sorted(name for name, _ in compiled_kernels() - warm)
+
+
+def test_a_share_of_the_requests_can_be_ended_wherever_they_are():
+    engine = engine_of(Flat(), capacity=Capacity(64, 999, max_num_seqs=2))
+    for number in range(6):
+        engine.add(EngineRequest(number, [1], SamplingParams(9)))
+        if number == 3:
+            engine.step()
+    engine.remove_share(1, 2)
+    assert sorted(finish(engine)) == [0, 2, 4]
