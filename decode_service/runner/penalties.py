@@ -1,12 +1,13 @@
 """Applies repetition, presence and frequency penalties and `logit_bias` to logits, on the host or on a device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from decode_service.engine.sampling import Biases, Penalties
 from decode_service.models.staging import upload
 
-_MOST_INDEXES = 1 << 23  # That are gathered at once. Each takes about 30 bytes on the way.
+_MOST_INDEXES = 1 << 21  # That are gathered at once. Each takes about 30 bytes on the way.
 
 
 def in_float32(logits: Tensor) -> Tensor:
@@ -23,19 +24,22 @@ def apply_penalties(logits: Tensor, history: Tensor, penalties: Penalties) -> No
     is in the reply then loses the presence penalty once, and the frequency penalty for each time.
     """
     starts, replies, ends = penalties.spans.T
-    longest, longest_reply = int((ends - starts).max()), int((ends - replies).max())
-    repeats, counts = (penalties.strengths[:, 0] != 1).any(), longest_reply and penalties.strengths[:, 1:].any()
-    arrays = upload([penalties.rows, penalties.spans, penalties.strengths], logits.device)
-    at_once = max(_MOST_INDEXES // (longest if repeats else longest_reply + 1), 1)
-    for first in range(0, len(penalties.rows), at_once):
-        rows, spans, strengths = (array[first : first + at_once] for array in arrays)
+    is_repeated, is_counted = penalties.strengths[:, 0] != 1, penalties.strengths[:, 1:].any(1)
+    widths, reply_widths = (ends - starts) * is_repeated, (ends - replies) * is_counted
+    # Rows are padded to the longest in their group, so one long request must not be grouped with all the others.
+    order, end_of_group = np.argsort(-np.maximum(widths, reply_widths)), 0
+    arrays = upload([penalties.rows[order], penalties.spans[order], penalties.strengths[order]], logits.device)
+    while (first := end_of_group) < len(order):
+        end_of_group += max(_MOST_INDEXES // int(max(widths[order[first]], reply_widths[order[first]], 1)), 1)
+        longest, longest_reply = (int(own[order[first:end_of_group]].max()) for own in (widths, reply_widths))
+        rows, spans, strengths = (array[first:end_of_group] for array in arrays)
         (start, reply, end), (repetition, presence, frequency) = spans.split(1, 1), strengths.split(1, 1)
         own = logits[rows]
-        if repeats:
+        if longest:
             tokens, _ = _tokens_between(history, start, end, longest)
             values = own.gather(1, tokens)
             own.scatter_(1, tokens, torch.where(values > 0, values / repetition, values * repetition))
-        if counts:
+        if longest_reply:
             tokens, is_inside = _tokens_between(history, reply, end, longest_reply)
             own.scatter_(1, tokens, own.gather(1, tokens) - presence * is_inside[:, :1])
             own.scatter_add_(1, tokens, -frequency * is_inside)

@@ -104,6 +104,8 @@ class Settler:
                 if reply.grammar and row.node != PLAIN and first.part == ReplyPart.STRUCTURE:
                     with suppress(Exception):  # It may look further than this reply had room to go.
                         batch.transitions.add_edge(reply.grammar, row.node, first.id)
+            elif reply.grammar and row.node != PLAIN and not row.is_sampled and not reply.finish:
+                batch.transitions.load(reply.grammar, row.node)  # If that kept it from being sampled, it raises again.
         taken = sequence.take(scores)
         for place, token in enumerate(taken, row.position - int(record["reported"])):
             if token.is_detailed:

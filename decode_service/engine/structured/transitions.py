@@ -8,6 +8,7 @@ An *edge* leads from a state, over a token and all that it forces, to a node:
 The tables start empty. A kernel that misses a node's masks or an edge hands its seat to Python, which adds them here.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,7 +117,9 @@ class TransitionTable:
         """Put a node's masks in the pool, and fill in the rest of its record."""
         objects, pool = self.objects[node], self._pool
         state, closing = objects.state, objects.closing
-        tail = grammar.jump(state, objects.previous).tail if self._serves_drafts else ()
+        tail: tuple[int, ...] = ()
+        with suppress(Exception):  # It is only a guess, and the reply may never get as far as the fault.
+            tail = grammar.jump(state, objects.previous).tail if self._serves_drafts else ()
         allowed = widened = endings = pool.index(grammar.mask(state))
         if redirect := grammar.redirect(state, objects.previous):
             widened, endings, objects.intent = pool.index(redirect.mask), pool.index(redirect.endings), redirect.intent

@@ -1,5 +1,6 @@
 """A step's kernels against their slow twin: an engine in which Python decides every token, one request at a time."""
 
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,6 +18,7 @@ from decode_service.engine.messages import EngineRequest, ReasoningParams, Reque
 from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.sequence import Sequence
 from decode_service.engine.structured import mask_pool
+from decode_service.engine.structured.grammar import EngineGrammar
 from decode_service.engine.structured.reply import ReplyState
 from decode_service.startup import loading
 from tests.support.engines import Always, Flat, compiled, constrained, engine_of, finish, reply, tokens_of
@@ -180,3 +182,12 @@ def test_a_share_of_the_requests_can_be_ended_wherever_they_are():
             engine.step()
     engine.remove_share(1, 2)
     assert sorted(finish(engine)) == [0, 2, 4]
+
+
+def test_a_fault_in_a_nodes_redirect_fails_its_request_and_one_in_its_guess_does_not(monkeypatch):
+    request, jump, calls = constrained(0, compiled("[ab]"), 1), EngineGrammar.jump, itertools.count()
+    with monkeypatch.context() as patch:  # The first jump opens the reply. Any other at its start is a guess.
+        patch.setattr(EngineGrammar, "jump", lambda *own: 1 / 0 if next(calls) and own[2] is None else jump(*own))
+        assert reply(finish(engine_of(Flat(), free_rows=9), request)[0]) in (b"a", b"b")
+    monkeypatch.setattr(EngineGrammar, "redirect", lambda *_: 1 / 0)
+    assert finish(engine_of(Flat()), request)[0] == [RequestFailure(0, "division by zero")]
