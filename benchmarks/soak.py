@@ -103,7 +103,8 @@ async def _leaks(parts: Cluster, http: aiohttp.ClientSession) -> list[str]:
     decoder = parts.decoders[0]
     context = (await send(http, "GET", f"{decoder.url}/v1/models"))[1]["data"][0]["max_model_len"]
     body = {"prompt": [7] * (context - 1), "max_tokens": 1}
-    status, _ = await asyncio.wait_for(send(http, "POST", f"{decoder.url}/v1/completions", body), 120)
+    async with asyncio.timeout(120):
+        status, _ = await send(http, "POST", f"{decoder.url}/v1/completions", body)
     gauges = await metrics(http, decoder)
     left = [name for name in ("kv_pool_usage_ratio", "requests_running", "requests_waiting") if gauges[name]]
     return [f"{name} is not 0 when idle" for name in left] + ["the longest prompt failed"] * (status != 200)

@@ -97,7 +97,8 @@ class DecoderSession:
             return
         self._head, self._acknowledged = max(sequence, self._head or 0), None
         await self._send(wire.Changes(sequence=sequence, is_whole=self._sent is None, bindings=bindings))
-        await asyncio.wait_for(self._until(lambda: self._acknowledged == sequence), _ACK_SECONDS)
+        async with asyncio.timeout(_ACK_SECONDS):
+            await self._until(lambda: self._acknowledged == sequence)
         for binding in bindings:
             version = binding.version
             is_old = version and self._sent is None and binding.reference == version.reference
@@ -131,7 +132,8 @@ class DecoderSession:
         snapshot = await self._catalog.registered_snapshot(version, self._options, self.vocabulary)
         self._awaited = version.digest
         await self._send(wire.Push(digest=version.digest, snapshot=snapshot))
-        await asyncio.wait_for(self._until(lambda: self._awaited is None), _ACK_SECONDS)
+        async with asyncio.timeout(_ACK_SECONDS):
+            await self._until(lambda: self._awaited is None)
 
     async def _keep_roster(self) -> None:
         recorded: set[str] = set()
@@ -146,7 +148,8 @@ class DecoderSession:
                 continue
             await asyncio.sleep(_RETRY_SECONDS if entry.pending > 10 else _ROSTER_PAUSE)
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _ROSTER_SECONDS)
+                async with asyncio.timeout(_ROSTER_SECONDS):
+                    await changed.wait()
 
     def _notify(self) -> None:
         """Wake every task that waits for the session's state to change."""

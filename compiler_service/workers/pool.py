@@ -118,4 +118,5 @@ class WorkerPool:
 
 async def _cancel_after_grace(job: asyncio.Task[Any]) -> None:
     with suppress(TimeoutError):
-        await asyncio.wait_for(job, _GRACE_SECONDS)
+        async with asyncio.timeout(_GRACE_SECONDS):
+            await job

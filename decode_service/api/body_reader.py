@@ -58,7 +58,8 @@ class BodyReader:
         size = None if hdrs.CONTENT_ENCODING in http_request.headers else http_request.content_length
         async with self._take_bytes(size or MAX_BODY):
             try:
-                await asyncio.wait_for(_read_up_to(http_request, data, MAX_BODY), _UPLOAD_SECONDS)
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    await _read_up_to(http_request, data, MAX_BODY)
             except TimeoutError:
                 raise HttpError(f"the body did not arrive within {_UPLOAD_SECONDS} seconds", status=408) from None
             _check_size(len(data))

@@ -80,7 +80,8 @@ class CompilerLink:
             self._pending[question_id] = future = asyncio.get_running_loop().create_future()
             try:
                 await self._socket.send(frame)
-                answer = await asyncio.wait_for(future, _ANSWER_SECONDS)
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    answer = await future
             finally:
                 del self._pending[question_id]
                 if future.cancelled():
