@@ -82,12 +82,18 @@ def tokenized_anew(cache, watched, text, salt):
     return "".join(watched.texts)
 
 
+def with_one_ending(prompt):
+    """A prompt less the one segment that it repeats."""
+    before, ending, after = prompt.partition("<|im_end|>\n")
+    return before + ending + after.replace(ending, "")
+
+
 def test_what_prompts_share_is_tokenized_once_for_each_salt(tokenizer):
     cache = SegmentCache(watched := Watched(tokenizer.backend_tokenizer))
     first, second = prompt_of(tokenizer, 0), prompt_of(tokenizer, 1)
-    assert tokenized_anew(cache, watched, first, "a") == first
+    assert tokenized_anew(cache, watched, first, "a") == with_one_ending(first)
     assert tokenized_anew(cache, watched, second, "a") == f"<|im_start|>user\n{tickets.ticket(1).text}"
-    assert tokenized_anew(cache, watched, second, "b") == second
+    assert tokenized_anew(cache, watched, second, "b") == with_one_ending(second)
 
 
 def test_old_segments_are_dropped_and_a_long_one_is_never_kept(tokenizer):
