@@ -67,6 +67,10 @@ class _Sampler:
     device = _CPU
 
     @staticmethod
+    def penalize(*_: Tensor) -> None:
+        """Leave the tokens that stand in for logits as they are."""
+
+    @staticmethod
     def sample(logits: Tensor, *_: Tensor) -> Tensor:
         return logits.T.int().expand(3, -1)
 

@@ -6,23 +6,18 @@ import time
 from dataclasses import replace
 from random import Random
 from typing import Annotated, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import typer
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
 
 from benchmarks import tickets
 from benchmarks.snapshots import snapshot_of
 from benchmarks.stand_in import Model, StandIn
 from decode_service.config import Capacity
 from decode_service.engine.messages import EngineRequest, RequestOutput, SamplingParams
-from decode_service.engine.sampling import Penalties
-from decode_service.runner import device_executor
-from decode_service.runner.penalties import apply_penalties
 
 _SEQUENCES, _REPLY = 256, 160
 _WAVES = 3  # Of so many sequences. Only the last is timed, so grammars and habits are warm, though its texts are new.
@@ -46,13 +41,6 @@ _CASES = (
     Case("4,096, penalties, drafts with nothing to guess", 4_096, True, True, is_random=True),
     Case("4,096, penalties, drafts on tickets", 4_096, True, True),
 )
-
-
-def _launch_penalties(_logits: Tensor, _history: Tensor, penalties: Penalties) -> None:
-    """Spend what launching the penalties costs the host, by running them on a single token."""
-    spans = np.array([[0, 0, 1]], np.int32)
-    one = penalties._replace(rows=spans[:, 0], spans=spans, strengths=penalties.strengths[:1])
-    apply_penalties(torch.zeros(1, 1), torch.zeros(1, dtype=torch.int32), one)
 
 
 def _texts(model: Model, case: Case) -> list[list[int]]:
@@ -103,8 +91,7 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="The best counts.")] = 
     torch.set_num_threads(1)
     model = Model()
     texts = {case: _texts(model, case) for case in _CASES}
-    with patch.object(device_executor, "apply_penalties", _launch_penalties):
-        results = [[_measure(model, case, texts[case]) for case in _CASES] for _ in range(rounds)]
+    results = [[_measure(model, case, texts[case]) for case in _CASES] for _ in range(rounds)]
     best = list(map(min, zip(*results, strict=True)))
     table = Table("a step of 256 sequences", "µs", "ratio", "tokens", box=None)
     for case, (seconds, tokens) in zip(_CASES, best, strict=True):

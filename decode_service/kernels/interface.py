@@ -87,6 +87,14 @@ class Kernels(Protocol):
 class DeviceKernels(Kernels, Protocol):
     """Kernels that also sample on their device, so that logits need not be copied to the host."""
 
+    def penalize(self, logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
+        """Penalize some `rows` of float32 logits, in place.
+
+        For each, `spans` has where in `history` its prompt starts, its reply starts and its text ends, and `strengths`
+        its repetition, presence and frequency penalty. A token of the text has its logit divided by the first, or
+        multiplied if negative. One of the reply then loses the second once, and the third for each time.
+        """
+
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
         """Pick three tokens for each row of logits, and return them as `[3, row]`.
 

@@ -78,6 +78,9 @@ class TorchKernels:
             out[first:end] = torch.einsum("rkgt,ktd->rkgd", weights, values[:, slots].float()).flatten(1, 2)
         return out
 
+    def penalize(self, logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
+        penalize(logits, history, rows, spans, strengths)
+
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
         (temperature, top_k, top_p, min_p, noise), logits = settings.T[..., None], logits.float()
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=self.device)
@@ -102,3 +105,17 @@ class TorchKernels:
         drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
         token = torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)
         return torch.stack([token[:, 0], ending, unmasked]).int()
+
+
+def penalize(logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
+    """Do as `DeviceKernels.penalize` says, a row at a time. The host's sampler uses it too."""
+    for row, (start, reply, end), (repetition, presence, frequency) in zip(
+        rows.tolist(), spans.tolist(), strengths.tolist(), strict=True
+    ):
+        own = logits[row]
+        if repetition != 1:
+            values = own[tokens := history[start:end]]
+            own[tokens] = torch.where(values > 0, values / repetition, values * repetition)
+        if presence or frequency:
+            tokens, counts = history[reply:end].unique(return_counts=True)
+            own[tokens] -= presence + frequency * counts

@@ -16,8 +16,8 @@ from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.interface import DeviceKernels
 from decode_service.models.staging import DeviceTable, download, upload
 from decode_service.runner.cuda_graphs import Capture
+from decode_service.runner.logits import apply_biases, in_float32
 from decode_service.runner.model_runner import ModelRunner
-from decode_service.runner.penalties import apply_biases, apply_penalties, in_float32
 from decode_service.runner.probes import probe
 from decode_service.runner.sampling_graphs import SamplingGraphs
 from guiderail_shared.jit import Ints
@@ -81,7 +81,8 @@ class DeviceExecutor:
         self._mirror_masks()
         if penalties := batch.penalties:
             history = self._history.update(penalties.history, penalties.changed)
-            apply_penalties(logits := in_float32(logits), history, penalties)
+            arrays = upload([penalties.rows, penalties.spans, penalties.strengths], logits.device)
+            self._kernels.penalize(logits := in_float32(logits), history, *arrays)
         if batch.biases:
             apply_biases(logits := in_float32(logits), batch.biases)
         sampled = self._kernels.sample(logits, self._words, *upload([batch.masks, batch.settings], logits.device))

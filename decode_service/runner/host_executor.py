@@ -14,7 +14,8 @@ from decode_service.engine.sampling import NO_MASK, NOT_SAMPLED, Samples, Sampli
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.cpu import sampling
 from decode_service.kernels.interface import NO_TOKEN
-from decode_service.runner.penalties import apply_biases, apply_penalties
+from decode_service.kernels.reference import penalize
+from decode_service.runner.logits import apply_biases
 from guiderail_shared.jit import Floats, Ints
 from guiderail_shared.masks import walk
 
@@ -70,7 +71,8 @@ class _HostPass:
     def _sample(self, batch: SamplingBatch, number: int, row: SamplingRow, logits: Floats) -> tuple[int, int, int]:
         """Return a row's sample, its ending and its wish."""
         if penalties := batch.penalties and batch.penalties.of(number):
-            apply_penalties(torch.from_numpy(logits)[None], torch.from_numpy(penalties.history), penalties)
+            arrays = logits[None], penalties.history, penalties.rows, penalties.spans, penalties.strengths
+            penalize(*map(torch.from_numpy, arrays))
         if biases := batch.biases and batch.biases.of(number):
             apply_biases(torch.from_numpy(logits)[None], biases)
         words, (mask, endings) = self._masks.words, batch.masks[number].tolist()

@@ -9,7 +9,7 @@ from torch import Tensor
 from decode_service.batch import ForwardBatch, SequenceRows
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.interface import NO_SINK, DeviceKernels, RowContexts, Scoring
-from decode_service.runner.penalties import in_float32
+from decode_service.runner.logits import in_float32
 
 _TOLERANCES = {4: 1e-4, 2: 3e-2}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
@@ -49,7 +49,7 @@ def check_kernels(
 
 
 def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor]:
-    """Run each kernel of a layer."""
+    """Run each kernel of a layer, and the penalties."""
     random = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
@@ -73,7 +73,20 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor
         "attention in a window": kernels.attend(queries, keys, values, metadata, Scoring(plain.scale, 2.0, 300, sinks)),
         "the norm": torch.cat([update, residual]),
         "the activation": kernels.gated_silu(normal(3, 2 * max(sizes.inner, 1))),
+        "penalizing": _penalized(kernels, normal(4, 504, dtype=torch.float32)[:, :500]),
     }
+
+
+def _penalized(kernels: DeviceKernels, logits: Tensor) -> Tensor:
+    """Penalize all rows but one, for texts that overlap and in which most tokens come several times."""
+    history = np.random.default_rng(0).integers(logits.shape[1] - 50, size=3_000, dtype=np.int32)
+    rows, spans = (
+        np.array([3, 0, 1], np.int32),
+        np.array([(0, 300, 1_500), (1_500, 2_900, 2_910), (7, 90, 90)], np.int32),
+    )
+    strengths = np.array([(1.3, 0.5, 0.1), (1, -0.7, 0.2), (0.8, 1, 1)], np.float32)
+    kernels.penalize(logits, *(torch.from_numpy(one).to(kernels.device) for one in (history, rows, spans, strengths)))
+    return logits
 
 
 def _contexts() -> RowContexts:

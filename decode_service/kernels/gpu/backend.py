@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from decode_service.kernels.gpu import attention, pointwise, rotary, sampling
+from decode_service.kernels.gpu import attention, penalties, pointwise, rotary, sampling
 from decode_service.kernels.gpu.shapes import shape_of
 from decode_service.kernels.interface import RowContexts, Scoring
 from decode_service.kernels.reference import TorchKernels
@@ -36,6 +36,9 @@ class TritonKernels(TorchKernels):
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
         return attention.attend(queries, keys, values, metadata, scoring)
+
+    def penalize(self, logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
+        penalties.penalize(logits, history, rows, spans, strengths)
 
     def sample(self, logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(logits, masks, mask_rows, settings)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from decode_service.checkpoint.dimensions import ModelDimensions
-from decode_service.kernels.gpu import attention, prompt_attention, sampling
+from decode_service.kernels.gpu import attention, penalties, prompt_attention, sampling
 from decode_service.runner.probes import check_kernels
 from tests.support.devices import DEVICE
 from tests.support.kernels import assert_close, normal
@@ -59,10 +59,11 @@ class Skipping:
         (prompt_attention, "_attend_tile", lambda *_, **__: True, "attention is off"),
         (attention, "_attend", lambda *_, num_stages, **__: num_stages == 2, "attention is off"),
         (attention, "_attend", lambda *_, num_stages, **__: num_stages == 3, "attention is off"),
+        (penalties, "_penalize", lambda *_, **__: True, "penalizing is off"),
         (sampling, "_choose", lambda logits, *_, **__: logits.itemsize == 2, "sampling"),
         (sampling, "_choose", lambda logits, *_, **__: logits.itemsize == 4, "sampling"),
     ],
-    ids=["tiles", "narrow tasks", "wide tasks", "16-bit logits", "32-bit logits"],
+    ids=["tiles", "narrow tasks", "wide tasks", "penalties", "16-bit logits", "32-bit logits"],
 )
 @pytest.mark.parametrize("pair", ["half"], indirect=True)
 def test_the_start_up_check_misses_no_launch(pair, module, name, condition, message, monkeypatch):

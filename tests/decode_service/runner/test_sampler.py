@@ -11,7 +11,6 @@ from decode_service.engine.engine import Engine
 from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.reference import TorchKernels
-from decode_service.runner import penalties
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.devices import DEVICE
 from tests.support.engines import Always, as_bytes, compiled, constrained, engine_of, finish, tokens_of
@@ -85,8 +84,7 @@ def penalized(request):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-def test_penalties_see_every_token_through_drafts_overlap_preemption_and_reused_seats(on_device, monkeypatch):
-    monkeypatch.setattr(penalties, "_MOST_INDEXES", 200)
+def test_penalties_see_every_token_through_drafts_overlap_preemption_and_reused_seats(on_device):
     random, capacity, options = Random(0), Capacity(64, 120, max_num_seqs=4), {"free_rows": 99, "overlap": Always()}
     strengths = {
         "repetition_penalty": (1.0, 1.2, 0.9),
