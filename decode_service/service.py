@@ -99,6 +99,7 @@ async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCach
         gatherer, take_bytes = Gatherer(metrics, tally), byte_budget().take
         stack.push_async_callback(gatherer.stop)
         other_tallies = await pool.connect(
+            engine.failure,
             resolve=snapshots.resolve,
             load=snapshots.load,
             take_bytes=take_bytes,

@@ -2,7 +2,7 @@
 
 While there is room, any request is admitted. An admitted request cannot be turned away later, so a full queue still
 takes one that is within its fair share: the queue then runs over by a bounded amount, until those beyond their share
-have drained.
+have drained. Processes that admit at the same instant may also each take the last room.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,30 +25,27 @@ class QueueLimit:
         if choices > (limit := min(MAX_CHOICES, self._size)):
             raise RequestError(f"a request may ask for at most {limit} choices in all", "n")
         ledger, row = self._ledger, self._ledger.row(caller)
-        with ledger:
-            if not self._has_room_for(row, choices):
-                raise RequestError(f"the queue of {self._size} choices is full", code="queue_full")
-            ledger.choices[row] += choices
-            ledger.requests[row] += 1
+        if not self._has_room_for(row, choices):
+            raise RequestError(f"the queue of {self._size} choices is full", code="queue_full")
+        ledger.choices.add(row, choices)
+        ledger.requests.add(row, 1)
 
         def recount(live: int) -> None:
             nonlocal choices
             if change := max(live, 1) - choices:
                 choices += change
-                with ledger:
-                    ledger.choices[row] += change
+                ledger.choices.add(row, change)
 
         try:
             yield recount
         finally:
-            with ledger:
-                ledger.choices[row] -= choices
-                ledger.requests[row] -= 1
+            ledger.choices.add(row, -choices)
+            ledger.requests.add(row, -1)
 
     def _has_room_for(self, row: int, choices: int) -> bool:
         """Tell whether a request fits in the queue, or else in the fair share of its key or of itself."""
-        if sum(self._ledger.choices) + choices <= self._size:
+        if self._ledger.choices.total() + choices <= self._size:
             return True
         requests, held = self._ledger.requests, self._ledger.choices[row] + choices
-        fair_share = self._size / (sum(map(bool, requests)) + (not requests[row]))
+        fair_share = self._size / max(requests.rows_in_use() + (not requests[row]), 1)
         return held <= fair_share or (choices <= fair_share / (requests[row] + 1) and held <= 2 * fair_share)

@@ -100,8 +100,8 @@ class InferenceApi:
         return web.json_response({**names, "is_generation": True, "context_length": length, "version": self._release})
 
     async def _flush_cache(self, http_request: web.Request) -> web.Response:
-        with self._ledger:  # The count salts the caches, so a flush leaves old entries to be evicted.
-            self._ledger.flushes[self._ledger.row(http_request.get(CALLER, ""))] += 1
+        # The count salts the caches, so a flush leaves old entries to be evicted.
+        self._ledger.flushes.add(self._ledger.row(http_request.get(CALLER, "")), 1)
         return web.Response(text="Cache flushed.\n")
 
     async def _generate(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:

@@ -44,7 +44,7 @@ def application(setup: ServerSetup, parts: Parts) -> web.Application:
         sampling_defaults=setup.sampling_defaults,
         aliases=aliases,
     )
-    ledger = Ledger(config.access.callers.values(), setup.ledger)
+    ledger = Ledger(config.access.callers.values(), setup.ledger, setup.number, config.api_server_count)
     commons = Commons(ledger, parts.take_bytes, parts.render_metrics, setup.created)
     app = InferenceApi(model, config.max_num_queued, commons).application()
     protect(app, config.access, open_paths={"/health"})

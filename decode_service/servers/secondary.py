@@ -47,7 +47,7 @@ async def _running(to_first: socket.socket, to_engine: socket.socket) -> AsyncIt
         stack.push_async_callback(engine.stop)
         stack.push_async_callback(background.stop)
         capacity, _ = await engine.join()
-        first = Remote(channel, {"take_tally": tally.take})
+        first = Remote(channel, {"take_tally": tally.take, "fail": engine.fail, "ping": lambda: None})
         snapshots = SnapshotCache(
             resolve=partial(first.call, "resolve"),
             load=partial(first.call, "load"),

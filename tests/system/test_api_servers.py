@@ -161,6 +161,30 @@ def is_admitted(served):
     return True
 
 
+def test_a_stopped_secondary_holds_up_only_its_own_connections(served, clients):
+    long = completion(None, max_tokens=100, ignore_eos=True, temperature=0)
+    with standing_still(*running(served, ENGINE)):
+        streams = [complete(client, long, stream=True) for client in clients]
+        (stopped := running(served, SECONDARY)[0]).suspend()
+    try:
+        served.wait(lambda: "does not answer" in served.log.read_text())
+        for _ in range(12):  # Each on a new connection. Together they take more steps than its socket holds reports of.
+            options = {"headers": {"Authorization": f"Bearer {B}"}, "timeout": 60}
+            reply = httpx2.post(f"{served.url}/v1/completions", json=long | {"logprobs": 20}, **options)
+            assert reply.json()["usage"]["completion_tokens"] == 100
+    finally:
+        stopped.resume()
+    assert [[*stream][-1].choices[0].finish_reason for stream in streams] == ["length"] * 3
+    served.wait(lambda: reaches(served, stopped))
+
+
+def reaches(served, process):
+    """Tell whether a new connection goes to this process."""
+    with httpx2.Client() as http:
+        own = http.get(f"{served.url}/health").extensions["network_stream"].get_extra_info("client_addr")
+        return any(one.raddr == own for one in process.net_connections())
+
+
 def test_sigterm_lets_the_requests_of_all_finish_and_leaves_no_process(served, clients):
     family = psutil.Process(served.process.pid).children(True)
     with standing_still(*running(served, ENGINE)):
@@ -193,6 +217,32 @@ def test_when_one_process_dies_all_end(tiny_model, tmp_path, victim):
         victim, "by signal"
     ) in served.log.read_text()
     assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(family, 10)[1])
+
+
+@pytest.mark.slow
+def test_a_failure_that_only_the_first_process_hears_of_fails_the_requests_of_all(tiny_model, tmp_path):
+    flags = "--api-server-count", "2", "--tensor-parallel-size", "2"
+    with serve(tiny_model, tmp_path, *flags) as served, one_for_each_process(served, 2) as clients:
+        first, second = sorted(running(served, ENGINE), key=lambda rank: (rank.create_time(), rank.pid))
+        first.suspend()  # The secondary's socket to it stays open.
+        streams = [complete(client, completion(schema_of(1)), stream=True) for client in clients]
+        second.kill()
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="the engine has ended"):
+                text_of(stream)
+        assert served.process.wait(60) == 1
+    assert "rank 1 of the engine has ended" in served.log.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_secondary_that_stays_stuck_is_killed_and_the_decoder_ends(tiny_model, tmp_path):
+    with serve(tiny_model, tmp_path, "--api-server-count", "2") as served:
+        (stuck,) = running(served, SECONDARY)
+        stuck.suspend()
+        assert served.process.wait(200) == 1
+    assert "API process 1 has not answered for 60 seconds" in served.log.read_text()
+    assert not stuck.is_running()
 
 
 def outcome_of(stream):

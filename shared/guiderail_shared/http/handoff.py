@@ -14,18 +14,16 @@ from itertools import cycle
 from guiderail_shared.runtime.tasks import BackgroundTasks
 
 Server = Callable[[], asyncio.Protocol]
+MayTake = Callable[[socket.socket], bool]
 _BURST = 128  # Connections that are accepted before anything else may run.
 _RETRY_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 
-async def hand_out(
-    listener: socket.socket, server: Server, takers: Sequence[socket.socket], is_draining: Callable[[], bool]
-) -> None:
+async def hand_out(listener: socket.socket, server: Server, takers: Sequence[socket.socket], may_take: MayTake) -> None:
     """Accept connections for ever, for this process's `server` and for those behind the Unix sockets `takers`.
 
-    A connection that its taker has no room for, or that has ended, is served here. So is every one while the service
-    drains, since a taker may be about to end without reading it.
+    A connection is served here if its taker has no room for it, has ended, or is ruled out by `may_take`.
     """
     loop, background = asyncio.get_running_loop(), BackgroundTasks()
     for one in (listener, *takers):
@@ -41,7 +39,7 @@ async def hand_out(
             _log.warning("cannot accept a connection: %s", error.strerror)
             await asyncio.sleep(_RETRY_SECONDS)
             continue
-        if taker and not is_draining():
+        if taker and may_take(taker):
             with suppress(OSError):
                 socket.send_fds(taker, [b"\0"], [connection.fileno()])
                 connection.close()

@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Secondaries(NamedTuple):
     """The other processes that serve an application. Each runs it with `run_secondary`."""
 
     takers: Sequence[socket.socket]  # Over which they are handed connections.
+    silent: Container[socket.socket]  # Those of the takers whose process does not answer at present.
     lost: asyncio.Future[str]  # Says so when one has ended. The service then drains, and fails.
     drain: Callable[[], Awaitable[None]]  # Has them finish their requests, and end.
 
@@ -174,7 +175,11 @@ async def _start_accepting(
     try:
         if secondaries := runner.app.get(SECONDARIES):
             bound.listen(_BACKLOG)
-            accepting.start(handoff.hand_out(bound, runner.server, secondaries.takers, is_draining))
+
+            def may_take(taker: socket.socket) -> bool:
+                return not is_draining() and taker not in secondaries.silent  # One that drains may end without reading.
+
+            accepting.start(handoff.hand_out(bound, runner.server, secondaries.takers, may_take))
         else:
             await web.SockSite(runner, bound, backlog=_BACKLOG).start()
     except OSError as error:

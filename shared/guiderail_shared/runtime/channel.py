@@ -1,4 +1,4 @@
-"""Messages over a private socket between two of a service's processes, for an event loop or for code that blocks.
+"""Messages over a private socket between two of a service's processes: for an event loop, a selector or blocking code.
 
 Both ends run this project's code, so messages are pickled.
 """
@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 _LENGTH = struct.Struct("<Q")
+_READ_BYTES = 1 << 16
 
 
 def _pack(message: object) -> bytes:
@@ -49,14 +50,63 @@ class Channel:
         self._writer.close()
 
 
-class Inbox:
-    """The messages that wait in a blocking socket. None is read ahead, so a selector can tell whether there is one."""
+class PolledChannel:
+    """An end of the socket that never waits, not even for the rest of a message. A selector says when to call it."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
+        connection.setblocking(False)
+        self._socket, self._received, self._unsent = connection, bytearray(), bytearray()
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    @property
+    def is_amid_message(self) -> bool:
+        """Whether a message is only partly received or sent."""
+        return bool(self._received or self._unsent)
+
+    def send(self, message: object) -> None:
+        """Send a message, unless the other end has closed. What the socket has no room for is kept for `flush`."""
+        self._unsent += _pack(message)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+
+    def receive(self) -> list[Any]:
+        """Read once, and return the messages that this completes. Raises `EOFError` once the other end has closed."""
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._received += data
+        received, messages = self._received, []
+        while len(received) >= _LENGTH.size and len(received) >= (
+            end := _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        ):
+            messages.append(pickle.loads(received[_LENGTH.size : end]))
+            del received[:end]
+        return messages
+
+
+class Inbox:
+    """The messages that wait in a blocking socket. None is read ahead, so another channel can take the socket over."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
 
     def get(self) -> Any:
         """Wait for the next message. Raises `EOFError` once the other end has closed."""

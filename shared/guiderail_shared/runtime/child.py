@@ -88,10 +88,9 @@ class _ParentsInbox(Inbox):
 
 
 class ParentProcess(BlockingChannel):
-    """A blocking child's channel to its parent. `others` are its channels over the sockets that it inherited."""
+    """A blocking child's channel to its parent. `sockets` are all that it inherited, and the first is this one's."""
 
     def __init__(self) -> None:
-        own, *others = join_parent()
-        super().__init__(own)
-        self.inbox = _ParentsInbox(own)
-        self.others = [BlockingChannel(one) for one in others]
+        self.sockets = join_parent()
+        super().__init__(self.sockets[0])
+        self.inbox = _ParentsInbox(self.sockets[0])

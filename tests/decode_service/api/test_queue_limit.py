@@ -23,6 +23,14 @@ def test_a_full_queue_still_takes_small_requests_and_other_keys_but_stays_bounde
         assert counts == [8, 120, 4, 0, 3]
 
 
+def test_processes_that_share_a_ledger_count_each_others_requests(tmp_path):
+    first, second = (QueueLimit(10, Ledger("ab", tmp_path / "ledger", number, 2)) for number in range(2))
+    with ExitStack() as stack:
+        with first.admit("a", 6):
+            assert [len(fill(stack, second, caller, 4)) for caller in "ab"] == [1, 1]
+        assert len(fill(stack, first, "a", 2)) == 1
+
+
 def test_finished_choices_free_their_room_and_an_open_request_keeps_one():
     limit = QueueLimit(10, Ledger(()))
     with ExitStack() as stack:
