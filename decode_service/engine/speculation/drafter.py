@@ -84,9 +84,7 @@ class Drafter:
             node = table.add_edge(grammar, node, need)
             if record["closes"]:
                 table.find_closing(grammar, node, int(record["limit"] - record["drafted"]))
-        if need == _NEEDS_MASKS or (
-            table.arrays.nodes[node]["serials"] < 0 and not table.objects[node].state.is_finished
-        ):
+        if need == _NEEDS_MASKS or not (table.objects[node].was_loaded or table.objects[node].state.is_finished):
             table.load(grammar, node)
 
     def _report_failure(self) -> None:

@@ -8,9 +8,9 @@ An *edge* leads from a state, over a token and all that it forces, to a node:
 The tables start empty. A kernel that misses a node's masks or an edge hands its seat to Python, which adds them here.
 """
 
-from contextlib import suppress
+import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_type_hints
 
 import numpy as np
 
@@ -51,6 +51,10 @@ class Node(NamedTuple):
     place: int = 0  # and one of where that stands in the grammar.
 
 
+# A new grammar writes two records for each token, and NumPy takes several times as long over one.
+_NODE = struct.Struct("".join("?" if kind is bool else "q" for kind in get_type_hints(Node).values()))
+
+
 class Edge(NamedTuple):
     """The record of an edge, in a hash table with linear probing."""
 
@@ -77,15 +81,17 @@ class NodeObjects:
 
     state: GrammarState
     previous: int | None  # One of the tokens after which a reply is at this node.
+    first: int  # The first node that had its state.
     closing: tuple[int, ...] | None = None
     intent: Intent | None = None
+    was_loaded: bool = False
 
 
 class TransitionTable:
     """Holds the nodes and edges of all grammars. `arrays` is replaced whenever they grow."""
 
     def __init__(self, pool: MaskPool, *, serves_drafts: bool) -> None:
-        self._pool, self._serves_drafts = pool, serves_drafts
+        self._pool, self._serials, self._serves_drafts = pool, pool.serials.data, serves_drafts
         self.clear()
 
     def clear(self) -> None:
@@ -98,38 +104,41 @@ class TransitionTable:
         nodes, edges = (np.zeros(_FIRST_SIZE, record_type(fields)) for fields in (Node, Edge))
         pool = self._pool
         self.arrays = Transitions(nodes, edges, np.zeros(_FIRST_SIZE, np.int32), pool.words, pool.serials, pool.uses)
+        self._set_nodes(nodes)
 
     def node(self, grammar: EngineGrammar, state: GrammarState, previous: int | None) -> int:
         """Return the node of a state after the reply's `previous` token, and note its closing if that is known."""
-        key = state, grammar.run_after(previous)
-        if (node := self._nodes.get(key)) is None:
-            node = self._nodes[key] = len(self.objects)
-            if node == len(self.arrays.nodes):
-                self.arrays = self.arrays._replace(nodes=np.resize(self.arrays.nodes, 2 * node))
-            first, follows_digit = self._states.setdefault(state, node), grammar.ends_in_digit(previous)
-            self.arrays.nodes[node] = Node(first, state.row.complete, state.is_finished, follows_digit)
-            self.objects.append(NodeObjects(state, previous))
+        node = self._nodes.setdefault((state, grammar.run_after(previous)), len(self.objects))
+        if node == len(self.objects):
+            if node == len(self._closings):
+                self._set_nodes(np.resize(self.arrays.nodes, 2 * node))
+            first = self._states.setdefault(state, node)
+            record = Node(first, state.row.complete, state.is_finished, grammar.ends_in_digit(previous))
+            _NODE.pack_into(self._node_bytes, node * _NODE.size, *record)
+            self.objects.append(NodeObjects(state, previous, first))
             self.size += _BYTES_PER_NODE
-        self._note_closing(node)
+        if state.closing is not None:
+            self._note_closing(node, state.closing)
         return node
 
     def load(self, grammar: EngineGrammar, node: int) -> None:
         """Put a node's masks in the pool, and fill in the rest of its record."""
         objects, pool = self.objects[node], self._pool
         state, closing = objects.state, objects.closing
-        tail: tuple[int, ...] = ()
-        with suppress(Exception):  # It is only a guess, and the reply may never get as far as the fault.
+        try:
             tail = grammar.jump(state, objects.previous).tail if self._serves_drafts else ()
+        except Exception:  # It is only a guess, and the reply may never get as far as the fault.
+            tail = ()
         allowed = widened = endings = pool.index(grammar.mask(state))
         if redirect := grammar.redirect(state, objects.previous):
             widened, endings, objects.intent = pool.index(redirect.mask), pool.index(redirect.endings), redirect.intent
-        self.arrays.nodes[node] = Node(
-            self._states[state],
+        record = Node(
+            objects.first,
             state.row.complete,
             state.is_finished,
             grammar.ends_in_digit(objects.previous),
             _UNKNOWN if closing is None else len(closing),
-            sum(map(pool.serials.item, (allowed, widened, endings))),
+            self._serials[allowed] + self._serials[widened] + self._serials[endings],
             allowed,
             widened,
             endings,
@@ -139,34 +148,42 @@ class TransitionTable:
             tail[0] if tail else -1,
             *(_signature(state) if self._serves_drafts else (0, 0)),
         )
+        _NODE.pack_into(self._node_bytes, node * _NODE.size, *record)
+        objects.was_loaded = True
 
     def add_edge(self, grammar: EngineGrammar, node: int, token: int) -> int:
         """Remember where a token leads, and return that node. The token must be allowed."""
-        if (edge := find_edge(self.arrays.nodes, self.arrays.edges, node, token)) != NO_EDGE:
-            return int(self.arrays.edges[edge]["target"])
-        state = grammar.after(self.objects[node].state, [token])
-        forced = grammar.jump(state, token).tokens if state else ()
-        if (state := state and grammar.after(state, forced)) is None:
+        source = self.objects[node]
+        if (known := _target(self.arrays.edges, source.first, token)) != NO_EDGE:
+            return known
+        if (state := grammar.after(source.state, (token,))) and (forced := grammar.jump(state, token).tokens):
+            state = grammar.after(state, forced)
+        if state is None:
             raise ValueError(f"the grammar cannot read token {token}, which its mask allows")
         target, start = self.node(grammar, state, forced[-1] if forced else token), self._forced_count
         self._edge_count, self._forced_count = self._edge_count + 1, start + len(forced)
         self.size += _BYTES_PER_EDGE + 8 * len(forced)
         self._make_room()
-        self.arrays.forced[start : self._forced_count] = forced
-        _insert_edge(self.arrays.edges, _key(self._states[self.objects[node].state], token), target, start, len(forced))
+        if forced:
+            self.arrays.forced[start : self._forced_count] = forced
+        _add_edge(self.arrays.edges, source.first, token, target, start, len(forced))
         return target
 
     def find_closing(self, grammar: EngineGrammar, node: int, budget: int) -> None:
         """Search for a node's closing, unless it is known. May raise `PostponedError`."""
-        if self.objects[node].closing is None:
-            grammar.closing(self.objects[node].state, budget)
-            self._note_closing(node)
-
-    def _note_closing(self, node: int) -> None:
         objects = self.objects[node]
-        if objects.closing is None and objects.state.closing is not None:
-            objects.closing = objects.state.closing
-            self.arrays.nodes[node]["closing"] = len(objects.closing)
+        if objects.closing is None:
+            grammar.closing(objects.state, budget)
+            if objects.state.closing is not None:
+                self._note_closing(node, objects.state.closing)
+
+    def _note_closing(self, node: int, closing: tuple[int, ...]) -> None:
+        if self.objects[node].closing is None:
+            self.objects[node].closing, self._closings[node] = closing, len(closing)
+
+    def _set_nodes(self, nodes: Records) -> None:
+        self.arrays = self.arrays._replace(nodes=nodes)
+        self._node_bytes, self._closings = nodes.view(np.uint8).data, nodes["closing"].data
 
     def _make_room(self) -> None:
         if self._forced_count > len(self.arrays.forced):
@@ -213,6 +230,17 @@ def find_edge(nodes: Records, edges: Records, node: int, token: int) -> int:
     """Return the index of a token's edge, or `NO_EDGE`."""
     index = _probe(edges, _key(nodes[node].state, token))
     return index if edges[index].key else NO_EDGE
+
+
+@bare_kernel
+def _target(edges: Records, state: int, token: int) -> int:
+    edge: Record = edges[_probe(edges, _key(state, token))]
+    return edge.target if edge.key else NO_EDGE
+
+
+@bare_kernel
+def _add_edge(edges: Records, state: int, token: int, target: int, start: int, forced: int) -> None:
+    _insert_edge(edges, _key(state, token), target, start, forced)
 
 
 @bare_kernel
