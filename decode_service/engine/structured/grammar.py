@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from decode_service.engine.structured.mask_pool import MaskPool
@@ -86,7 +87,7 @@ class EngineGrammar:
 
     def redirect(self, state: GrammarState, previous: int | None) -> Redirect | None:
         """Find the banned tokens to sample as well, after the reply's `previous` token."""
-        return self._redirects.of(self._mask(state), self._states.intent(state, self.run_after(previous)))
+        return self._redirects.of(self._mask(state), self._cache.intents.at(state.threads, self.run_after(previous)))
 
     def allows(self, state: GrammarState, token: int) -> bool:
         return token in state.onward or bool(self._words(state)[token >> 5] >> (token & 31) & 1)
@@ -150,7 +151,7 @@ class EngineGrammar:
     def _tokenize(self, text: bytes, encode: Encode) -> list[int]:
         """Spell the whole characters that a text starts with. It gives nothing if the tokenizer alters them."""
         try:
-            characters = codecs.getincrementaldecoder("utf-8")().decode(text)
+            characters = codecs.utf_8_decode(text)[0]
         except UnicodeDecodeError:  # The last token ended inside a character.
             return []
         for context in ("", "\n"):  # SentencePiece puts a space before what comes first.
@@ -171,6 +172,6 @@ class EngineGrammar:
             if len(longer := self._cache.masks.trie.tokens_past(text[start:])):
                 there = self.after(state, tokens[:count])
                 assert there is not None
-                if (self._words(there)[longer >> 5] >> (longer & 31) & 1).any():
+                if np.count_nonzero(self._words(there)[longer >> 5] >> (longer & 31) & 1):
                     return Jump(tuple(tokens[:count]), tuple(tokens[count:]))
         return Jump(tuple(tokens), ())

@@ -61,9 +61,12 @@ class Redirects:
     def of(self, mask: Mask, intent: Intent) -> Redirect | None:
         """Widen a mask by the banned tokens that stand for an allowed one. Returns None if there are none."""
         key = id(mask.many), mask.few, intent
-        if (entry := self._widened.get(key)) is None:
-            entry = self._widened[key] = self._widen(mask, intent), mask
-        return entry[0]
+        try:
+            return self._widened[key][0]  # `get` would look the key up twice.
+        except KeyError:
+            redirect = self._widen(mask, intent)
+        self._widened[key] = redirect, mask
+        return redirect
 
     def candidates(self, token: int, intent: Intent) -> list[int]:
         """List what a banned token may stand for, best first: its starts, or for a stop or a bracket, closers."""

@@ -68,9 +68,12 @@ class Closer:
             if at not in self._steps:
                 if work < 0:
                     raise PostponedError
-                work -= at.candidates + sum(1 + len(item.bans.kinds) if item.bans else 1 for item, *_ in at.threads)
+                work -= len(at.threads) + sum([len(item.bans.kinds) for item, _, _, _ in at.threads if item.bans])
                 self._steps[at] = self._step(at)
-                self.size += _BYTES_PER_ROW + sum(reader.size for _, reader in at.open_sets)
+                self.size += _BYTES_PER_ROW
+                if at.open_sets:
+                    work -= at.candidates
+                    self.size += sum(reader.size for _, reader in at.open_sets)
             step = self._steps[at]
         return None
 
@@ -122,7 +125,7 @@ class Closer:
         item, state, read, text = best
         if item.lexeme.automaton.is_tree and not item.lexeme.length and not item.bans:
             text = self._pieces.literal(item.lexeme.automaton, state)
-        return text, self._parser.after([(item, read + text if item.bans else b"")])
+        return text, self._parser.after([(item, read + text)]) if item.bans else self._parser.after_any_text((item,))
 
     def _spell(self, text: bytes) -> tuple[int, ...] | None:
         """Spell a text, with the special tokens that are marked in it, in the fewest tokens.

@@ -27,6 +27,11 @@ class Lexeme:
     taken: frozenset[bytes] | None = None
     multiples: Multiples | None = None
 
+    @cached_property
+    def digest(self) -> bytes:
+        """Names its automaton and its bounds by their content, for caches that all grammars share."""
+        return self.automaton.digest + (b"%d %d" % (self.length.least, self.length.most) if self.length else b"")
+
     @property
     def is_endless(self) -> bool:
         """Whether every prefix that can go on at all has endlessly many completions, so that none is ever used up."""

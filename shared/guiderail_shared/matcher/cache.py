@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from guiderail_shared.closing.pieces import ClosingPieces
 from guiderail_shared.grammar.snapshot import Snapshot, SnapshotError
 from guiderail_shared.masks.builder import MaskBuilder
+from guiderail_shared.matcher.intent import Intents
 from guiderail_shared.matcher.states import GrammarStates
 from guiderail_shared.tokens.token_sets import lacking
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -26,6 +27,7 @@ class GrammarCache:
         self.generation = 0  # How often it has been emptied.
         self.masks = MaskBuilder(vocabulary)
         self.pieces = ClosingPieces(self.masks.trie)
+        self.intents = Intents(self.masks)
         self._by_snapshot: WeakKeyDictionary[Snapshot, GrammarStates] = WeakKeyDictionary()
         self._serials = count()
         self._live: WeakValueDictionary[int, GrammarStates] = WeakValueDictionary()
@@ -73,6 +75,7 @@ class GrammarCache:
                 self.size, self.generation = 0, self.generation + 1
                 self.masks.forget()
                 self.pieces.forget()
+                self.intents.forget()
                 for states in list(self._live.values()):
                     states.forget()
 
@@ -83,7 +86,7 @@ class GrammarCache:
                 self._sizes[serial] = states.size
             else:
                 self._sizes.pop(serial, None)
-        return self.masks.size + self.pieces.size + sum(self._sizes.values())
+        return self.masks.size + self.pieces.size + self.intents.size + sum(self._sizes.values())
 
 
 _BY_VOCABULARY: WeakKeyDictionary[Vocabulary, GrammarCache] = WeakKeyDictionary()

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from guiderail_shared.grammar.automaton import ACCEPTS
 from guiderail_shared.grammar.bounds import UNBOUNDED
+from guiderail_shared.masks.builder import MaskBuilder
 from guiderail_shared.masks.reach import Reach, ReachCache
 from guiderail_shared.parser.earley import Thread
 
@@ -36,6 +37,7 @@ _LETTERS = _set_of(range(0x41, 0x5B)) | _set_of(range(0x61, 0x7B)) | _set_of(ran
 _SENTENCE_ENDS = _set_of(b".!?\n\r\xe3\xef")
 _COLON, _COMMA, _CLOSERS, _BYTES = _set_of(b":"), _set_of(b","), _set_of(CLOSERS), _set_of(range(256))
 _RUNS = [next((run for run in (_DIGITS, _LETTERS) if run >> byte & 1), 0) for byte in range(256)]
+_BYTES_PER_INTENT, _BYTES_PER_THREAD = 300, 150
 
 
 class Intent(NamedTuple):
@@ -55,6 +57,29 @@ def run_of(text: bytes) -> int:
     if text == b",":
         return _COMMA
     return _RUNS[text[-1]] if text else 0
+
+
+class Intents:
+    """Keeps intents by what is being read, so that all grammars over one vocabulary share them.
+
+    `size` estimates their bytes.
+    """
+
+    def __init__(self, masks: MaskBuilder) -> None:
+        self._masks = masks
+        self.forget()
+
+    def forget(self) -> None:
+        self.size = 0
+        self._known: dict[tuple[object, ...], Intent] = {}
+
+    def at(self, threads: tuple[Thread, ...], run: int) -> Intent:
+        """Return what `intent_at` does."""
+        key = run, *[(item.lexeme.digest, state, length) for item, state, length, _ in threads]
+        if (intent := self._known.get(key)) is None:
+            intent = self._known[key] = intent_at(threads, run, self._masks.reaches)
+            self.size += _BYTES_PER_INTENT + _BYTES_PER_THREAD * len(threads)
+        return intent
 
 
 def intent_at(threads: tuple[Thread, ...], run: int, reaches: ReachCache) -> Intent:

@@ -11,7 +11,6 @@ from guiderail_shared.closing.closer import Closer
 from guiderail_shared.closing.pieces import ClosingPieces
 from guiderail_shared.grammar.snapshot import Snapshot
 from guiderail_shared.masks.builder import Mask, MaskBuilder
-from guiderail_shared.matcher.intent import Intent, intent_at
 from guiderail_shared.parser.earley import EarleyRow, Parser, Thread
 from guiderail_shared.parser.reading import MID_LEXEME, read_text
 from guiderail_shared.tokens.token_sets import holds, members
@@ -19,7 +18,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 from guiderail_shared.unique_items.sets import OpenSet, ParseState, UniqueItems
 
 _ENDED = EarleyRow(complete=True)
-_BYTES_PER_STATE, _BYTES_PER_STEP, _BYTES_PER_TOKEN, _BYTES_PER_INTENT = 600, 80, 40, 500
+_BYTES_PER_STATE, _BYTES_PER_STEP, _BYTES_PER_TOKEN = 600, 80, 40
 
 
 class Jump(NamedTuple):
@@ -43,7 +42,6 @@ class GrammarState:
     mask: Mask | None = None
     jump: Jump | None = None
     closing: tuple[int, ...] | None = None
-    intents: dict[int, Intent] | None = None  # By the run that the text ends in.
     signature: tuple[int, int] | None = None  # Hashes of its lexemes and of their positions, for drafts to learn by.
     onward: dict[int, "GrammarState"] = field(default_factory=dict)
 
@@ -79,7 +77,8 @@ class GrammarStates:
 
     @property
     def size(self) -> int:
-        return self._size + self.parser.size + sum(part.size for part in (self._closer, self._sets) if part)
+        closer, sets = self._closer, self._sets
+        return self._size + self.parser.size + (closer.size if closer else 0) + (sets.size if sets else 0)
 
     def forget(self) -> None:
         """Empty all of this grammar's caches. States in use stay valid, and only lose what they remembered."""
@@ -134,15 +133,6 @@ class GrammarStates:
         self._size += _BYTES_PER_TOKEN * len(state.closing or ())
         return state.closing
 
-    def intent(self, state: GrammarState, run: int) -> Intent:
-        """Return a state's intent, where `run` is `run_of` the text so far."""
-        state.intents = intents = state.intents or {}
-        if run not in intents:
-            intents[run] = intent_at(state.threads, run, self._masks.reaches)
-            self._size += _BYTES_PER_INTENT
-            self._on_resize()
-        return intents[run]
-
     def remember(self, state: GrammarState, jump: Jump) -> None:
         """Keep a jump in its state, and count its bytes."""
         state.jump = jump
@@ -152,7 +142,7 @@ class GrammarStates:
     def _unlink(self) -> None:
         self._on_resize()
         for state in self._states.values():
-            state.mask = state.jump = state.closing = state.intents = None
+            state.mask = state.jump = state.closing = None
             state.onward.clear()
 
     def _state(self, threads: tuple[Thread, ...], row: EarleyRow, open_sets: tuple[OpenSet, ...] = ()) -> GrammarState:

@@ -15,5 +15,5 @@ def test_the_size_follows_each_grammar_as_it_grows_and_is_freed(monkeypatch):
         walk(random.choice(snapshots), vocabulary, random)
         sizes = [Matcher(snapshot, vocabulary)._states.size for snapshot in snapshots]
         shared.count_miss()
-        assert shared.size == shared.masks.size + shared.pieces.size + sum(sizes)
+        assert shared.size == shared.masks.size + shared.pieces.size + shared.intents.size + sum(sizes)
         snapshots.pop()
