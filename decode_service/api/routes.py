@@ -1,5 +1,6 @@
 """The routes of the inference API."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack
@@ -105,6 +106,10 @@ class InferenceApi:
         return web.Response(text="Cache flushed.\n")
 
     async def _generate(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:
+        """Serve a request in a task of its own, so that each of its many wake-ups need not pass every middleware."""
+        return await asyncio.create_task(self._serve(dialect_class, http_request))
+
+    async def _serve(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:
         """Serve a request for text in any dialect: read it, admit it, compile and tokenize it, then run it."""
         arrived, model, caller = time.monotonic(), self._model, http_request.get(CALLER, "")
         with ExitStack() as stack:

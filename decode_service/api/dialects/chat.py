@@ -34,8 +34,9 @@ class Chat(ChoicesDialect):
         if delta.calls:
             message["tool_calls"] = [_tool_call_json(call, body.stream) for call in delta.calls]
         logprobs = {"content": logprobs_of(self._model, delta.tokens, body.top_logprobs)} if body.logprobs else None
-        wrapped = {"delta": message} if body.stream else {"message": {"role": "assistant", **message}}
-        return {**wrapped, "logprobs": logprobs}
+        if body.stream:
+            return {"delta": message, "logprobs": logprobs}
+        return {"message": {"role": "assistant", **message}, "logprobs": logprobs}
 
 
 def request_of(body: ChatBody, ignored: Sequence[str] = ()) -> GenerationRequest:

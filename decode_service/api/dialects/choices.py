@@ -83,15 +83,12 @@ class ChoicesDialect(ABC):
         }
 
     def _choice_json(self, generation: Generation, delta: ChoiceDelta) -> Json:
-        details = delta.details | delta.notes
-        extension: Json = {"token_ids": delta.token_ids} if self._returns_ids else {}
-        extension |= {"guiderail": details} if details else {}
-        return {
-            "index": delta.index,
-            **self._choice_fields(generation, delta),
-            "finish_reason": delta.finish_reason,
-            **extension,
-        }
+        choice = {"index": delta.index, **self._choice_fields(generation, delta), "finish_reason": delta.finish_reason}
+        if self._returns_ids:
+            choice["token_ids"] = delta.token_ids
+        if delta.details or delta.notes:
+            choice["guiderail"] = delta.details | delta.notes
+        return choice
 
 
 def _usage(generation: Generation) -> Json:

@@ -31,7 +31,7 @@ _ORIGINS = {origin: f"{origin}_tokens" for origin in TokenOrigin}  # Each with t
 _WISH_WORK = 64  # Finding what overruled a wish takes about as long as reading so many bytes.
 
 
-@dataclass
+@dataclass(slots=True)
 class ChoiceDelta:
     """A piece of one choice, or all of it. The last piece has `finish_reason` and `details`."""
 
@@ -126,7 +126,8 @@ class ChoiceBuilder:
                 break
         if delta.finish_reason:
             await self._finish(delta, output.is_closed and not self._text_stream.stopped_by)
-        delta.notes = self._stream_notes.drain() if self._stream_notes else {}
+        if self._stream_notes:
+            delta.notes = self._stream_notes.drain()
         return delta
 
     def _add_plain_run(self, tokens: list[OutputToken], delta: ChoiceDelta) -> int:

@@ -10,12 +10,12 @@ class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped_by = ""
         self._stops = [stop for stop in stops if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._held, self._unfinished = "", b""  # The bytes are the start of a character.
 
     def push(self, data: bytes, *, may_stop: bool = True) -> str:
         """Decode more bytes, and return the text that is safe to send. It ends before any stop string."""
-        text = self._held + self._decoder.decode(data)
+        decoded, used = codecs.utf_8_decode(data := self._unfinished + data, "replace", False)
+        text, self._unfinished = self._held + decoded, data[used:]
         if not (may_stop and self._stops):
             self._held = ""
             return text

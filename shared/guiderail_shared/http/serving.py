@@ -12,6 +12,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
 from typing import Any, NamedTuple
 
+import uvloop
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -26,7 +27,7 @@ SETTLE = web.AppKey[Callable[[], Awaitable[None]]]("settle")  # Waits for the wo
 _LINGER_SECONDS = 2  # For which a service that has failed says so to those who ask, before it ends.
 _UNREAD_SECONDS = 60  # After which a client that takes none of what is sent to it loses its connection.
 _BACKLOG = 1024
-_YOUNG_OBJECTS = 10_000  # Between collections. With the default of 700, every open request is walked again and again.
+_YOUNG_OBJECTS = 100_000  # Between collections. With fewer than the open requests hold, those are walked over and over.
 _log = logging.getLogger(__name__)
 
 
@@ -72,13 +73,13 @@ def run(
     SIGTERM lets requests finish for up to `drain_seconds`, and SIGINT does not wait for them.
     """
     with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(name, service, bound, drain_seconds))
+        uvloop.run(_serve(name, service, bound, drain_seconds))
 
 
 def run_secondary(service: AbstractAsyncContextManager[web.Application], source: socket.socket) -> None:
     """Serve the connections that another process hands over through `source`. That one also limits a drain's time."""
     with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(None, service, source, None))
+        uvloop.run(_serve(None, service, source, None))
 
 
 class _InFlightRequests:

@@ -347,7 +347,8 @@ def test_a_schema_beside_another_type_of_format_is_honoured_or_refused(served):
     def respond(kind):
         return post(served, "v1/responses", input="a", text={"format": {"type": kind, "schema": {"const": [7]}}})
 
-    assert json.loads(respond("json_object").json()["output"][0]["content"][0]["text"]) == [7]
+    *_, message = respond("json_object").json()["output"]  # Now and then, the model thinks first.
+    assert json.loads(message["content"][0]["text"]) == [7]
     assert respond("text").status_code == 400
 
 
@@ -439,7 +440,7 @@ def test_a_prompt_is_truncated_and_token_ids_are_returned(served):
     ],
 )
 def test_every_route_names_what_it_ignores_and_refuses_a_stray_constraint(served, route, body):
-    assert '"ignored_fields": ["user"]' in post(served, route, **body, model="tiny", user="ann").text
+    assert '"ignored_fields": ["user"]' in json.dumps(post(served, route, **body, model="tiny", user="ann").json())
     refused = post(served, route, **body, nvext={"guided_json": {"type": "object"}})
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "nvext.guided_json")
 
