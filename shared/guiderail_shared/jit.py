@@ -44,6 +44,11 @@ def bare_kernel(function: _Function) -> _Function:
     return kernel(_nrt=False, no_cfunc_wrapper=True)(function)
 
 
+def inline_kernel(function: _Function) -> _Function:
+    """Compile a bare kernel into its callers. A call would copy every field of each array that it passes."""
+    return kernel(_nrt=False, no_cfunc_wrapper=True, forceinline=True)(function)
+
+
 @cache
 def _stamp(module: str) -> bytes:
     """Hash the source of a module, and of all that it imports, however indirectly, from its package and this one."""

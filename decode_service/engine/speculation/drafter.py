@@ -19,10 +19,10 @@ from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.scheduling.throttle import GrammarThrottle
 from decode_service.engine.seats import PLAIN, Seats
 from decode_service.engine.speculation.guesses import Sources, best_guess
-from decode_service.engine.speculation.prompt_lookup import index_text, with_token
+from decode_service.engine.speculation.prompt_lookup import index_text, prefetch_matches, with_token
 from decode_service.engine.structured.transitions import NO_EDGE, Transitions, find_edge, masking, use_masks
 from guiderail_shared.closing.closer import PostponedError
-from guiderail_shared.jit import Longs, bare_kernel
+from guiderail_shared.jit import Longs, bare_kernel, inline_kernel
 
 # The kinds of a draft's tokens. A forced one needs no logits before it.
 GUESSED, FORCED = (kind_of(origin, ReplyPart.STRUCTURE) for origin in (TokenOrigin.DRAFTED, TokenOrigin.FORCED))
@@ -120,6 +120,9 @@ def _extend_drafts(
     Each of those has a column in `misses`, with its index and what it needs.
     """
     guesses = missed = 0
+    for index in order:  # The look-ups of all seats then wait for memory together.
+        if seats.records[index].chance:
+            prefetch_matches(sources.lookup, seats.records[index], index_text(sources.lookup, seats, index))
     for index in order:
         seat: Record = seats.records[index]
         if seat.chance:
@@ -132,7 +135,7 @@ def _extend_drafts(
     return rows, guesses, missed
 
 
-@bare_kernel
+@inline_kernel
 def _extend_draft(
     sources: Sources, table: Transitions, seats: Seats, index: int, most: int, saving: float
 ) -> tuple[int, int]:

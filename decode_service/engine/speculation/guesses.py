@@ -29,7 +29,7 @@ from decode_service.engine.speculation.prompt_lookup import (
     match,
 )
 from decode_service.engine.structured.transitions import Transitions, allows, masking, use_masks
-from guiderail_shared.jit import bare_kernel
+from guiderail_shared.jit import inline_kernel
 from guiderail_shared.matcher.cache import GrammarCache
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
@@ -55,7 +55,7 @@ def empty_sources(vocabulary: Vocabulary, capacity: Capacity) -> Sources:
     return Sources(lookup, table_of(Habit), table_of(Trials), is_stop, np.zeros(_MOST_GUESSES, record_type(Guess)))
 
 
-@bare_kernel
+@inline_kernel
 def best_guess(
     sources: Sources, table: Transitions, seat: Record, node: int, ending: Ending, previous: int
 ) -> tuple[int, float]:
@@ -68,7 +68,7 @@ def best_guess(
     return best, best_odds
 
 
-@bare_kernel
+@inline_kernel
 def learn(sources: Sources, table: Transitions, seats: Seats, index: int, written: int) -> None:
     """Score every guess at a seat's next token against the one that is written, and remember that."""
     seat: Record = seats.records[index]
@@ -83,7 +83,7 @@ def learn(sources: Sources, table: Transitions, seats: Seats, index: int, writte
             learn_habit(sources.habits, situation, written)
 
 
-@bare_kernel
+@inline_kernel
 def _gather(sources: Sources, table: Transitions, seat: Record, node: int, ending: Ending, previous: int) -> int:
     """Fill `sources.guesses` with those that a loaded node allows, and count them."""
     setting = mix(seat.salt, 2 * (node == PLAIN) + (seat.temperature > _HOT))
@@ -109,7 +109,7 @@ def _gather(sources: Sources, table: Transitions, seat: Record, node: int, endin
     return count
 
 
-@bare_kernel
+@inline_kernel
 def _add(guesses: Records, count: int, table: Transitions, node: int, token: int, kind: int, context: int) -> int:
     if node != PLAIN and not allows(table, node, token):
         return count

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decode_service.engine.arrays import Record, Records, lazy_zeros, mix, record_type
-from guiderail_shared.jit import bare_kernel
+from guiderail_shared.jit import inline_kernel
 
 MOST_BYTES = 16 << 20  # For each of the two tables. It is a power of two.
 _WAYS = 4  # Of 16 bytes each, so they are one cache line.
@@ -47,7 +47,7 @@ def table_of(entry: type, most_bytes: int = MOST_BYTES) -> Records:
     return lazy_zeros((most_bytes // record_type(entry).itemsize,), record_type(entry))
 
 
-@bare_kernel
+@inline_kernel
 def situations(seat: Record, node: Record, previous: int) -> tuple[int, int, int]:
     """Hash a point in a reply three ways: its place after this token, its place, its lexemes after this token.
 
@@ -57,7 +57,7 @@ def situations(seat: Record, node: Record, previous: int) -> tuple[int, int, int
     return mix(here, previous), here, mix(mix(seat.salt, node.lexemes), previous)
 
 
-@bare_kernel
+@inline_kernel
 def entry_of(table: Records, key: int) -> Record:
     """Return the entry that has a key. If none has, return the one that it would replace."""
     first = key & len(table) - _WAYS
@@ -67,7 +67,7 @@ def entry_of(table: Records, key: int) -> Record:
     return table[first + (key >> 40 & _WAYS - 1)]
 
 
-@bare_kernel
+@inline_kernel
 def learn_habit(habits: Records, situation: int, written: int) -> None:
     habit = entry_of(habits, situation)
     if habit.key == situation and habit.token == written:
@@ -78,7 +78,7 @@ def learn_habit(habits: Records, situation: int, written: int) -> None:
         habit.key, habit.token, habit.streak = situation, written, 0
 
 
-@bare_kernel
+@inline_kernel
 def odds_of(trials: Records, guess: Record) -> float:
     """Estimate the chance of a guess from the recent trials of its kind, and then from those of its context."""
     chance = 0.5
@@ -89,7 +89,7 @@ def odds_of(trials: Records, guess: Record) -> float:
     return chance
 
 
-@bare_kernel
+@inline_kernel
 def learn_odds(trials: Records, guess: Record, written: int) -> None:
     for key in (guess.kind, guess.context):
         known = entry_of(trials, key)

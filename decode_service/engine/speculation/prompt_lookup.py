@@ -14,7 +14,8 @@ import numpy as np
 from decode_service.config import Capacity
 from decode_service.engine.arrays import Record, lazy_zeros, mix
 from decode_service.engine.seats import Seats
-from guiderail_shared.jit import Bytes, Ints, Longs, bare_kernel, int64, kernel
+from decode_service.kernels.cpu.simd import prefetch
+from guiderail_shared.jit import Bytes, Ints, Longs, inline_kernel, int64, kernel
 from guiderail_shared.tokens.trie import FIRST, OWN_END, Trie, descend
 from guiderail_shared.tokens.vocabulary import SPECIAL_MARK, Vocabulary
 
@@ -48,7 +49,7 @@ def lookup_tables(vocabulary: Vocabulary, trie: Trie, capacity: Capacity) -> Loo
     return LookupTables(entries, np.frombuffer(bytearray(text), np.uint8), offsets, rests)
 
 
-@bare_kernel
+@inline_kernel
 def index_text(lookup: LookupTables, seats: Seats, index: int) -> Ending:
     """Enter a seat's decided tokens in the table, and return the ending of their text."""
     seat, entries = seats.records[index], lookup.entries
@@ -69,7 +70,7 @@ def index_text(lookup: LookupTables, seats: Seats, index: int) -> Ending:
     return ending
 
 
-@bare_kernel
+@inline_kernel
 def with_token(lookup: LookupTables, ending: Ending, token: int) -> Ending:
     start, end = _text_of(lookup, token)
     for byte in range(start, end):
@@ -77,7 +78,7 @@ def with_token(lookup: LookupTables, ending: Ending, token: int) -> Ending:
     return ending
 
 
-@bare_kernel
+@inline_kernel
 def match(lookup: LookupTables, seat: Record, ending: Ending, level: int) -> int:
     """Find the token that last followed so many of an ending's bytes as `LENGTHS[level]`, or return `NO_MATCH`.
 
@@ -88,7 +89,14 @@ def match(lookup: LookupTables, seat: Record, ending: Ending, level: int) -> int
     return NO_MATCH if value >> _VALUE_BITS else value
 
 
-@bare_kernel
+@inline_kernel
+def prefetch_matches(lookup: LookupTables, seat: Record, ending: Ending) -> None:
+    """Start fetching the entries that `match` reads for an ending."""
+    for level in range(len(LENGTHS)):
+        prefetch(lookup.entries, _place_and_tag(seat, ending, level)[0] & len(lookup.entries) - 1)
+
+
+@inline_kernel
 def _enter(entries: Longs, seat: Record, ending: Ending, levels: int, value: int) -> None:
     for level in range(len(LENGTHS)):
         if level < levels:
@@ -96,7 +104,7 @@ def _enter(entries: Longs, seat: Record, ending: Ending, levels: int, value: int
             entries[place & len(entries) - 1] = tag | value
 
 
-@bare_kernel
+@inline_kernel
 def _place_and_tag(seat: Record, ending: Ending, level: int) -> tuple[int, int]:
     """Hash an ending's last bytes. The tag includes the serial, so what another sequence has entered is never found."""
     (earlier, later), length = ending, LENGTHS[level]
@@ -104,20 +112,20 @@ def _place_and_tag(seat: Record, ending: Ending, level: int) -> tuple[int, int]:
     return seat.index_start + (key & seat.index_size - 1), (key >> _VALUE_BITS ^ seat.serial) << _VALUE_BITS
 
 
-@bare_kernel
+@inline_kernel
 def _with_byte(ending: Ending, byte: int) -> Ending:
     earlier, later = ending
     return earlier << 8 | later >> 56 & 0xFF, later << 8 | int64(byte)
 
 
-@bare_kernel
+@inline_kernel
 def _text_of(lookup: LookupTables, token: int) -> tuple[int, int]:
     """Return where a token's bytes are. A prompt may have one that only the model's embedding knows, which has none."""
     last = len(lookup.offsets) - 1
     return int64(lookup.offsets[min(token, last)]), int64(lookup.offsets[min(token + 1, last)])
 
 
-@bare_kernel
+@inline_kernel
 def _size_for(tokens: int) -> int:
     size = 1
     while size < min(_ENTRIES_PER_TOKEN * tokens, _MOST_ENTRIES):
