@@ -15,7 +15,6 @@ from decode_service.config import ModelOptions
 from guiderail_shared.runtime.errors import StartupError
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _METADATA_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _NO_OPTIONS = ModelOptions()
 
@@ -52,13 +51,6 @@ class Checkpoint:
     @property
     def context_length(self) -> int:
         return rope.context_length(self.config, self.options.max_model_len)
-
-    @property
-    def is_llama_family(self) -> bool:
-        """Whether `LlamaModel` computes this model. Any other runs on transformers' own layers."""
-        config = self.config
-        is_family = config.model_type in _FAMILIES
-        return is_family and config.hidden_act == "silu" and config.rope_parameters.get("partial_rotary_factor", 1) == 1
 
     def weights(self) -> Weights:
         return Weights(self.folder)

@@ -58,17 +58,17 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        """Read a tensor, which must have this shape."""
+    def get(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
+        """Read a tensor, which must have this shape, or only a part of it."""
         if name not in self._files:
             raise StartupError(f"no model*.safetensors in {self._folder} holds {name}")
-        # The copy lets the file's mapping go, which would otherwise hold a second copy of the model in memory.
         with safe_open(self._files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name).clone()
-        if tensor.shape != torch.Size(shape):
-            raise StartupError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
+            mapped: Tensor = tensors.get_tensor(name)
+        if mapped.shape != torch.Size(shape):
+            raise StartupError(f"{name} has the shape {tuple(mapped.shape)}, but config.json implies {shape}")
         self.unread.discard(name)
-        return tensor
+        # The copy lets the file's mapping go, which would otherwise hold a second copy of the model in memory.
+        return mapped[part].clone(memory_format=torch.contiguous_format)
 
 
 def _check_type(name: str, dtype: str) -> None:

@@ -1,6 +1,8 @@
 """Defines what a model asks of its kernels. Tensors are contiguous, and kernels trust their shapes."""
 
+import math
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,6 +15,18 @@ NO_TOKEN = -1  # What sampling gives if the logits are not finite, or the mask i
 GREEDY_BELOW = 1e-5
 
 MatMul = Callable[[Tensor], Tensor]
+GroupedMatMul = Callable[[Tensor, Tensor], Tensor]  # It takes rows that are sorted by group, and where each group ends.
+
+
+class Activation(Enum):
+    """The function of an MLP's gate. Both are x times a sigmoid: of x, or of `GELU_LINEAR * x + GELU_CUBIC * x**3`."""
+
+    SILU = auto()
+    GELU_TANH = auto()
+
+
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class RowContexts(NamedTuple):
@@ -54,18 +68,24 @@ class Kernels(Protocol):
         """Prepare a weight for these kernels, and return the function that computes `x @ weight.T`."""
 
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
-        """Do as `matmul`, fused with `gated_silu`. Return None if these kernels have no such product."""
+        """Do as `matmul`, fused with `act_and_mul` for SiLU. Return None if these kernels have no such product."""
+
+    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+        """Do as `matmul` for a stack of weights, each of which multiplies one group of rows. A group may be empty."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """Add `update` to `residual`, and leave the RMS norm of the sum in `update`."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """Compute `silu(gate) * up`, where each row holds its gate and then its up."""
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Compute `activation(gate) * up`, where each row holds its gate and then its up."""
 
     def rotate_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        """Apply RoPE to `qkv`, which is `[row, head, size]`. Store keys and values at `slots`, and return queries."""
+        """Apply RoPE to `qkv`, which is `[row, head, size]`. Store keys and values at `slots`, and return queries.
+
+        `cos` and `sin` are `[row, pair]`. If a head has more than those pairs, its end stays as it is.
+        """
 
     def attention_metadata(
         self, contexts: RowContexts, heads: int, kv_heads: int, head: int, shares_prefixes: bool

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN, MatMul, RowContexts, Scoring
+from decode_service.kernels.interface import (
+    GREEDY_BELOW,
+    NO_TOKEN,
+    Activation,
+    GroupedMatMul,
+    MatMul,
+    RowContexts,
+    Scoring,
+)
 from guiderail_shared.jit import Ints
 
 _MOST_SCORES = 1 << 20  # For each head, in one product.
@@ -29,21 +37,26 @@ class TorchKernels:
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
         return None
 
+    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+        return grouped_matmul(weights.to(self.device, self.dtype))
+
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         total = update.float() + residual
         residual.copy_(total)
         update.copy_(functional.rms_norm(total, [len(weight)], weight.float(), epsilon))
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, 1)
-        return functional.silu(gate) * up
+        return up * (
+            functional.silu(gate) if activation is Activation.SILU else functional.gelu(gate, approximate="tanh")
+        )
 
     def rotate_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
         kv_heads, cos, sin = len(keys), cos[:, None], sin[:, None]
-        low, high = qkv[:, :-kv_heads].chunk(2, 2)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(qkv.dtype)
+        low, high, rest = qkv[:, :-kv_heads].tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2).to(qkv.dtype)
         keys[:, slots], values[:, slots] = rotated[:, -kv_heads:].transpose(0, 1), qkv[:, -kv_heads:].transpose(0, 1)
         return rotated[:, :-kv_heads].contiguous()
 
@@ -105,6 +118,17 @@ class TorchKernels:
         drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
         token = torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)
         return torch.stack([token[:, 0], ending, unmasked]).int()
+
+
+def grouped_matmul(weights: Tensor) -> GroupedMatMul:
+    """Do as `Kernels.grouped_matmul` says, with torch's product. That takes only rows of whole 16-byte blocks."""
+    padding = -weights.shape[2] % (16 // weights.itemsize)
+
+    def padded(x: Tensor) -> Tensor:
+        return functional.pad(x, (0, padding)) if padding else x
+
+    columns = padded(weights).mT
+    return lambda x, ends: functional.grouped_mm(padded(x), columns, offs=ends).contiguous()
 
 
 def penalize(logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:

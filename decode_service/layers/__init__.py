@@ -1,1 +1,1 @@
-"""What models are made of: linear layers, attention over the KV pool, and the output layer."""
+"""What models are made of. Each layer loads its own rank's part of its weights, and computes on any kernels."""

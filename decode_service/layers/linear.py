@@ -5,13 +5,14 @@ follows takes just those as its inputs, so the ranks meet once, to sum its resul
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from decode_service.checkpoint.weights import Weights
-from decode_service.kernels.interface import Kernels
+from decode_service.kernels.interface import Activation, Kernels
+from decode_service.layers.loader import Loader
 
 
 class Sharded(NamedTuple):
@@ -25,6 +26,15 @@ class Sharded(NamedTuple):
     def of(cls, name: str, count: int, own: range, unit: int = 1) -> "Sharded":
         """Describe a dimension that is split by `count` whole units, such as heads."""
         return cls(name, count * unit, slice(own.start * unit, own.stop * unit))
+
+
+def fused(name: str, layers: Sequence[Sharded]) -> list[Sharded]:
+    """Describe the same layers in a checkpoint that stores their outputs end to end, under one name."""
+    *starts, size = accumulate((layer.size for layer in layers), initial=0)
+    return [
+        Sharded(name, size, slice(start + layer.own.start, start + layer.own.stop))
+        for start, layer in zip(starts, layers, strict=True)
+    ]
 
 
 class Linear:
@@ -41,41 +51,46 @@ class Linear:
 class ColumnParallelLinear(Linear):
     """Computes this rank's outputs of one or more layers that read the same input, in one product."""
 
-    def __init__(
-        self, weights: Weights, kernels: Kernels, inputs: int, layers: Sequence[Sharded], *, has_bias: bool
-    ) -> None:
-        super().__init__(kernels, *_join(weights, inputs, layers, has_bias))
+    def __init__(self, loader: Loader, inputs: int, layers: Sequence[Sharded], *, has_bias: bool = False) -> None:
+        bias = _load_bias(loader, layers) if has_bias else None
+        super().__init__(loader.kernels, load_columns(loader, inputs, layers), bias)
 
 
 class GatedLinear:
-    """Computes this rank's part of `silu(gate(x)) * up(x)`, in one kernel where there is one for it."""
+    """Computes this rank's part of `activation(gate(x)) * up(x)`, in one kernel where there is one for it."""
 
     def __init__(
-        self, weights: Weights, kernels: Kernels, inputs: int, gate: Sharded, up: Sharded, *, has_bias: bool
+        self, loader: Loader, inputs: int, gate_up: Sequence[Sharded], activation: Activation, *, has_bias: bool
     ) -> None:
-        weight, bias = _join(weights, inputs, [gate, up], has_bias)
-        if not has_bias and (fused := kernels.gated_matmul(weight)):
-            self._product = fused
+        kernels, weight = loader.kernels, load_columns(loader, inputs, gate_up)
+        if activation is Activation.SILU and not has_bias and (product := kernels.gated_matmul(weight)):
+            self._product = product
         else:
-            gate_up = Linear(kernels, weight, bias)
-            self._product = lambda x: kernels.gated_silu(gate_up(x))
+            linear = Linear(kernels, weight, _load_bias(loader, gate_up) if has_bias else None)
+            self._product = lambda x: kernels.act_and_mul(linear(x), activation)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
 
 
 class RowParallelLinear(Linear):
-    """Computes what this rank's inputs add to each output. The caller sums the ranks, so only one `adds_bias`."""
+    """Computes what this rank's inputs add to each output. The caller sums the ranks, so only the first adds a bias."""
 
-    def __init__(self, weights: Weights, kernels: Kernels, outputs: int, layer: Sharded, *, adds_bias: bool) -> None:
-        name, size, own = layer
-        weight = weights.get(f"{name}.weight", outputs, size)[:, own].contiguous()
-        bias = weights.get(f"{name}.bias", outputs) if adds_bias and f"{name}.bias" in weights else None
-        super().__init__(kernels, weight, bias)
+    def __init__(self, loader: Loader, outputs: int, layer: Sharded, *, has_bias: bool = False) -> None:
+        adds_bias = has_bias and not loader.tp_group.rank and f"{layer.name}.bias" in loader
+        bias = loader.get(f"{layer.name}.bias", outputs) if adds_bias else None
+        super().__init__(loader.kernels, load_rows(loader, outputs, layer), bias)
 
 
-def _join(weights: Weights, inputs: int, layers: Sequence[Sharded], has_bias: bool) -> tuple[Tensor, Tensor | None]:
-    """Load this rank's outputs of several layers, as one weight and one bias."""
-    weight = torch.cat([weights.get(f"{name}.weight", size, inputs)[own] for name, size, own in layers])
-    bias = torch.cat([weights.get(f"{name}.bias", size)[own] for name, size, own in layers]) if has_bias else None
-    return weight, bias
+def load_columns(loader: Loader, inputs: int, layers: Sequence[Sharded]) -> Tensor:
+    """Load this rank's outputs of several layers, as one weight."""
+    return torch.cat([loader.get(f"{name}.weight", size, inputs, part=(own,)) for name, size, own in layers])
+
+
+def load_rows(loader: Loader, outputs: int, layer: Sharded) -> Tensor:
+    """Load a layer's weight for this rank's inputs."""
+    return loader.get(f"{layer.name}.weight", outputs, layer.size, part=(slice(None), layer.own))
+
+
+def _load_bias(loader: Loader, layers: Sequence[Sharded]) -> Tensor:
+    return torch.cat([loader.get(f"{name}.bias", size, part=(own,)) for name, size, own in layers])

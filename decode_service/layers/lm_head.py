@@ -7,16 +7,22 @@ import torch
 from torch import Tensor
 
 from decode_service.batch import HostLogits
-from decode_service.kernels.interface import Kernels
+from decode_service.kernels.interface import Kernels, MatMul
 from guiderail_shared.jit import Floats, Ints
 
 _STAGGER = 32  # Unused outputs. Without them, the rows of a vocabulary such as 49,152 fall into the same cache sets.
 
 
 class LMHead:
-    """Scores the first `size` tokens. One that `is_tied` can score single tokens, since its weight is at hand."""
+    """Scores the first `size` tokens. One that `is_tied` can score single tokens, since its weight is at hand.
 
-    def __init__(self, weight: Tensor, size: int, kernels: Kernels, *, is_tied: bool) -> None:
+    Logits are multiplied by `scale`, and then squashed into the range of `cap`, if there is one.
+    """
+
+    def __init__(
+        self, weight: Tensor, size: int, kernels: Kernels, *, is_tied: bool, scale: float = 1, cap: float | None = None
+    ) -> None:
+        self._scale, self._cap = scale, cap
         self._size, self._embedding = min(size, len(weight)), weight if is_tied else None
         if kernels.device.type == "cuda":
             weight = weight[: size + -size % 8]  # For cuBLAS's fast kernels.
@@ -26,7 +32,7 @@ class LMHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Compute logits in the kernels' dtype. The rows may have gaps between them."""
-        return self._product(hidden)[:, : self._size]
+        return self._logits(self._product, hidden)[:, : self._size]
 
     def rows(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         """Compute logits on the host, where a `narrow` row needs only those of the given tokens."""
@@ -35,9 +41,14 @@ class LMHead:
         wide = [row for row in range(len(hidden)) if row not in narrow]
         # Such rows mostly ask for the same punctuation, so one product over all of their tokens serves them.
         tokens = np.bincount(np.concatenate([*narrow.values()])).nonzero()[0].astype(np.int32)
-        few = (hidden[[*narrow]] @ self._embedding[tokens].float().T).numpy()
+        weight = self._embedding[tokens].float()
+        few = self._logits(lambda x: x @ weight.T, hidden[[*narrow]]).numpy()
         many = self(hidden[wide]).float().numpy() if wide else ()
         return _SparseRows(dict(zip(wide, many, strict=True)), dict(zip(narrow, few, strict=True)), tokens, self._size)
+
+    def _logits(self, product: MatMul, hidden: Tensor) -> Tensor:
+        logits = product(hidden if self._scale == 1 else hidden * self._scale)
+        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
 
 class _SparseRows:

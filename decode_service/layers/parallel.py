@@ -19,15 +19,10 @@ _BROKEN, _NO_MEMORY, _FINE = range(3)  # How a rank has fared, from the worst up
 
 
 class Shard(NamedTuple):
-    """The heads, and the part of the MLP's inner width, that one rank holds in every layer."""
+    """The heads that one rank holds in every layer."""
 
     heads: range
     kv_heads: range
-    inner: range
-
-    def of(self, sizes: ModelDimensions) -> ModelDimensions:
-        """Return the dimensions of this shard of a model."""
-        return sizes._replace(heads=len(self.heads), kv_heads=len(self.kv_heads), inner=len(self.inner))
 
 
 class AllReduce(NamedTuple):
@@ -58,12 +53,18 @@ class TensorParallelGroup:
         """
         group, (copies, rest) = sizes.heads // sizes.kv_heads, divmod(self.size, sizes.kv_heads)
         if not copies:
-            kv_heads = self._part(sizes.kv_heads)
-            return Shard(range(kv_heads.start * group, kv_heads.stop * group), kv_heads, self._part(sizes.inner))
+            kv_heads = self.part(sizes.kv_heads)
+            return Shard(range(kv_heads.start * group, kv_heads.stop * group), kv_heads)
         if rest or copies > group:
             raise StartupError(f"--tp {self.size} cannot share out {sizes.heads} heads in {sizes.kv_heads} groups")
         kv_head = self.rank // copies
-        return Shard(self._part(sizes.heads), range(kv_head, kv_head + 1), self._part(sizes.inner))
+        return Shard(self.part(sizes.heads), range(kv_head, kv_head + 1))
+
+    def own_sizes(self, sizes: ModelDimensions) -> ModelDimensions:
+        """Return the dimensions of this rank's part of a model."""
+        heads, kv_heads = map(len, self.shard(sizes))
+        inner, expert_inner = len(self.part(sizes.inner)), len(self.part(sizes.expert_inner))
+        return sizes._replace(heads=heads, kv_heads=kv_heads, inner=inner, expert_inner=expert_inner)
 
     def start_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         """Start summing a tensor in place over all ranks. Returns a function that waits for the sum."""
@@ -115,5 +116,6 @@ class TensorParallelGroup:
             distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
         return int(tensor)
 
-    def _part(self, count: int) -> range:
+    def part(self, count: int) -> range:
+        """Find this rank's share of so many units."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)

@@ -1,13 +1,46 @@
 """Picks the code that serves a checkpoint."""
 
+from typing import Any
+
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
+from decode_service.layers.loader import Loader
 from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.models.decoder import DecoderModel
+from decode_service.models.gemma import Gemma2Model, Gemma3Model
+from decode_service.models.granite import Granite4Model, GraniteModel, GraniteMoeModel
 from decode_service.models.interface import CausalLM
 from decode_service.models.llama import LlamaModel
+from decode_service.models.mixtral import MixtralModel
+from decode_service.models.phi3 import Phi3Model
+from decode_service.models.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
+from decode_service.models.smollm3 import SmolLM3Model
 from decode_service.models.transformers_model import TransformersModel
+
+# By `model_type` in config.json.
+FAMILIES: dict[str, type[DecoderModel]] = {
+    "gemma2": Gemma2Model,
+    "gemma3_text": Gemma3Model,
+    "granite": GraniteModel,
+    "granitemoe": GraniteMoeModel,
+    "granitemoehybrid": Granite4Model,
+    "llama": LlamaModel,
+    "mistral": LlamaModel,
+    "mixtral": MixtralModel,
+    "phi3": Phi3Model,
+    "qwen2": Qwen2Model,
+    "qwen3": Qwen3Model,
+    "qwen3_moe": Qwen3MoeModel,
+    "smollm3": SmolLM3Model,
+}
+
+
+def family_of(config: Any) -> type[DecoderModel] | None:
+    """Return the class that computes a model, or None if it has to run on transformers' own layers."""
+    family = FAMILIES.get(config.model_type)
+    return family if family and family.computes(config) else None
 
 
 def load_model(
@@ -19,8 +52,8 @@ def load_model(
     shares_attention: bool = True,
 ) -> CausalLM:
     """Load this rank's shard of a model. Its pool is still to be allocated."""
-    sizes = ModelDimensions.of(checkpoint.config)
-    pool = KVPool(tp_group.shard(sizes).of(sizes), kernels, shares_attention=shares_attention)
-    if checkpoint.is_llama_family:
-        return LlamaModel(checkpoint, vocabulary_size, pool, tp_group)
+    config, sizes = checkpoint.config, ModelDimensions.of(checkpoint.config)
+    pool = KVPool(tp_group.own_sizes(sizes), kernels, shares_attention=shares_attention)
+    if family := family_of(config):
+        return family(Loader(config, sizes, checkpoint.weights(), pool, tp_group), vocabulary_size)
     return TransformersModel(checkpoint, vocabulary_size, pool)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from decode_service.batch import ForwardBatch, SequenceRows
 from decode_service.checkpoint.dimensions import ModelDimensions
-from decode_service.kernels.interface import NO_SINK, DeviceKernels, RowContexts, Scoring
+from decode_service.kernels.interface import NO_SINK, Activation, DeviceKernels, RowContexts, Scoring
 from decode_service.runner.logits import in_float32
 
 _TOLERANCES = {4: 1e-4, 2: 3e-2}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
+_GROUP_ENDS = ((0, 1, 1, 20), (70, 70, 75, 150))  # Few rows for each expert and many, and some experts with none.
 _NUDGES = ((-2e-5, -2e-5), (-2e-5, 2e-5), (2e-5, -2e-5), (2e-5, 2e-5))  # To top_p and to the noise.
 
 
@@ -60,21 +61,29 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor
     metadata = [torch.from_numpy(array).to(kernels.device) for array in arrays]
     slots = torch.from_numpy(contexts.slots[contexts.starts + contexts.positions]).to(kernels.device)
     keys, values = (normal(kv_heads, len(contexts.slots), head) for _ in range(2))
-    angles, qkv = normal(len(slots), head // 2, dtype=torch.float32), normal(len(slots), heads + 2 * kv_heads, head)
+    angles = normal(len(slots), sizes.rotary_pairs, dtype=torch.float32)
+    qkv = normal(len(slots), heads + 2 * kv_heads, head)
     queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), slots, keys, values)
     update, residual = normal(3, sizes.hidden), normal(3, sizes.hidden)
-    kernels.add_and_normalize(update, residual, normal(sizes.hidden), 1e-5)
+    kernels.add_and_normalize(update, residual, normal(sizes.hidden, dtype=torch.float32), 1e-5)
     sinks = 4 + normal(heads, dtype=torch.float32)
     plain = Scoring(head**-0.5, 0.0, len(contexts.slots), torch.full_like(sinks, NO_SINK))
-    return {
+    gate_up = normal(3, 2 * max(sizes.expert_inner or sizes.inner, 1))
+    results = {
         "RoPE": queries,
         "the KV store": torch.cat([keys, values]),
         "attention": kernels.attend(queries, keys, values, metadata, plain),
         "attention in a window": kernels.attend(queries, keys, values, metadata, Scoring(plain.scale, 2.0, 300, sinks)),
         "the norm": torch.cat([update, residual]),
-        "the activation": kernels.gated_silu(normal(3, 2 * max(sizes.inner, 1))),
+        "the activation": torch.cat([kernels.act_and_mul(gate_up, activation) for activation in Activation]),
         "penalizing": _penalized(kernels, normal(4, 504, dtype=torch.float32)[:, :500]),
     }
+    if sizes.expert_inner:
+        product = kernels.grouped_matmul(normal(len(_GROUP_ENDS[0]), sizes.hidden, sizes.expert_inner) / 8)
+        ends = torch.tensor(_GROUP_ENDS, dtype=torch.int32, device=kernels.device)
+        outputs = [product(normal(int(own[-1]), sizes.expert_inner), own) for own in ends]
+        results["the experts' product"] = torch.cat(outputs)
+    return results
 
 
 def _penalized(kernels: DeviceKernels, logits: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import HardwareConfig
 from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.models.registry import family_of
 from guiderail_shared.runtime.errors import StartupError
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
@@ -28,8 +29,8 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
         ("--tp", hardware.tensor_parallel_size > 1),
         ("--enable-cuda-graphs", "cuda_graphs" in required),
     ):
-        if is_given and not checkpoint.is_llama_family:
-            raise StartupError(f"{flag} needs a Llama, Mistral, Qwen2 or Qwen3, and this is a {family}")
+        if is_given and not family_of(checkpoint.config):
+            raise StartupError(f"{flag} needs Guiderail's own model code, and this {family} runs on transformers'")
     TensorParallelGroup(size=hardware.tensor_parallel_size).shard(ModelDimensions.of(checkpoint.config))
     if hardware.dtype == "float16" and overflows_float16(family):
         raise StartupError(f"a {family} overflows in --dtype float16; use bfloat16 or float32")

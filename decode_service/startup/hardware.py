@@ -58,7 +58,7 @@ def choose_kernels(
         from decode_service.kernels.gpu.backend import TritonKernels
 
         kernels, sizes = TritonKernels(device, dtype), ModelDimensions.of(config)
-        check_kernels(kernels, reference, tp_group.shard(sizes).of(sizes), vocabulary_size)
+        check_kernels(kernels, reference, tp_group.own_sizes(sizes), vocabulary_size)
         return kernels
 
     instead = "torch's, which are much slower" if name == "auto" else None

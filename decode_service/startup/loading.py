@@ -19,7 +19,7 @@ from decode_service.engine.structured.grammar import plain_encoder
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.reference import TorchKernels
 from decode_service.layers.parallel import TensorParallelGroup
-from decode_service.models.registry import load_model
+from decode_service.models.registry import family_of, load_model
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from decode_service.runner.host_executor import HostExecutor
@@ -61,7 +61,7 @@ def load(setup: RankSetup) -> LoadedModel:
         features.cuda_graphs
         and page_table
         and device.type == "cuda"
-        and checkpoint.is_llama_family
+        and family_of(checkpoint.config)
         and type(kernels) is not TorchKernels
     ):
 

@@ -22,6 +22,6 @@ def most_shared_bytes(card, model, dtype):
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    names = "_add_and_normalize _gated_silu _rotate_and_store _attend_tile _attend _merge _penalize _summarize _choose"
-    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == set(names.split())
+    names = "_add_and_normalize _act_and_mul _rotate_and_store _attend_tile _attend _merge _penalize _summarize _choose"
+    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == {*names.split(), "_multiply_groups"}
     return max(kernel["shared"] for kernel in kernels)

@@ -31,7 +31,9 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
 
 
-def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, tokenizer=None, **overrides):
+def save_tiny_model(
+    folder, family="llama", dtype=torch.bfloat16, tokenizer=None, save_original_format=True, **overrides
+):
     """It has more logits than tokens, and its generation config names another end token than its tokenizer."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "max_position_embeddings": 512}
@@ -40,6 +42,6 @@ def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, tokenizer=None
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | tokens | overrides))
     for parameter in model.parameters():  # Biases and norms start out trivial, and would hide mistakes.
         parameter.data.normal_(mean=float(parameter.ndim == 1) / 2, std=0.2)
-    model.to(dtype).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder, save_original_format=save_original_format)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, rotary, shared_prefix
-from decode_service.kernels.interface import MatMul, RowContexts, Scoring
+from decode_service.kernels.interface import Activation, GroupedMatMul, MatMul, RowContexts, Scoring
 from guiderail_shared.jit import Ints
 
 
@@ -40,6 +40,9 @@ class NumbaKernels:
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
         return linear.gated_dot(gate_up) if self._choose_matmul(gate_up) == "dot" else None
 
+    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+        return linear.grouped(weights, self.dtype, self._choose_matmul(weights))
+
     def _choose_matmul(self, weight: Tensor) -> str:
         kind = linear.default_matmul(self.dtype, weight.dtype) if self._matmul == "auto" else self._matmul
         self._in_use.add(kind)
@@ -48,9 +51,9 @@ class NumbaKernels:
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update.numpy(), residual.numpy(), weight.numpy(), epsilon)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = torch.empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        pointwise.gated_silu(gate_up.numpy(), out.numpy())
+        pointwise.act_and_mul(gate_up.numpy(), activation is Activation.GELU_TANH, out.numpy())
         return out
 
     def rotate_and_store(

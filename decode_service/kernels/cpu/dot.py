@@ -6,13 +6,12 @@ Weights are packed in panels of `PANEL` outputs, as `microkernel` reads them. No
 import numpy as np
 import torch
 from numba import prange
-from numpy.typing import NDArray
 
 from decode_service.kernels.cpu.bfloat16 import narrow
 from decode_service.kernels.cpu.microkernel import microkernel
 from decode_service.kernels.cpu.simd import LANES, TILE_ROWS, aligned, load, silu_times, store
-from decode_service.kernels.cpu.tasks import claim_task, split_tasks
-from guiderail_shared.jit import Floats, Ints, int64, kernel
+from decode_service.kernels.cpu.tasks import claim_task, row_blocks, split_tasks
+from guiderail_shared.jit import Floats, Ints, Longs, int64, kernel
 
 PANEL = 2 * LANES
 _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels pass by.
@@ -20,45 +19,46 @@ _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels p
 _product = microkernel(TILE_ROWS, 2, prefetches=True)
 
 
-def pack(weight: torch.Tensor) -> Ints:
-    """Lay a weight out in bfloat16 as `[panel, pair, output]`, padded to whole panels and pairs."""
-    padded = torch.nn.functional.pad(weight.bfloat16(), (0, weight.shape[1] % 2, 0, -len(weight) % PANEL))
-    return np.asarray(padded.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().numpy())
+def pack(weights: torch.Tensor) -> Ints:
+    """Lay weights out in bfloat16 as `[group, panel, pair, output]`, padded to whole panels and pairs."""
+    padded = torch.nn.functional.pad(weights.bfloat16(), (0, weights.shape[2] % 2, 0, -weights.shape[1] % PANEL))
+    return np.asarray(padded.view(torch.int32).unflatten(1, (-1, PANEL)).mT.contiguous().numpy())
 
 
 def pack_gated(gate_up: torch.Tensor) -> Ints:
     """Lay out a gate's weight and then an up's, so that each panel has a vector of gates and one of their ups."""
     padded = torch.nn.functional.pad(gate_up.unflatten(0, (2, -1)), (0, 0, 0, -(len(gate_up) // 2) % LANES))
-    return pack(padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2))
+    return pack(padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)[None])
 
 
 @kernel(parallel=True)
-def multiply(x: Floats, panels: Ints, out: Floats, threads: int) -> None:
-    """Compute `out = x @ weight.T`, where `out` has a column for every output of every panel.
+def multiply(x: Floats, ends: Ints, panels: Ints, out: Floats, threads: int) -> None:
+    """Compute `out = x @ weight.T` for each group of rows, where `out` has a column for every output of every panel.
 
     If it has half as many, the panels are those of `pack_gated`, and it gets `silu(gate) * up`.
     """
-    runs = split_tasks(-(-len(x) // _BLOCK_ROWS) * len(panels), threads)
+    blocks = row_blocks(ends, _BLOCK_ROWS)
+    runs = split_tasks(len(blocks) * panels.shape[1], threads)
     for thread in prange(threads):
-        _run_tasks(x, panels, out, runs, int64(thread))
+        _run_tasks(x, blocks, panels, out, runs, int64(thread))
 
 
 @kernel()
-def _run_tasks(x: Floats, panels: Ints, out: Floats, runs: NDArray[np.int64], thread: int) -> None:
+def _run_tasks(x: Floats, blocks: Longs, panels: Ints, out: Floats, runs: Longs, thread: int) -> None:
     """Multiply blocks of rows by panels. Each thread rounds its own copy of a block, so that none waits for another."""
-    pairs, blocks = panels.shape[1], -(-len(x) // _BLOCK_ROWS)
-    stride = (pairs // LANES + 1 | 1) * LANES  # An odd count of vectors spreads the rows over the cache's sets.
+    stride = (
+        panels.shape[2] // LANES + 1 | 1
+    ) * LANES  # An odd count of vectors spreads the rows over the cache's sets.
     rounded, held = aligned(min(len(x), _BLOCK_ROWS) * stride).view(np.int32), -1
     gate_up = aligned(TILE_ROWS * PANEL).reshape(TILE_ROWS, PANEL)
     task = claim_task(runs, thread)
     while task >= 0:
-        block, panel = divmod(task, len(panels))
-        first = len(x) * block // blocks
-        count = len(x) * (block + 1) // blocks - first
+        block, panel = divmod(task, panels.shape[1])
+        first, count, group = blocks[block, 0], blocks[block, 1], blocks[block, 2]
         if block != held:
             _round_rows(x[first : first + count], rounded, stride)
             held = block
-        _multiply_block(rounded, stride, count, panels, panel, gate_up, out, first)
+        _multiply_block(rounded, stride, count, panels[group], panel, gate_up, out, first)
         task = claim_task(runs, thread)
 
 

@@ -7,45 +7,63 @@ behind it.
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from decode_service.kernels import reference
 from decode_service.kernels.cpu import dot, simd, widening
 from decode_service.kernels.cpu.huge_pages import Slabs
-from decode_service.kernels.interface import MatMul
+from decode_service.kernels.interface import GroupedMatMul, MatMul
 from guiderail_shared.jit import Floats, Ints
 from guiderail_shared.runtime.errors import StartupError
 
 _slabs = Slabs()
 
 
-def _widening(weight: Tensor) -> MatMul:
+class _PanelProduct:
+    """Wraps a kernel that writes `width` columns for each panel, of which the first `outputs` count."""
+
+    def __init__(
+        self, kernel: Callable[[Floats, Ints, Ints, Floats, int], None], panels: Ints, width: int, outputs: int
+    ) -> None:
+        self._kernel, self._panels = kernel, _slabs.copy(panels)
+        self._columns, self._outputs = panels.shape[1] * width, outputs
+
+    def __call__(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """Multiply groups of rows that end there. A lone weight needs no `ends`."""
+        out = torch.empty(x.shape[0], self._columns)
+        groups = np.array([x.shape[0]], np.int32) if ends is None else ends.numpy()
+        self._kernel(x.numpy(), groups, self._panels, out.numpy(), torch.get_num_threads())
+        return out if self._columns == self._outputs else out[:, : self._outputs].contiguous()
+
+
+def _widening(weight: Tensor) -> _PanelProduct:
     """Keep a bfloat16 weight as it is, in half of the memory, and widen it as it is read."""
     if weight.dtype != torch.bfloat16:
         raise StartupError(f"--cpu-matmul widening needs weights in bfloat16, and this model has {weight.dtype}")
-    return _by_panels(widening.multiply, widening.pack(weight), widening.PANEL, len(weight))
+    return _PanelProduct(widening.multiply, widening.pack(_stack(weight)), widening.PANEL, weight.shape[-2])
 
 
-def _dot(weight: Tensor) -> MatMul:
+def _dot(weight: Tensor) -> _PanelProduct:
     """Round the rows and the weight to bfloat16, and sum their dot products in float32."""
-    return _by_panels(dot.multiply, dot.pack(weight), dot.PANEL, len(weight))
+    return _PanelProduct(dot.multiply, dot.pack(_stack(weight)), dot.PANEL, weight.shape[-2])
 
 
 def gated_dot(gate_up: Tensor) -> MatMul:
     """Multiply as `dot` does, and gate each sum at once, so that the gates and ups never go to memory."""
-    return _by_panels(dot.multiply, dot.pack_gated(gate_up), simd.LANES, len(gate_up) // 2)
+    return _PanelProduct(dot.multiply, dot.pack_gated(gate_up), simd.LANES, len(gate_up) // 2)
 
 
-def _by_panels(kernel: Callable[[Floats, Ints, Floats, int], None], panels: Ints, width: int, outputs: int) -> MatMul:
-    """Wrap a kernel that writes `width` columns for each panel, of which the first `outputs` count."""
-    panels, columns = _slabs.copy(panels), len(panels) * width
+def grouped(weights: Tensor, dtype: torch.dtype, kind: str) -> GroupedMatMul:
+    """Prepare a stack of weights. oneDNN has no grouped product, so `dot` or torch's stands in for it."""
+    if dtype == torch.bfloat16:
+        return _dot(weights)
+    return _widening(weights) if kind == "widening" else reference.grouped_matmul(weights.float())
 
-    def multiply(x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], columns)
-        kernel(x.numpy(), panels, out.numpy(), torch.get_num_threads())
-        return out if columns == outputs else out[:, :outputs].contiguous()
 
-    return multiply
+def _stack(weight: Tensor) -> Tensor:
+    return weight if weight.ndim == 3 else weight[None]
 
 
 def _onednn(weight: Tensor) -> MatMul:
@@ -71,7 +89,7 @@ def _torch(weight: Tensor) -> MatMul:
 
 
 # By the precision that they multiply in, and their name.
-MATMULS = {
+MATMULS: dict[torch.dtype, dict[str, Callable[[Tensor], MatMul]]] = {
     torch.float32: {"widening": _widening, "onednn": _onednn, "torch": _torch},
     torch.bfloat16: {"dot": _dot, "onednn": _onednn_in_bfloat16},
 }

@@ -3,7 +3,8 @@
 import numpy as np
 from numba import prange
 
-from decode_service.kernels.cpu.simd import LANES, load, silu_times, store
+from decode_service.kernels.cpu.simd import LANES, exp, fma, load, splat, store
+from decode_service.kernels.interface import GELU_CUBIC, GELU_LINEAR
 from guiderail_shared.jit import Floats, kernel
 
 
@@ -22,13 +23,16 @@ def add_and_normalize(update: Floats, residual: Floats, weight: Floats, epsilon:
 
 
 @kernel(parallel=True)
-def gated_silu(gate_up: Floats, out: Floats) -> None:
-    """Write `silu(gate) * up` to `out`, where each row holds its gate and then its up."""
-    width = out.shape[1]
+def act_and_mul(gate_up: Floats, is_gelu: bool, out: Floats) -> None:
+    """Write `activation(gate) * up` to `out`, where each row holds its gate and then its up."""
+    width, (linear, cubic) = out.shape[1], (GELU_LINEAR, GELU_CUBIC) if is_gelu else (1.0, 0.0)
     whole = width - width % LANES
     for row in prange(len(out)):
         source, target = gate_up[row], out[row]
         for index in range(0, whole, LANES):
-            store(target, index, silu_times(load(source, index), load(source, width + index)))
+            gates = load(source, index)
+            exponents = gates * fma(gates * splat(-cubic), gates, splat(-linear))
+            store(target, index, gates * load(source, width + index) / (splat(1) + exp(exponents)))
         for index in range(whole, width):
-            target[index] = source[index] * source[width + index] / (1 + np.exp(-source[index]))
+            gate = source[index]
+            target[index] = gate * source[width + index] / (1 + np.exp(-gate * (linear + cubic * gate * gate)))

@@ -67,4 +67,4 @@ def _rotate(vector: Floats, cos: Floats, sin: Floats, out: Floats) -> None:
         out[index] = vector[index] * cos[index] - vector[half + index] * sin[index]
         out[half + index] = vector[half + index] * cos[index] + vector[index] * sin[index]
     for index in range(2 * half, len(out)):
-        out[index] = 0
+        out[index] = vector[index] if index < len(vector) else 0

@@ -12,9 +12,23 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from decode_service.kernels.cpu.simd import emit_address
-from guiderail_shared.jit import kernel
+from guiderail_shared.jit import Ints, kernel
 
 _LINE = 16  # A run has a cache line or two to itself, for its next task and its end.
+
+
+@kernel()
+def row_blocks(ends: Ints, most_rows: int) -> NDArray[np.int64]:
+    """Cut the rows of each group into even blocks. A block is its first row, its count of rows, and its group."""
+    blocks, found, start = np.empty((len(ends) + ends[-1] // most_rows, 3), np.int64), 0, np.int64(0)
+    for group, end in enumerate(ends):
+        parts = -((start - end) // most_rows)
+        for part in range(parts):
+            first, last = (end - start) * part // parts, (end - start) * (part + 1) // parts
+            blocks[found, 0], blocks[found, 1], blocks[found, 2] = start + first, last - first, group
+            found += 1
+        start = np.int64(end)
+    return blocks[:found]
 
 
 @kernel()

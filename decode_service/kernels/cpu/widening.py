@@ -14,7 +14,6 @@ import torch
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from decode_service.kernels.cpu.simd import (
     FLOATS,
@@ -26,47 +25,50 @@ from decode_service.kernels.cpu.simd import (
     emit_prefetch,
     emit_splat,
 )
-from decode_service.kernels.cpu.tasks import claim_task, split_tasks
-from guiderail_shared.jit import Floats, kernel
+from decode_service.kernels.cpu.tasks import claim_task, row_blocks, split_tasks
+from guiderail_shared.jit import Floats, Ints, kernel
 
 PANEL = 2 * LANES
 _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels pass by.
 
 
-def pack(weight: torch.Tensor) -> NDArray[np.int32]:
-    """Lay a bfloat16 weight out as `[panel, input, lane]`, with its outputs padded to whole panels."""
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    panels = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
+def pack(weights: torch.Tensor) -> Ints:
+    """Lay bfloat16 weights out as `[group, panel, input, lane]`, with their outputs padded to whole panels."""
+    padded = torch.nn.functional.pad(weights, (0, 0, 0, -weights.shape[1] % PANEL))
+    panels = padded.unflatten(1, (-1, 2, LANES)).permute(0, 1, 4, 3, 2).contiguous()
     return np.asarray(panels.view(torch.int32).squeeze(-1).numpy())
 
 
 @kernel(parallel=True)
-def multiply(x: Floats, panels: NDArray[np.int32], out: Floats, threads: int) -> None:
-    """Compute `out = x @ weight.T`, where `out` has a column for every output of every panel."""
-    runs = split_tasks(-(-len(x) // _BLOCK_ROWS) * len(panels), threads)
+def multiply(x: Floats, ends: Ints, panels: Ints, out: Floats, threads: int) -> None:
+    """Compute `out = x @ weight.T` for each group of rows, where `out` has a column for every output of every panel."""
+    blocks, count = row_blocks(ends, _BLOCK_ROWS), panels.shape[1]
+    runs = split_tasks(len(blocks) * count, threads)
     for thread in prange(threads):
         task = claim_task(runs, thread)
         while task >= 0:
-            first = task // len(panels) * _BLOCK_ROWS
-            last = min(first + _BLOCK_ROWS, len(x))
-            for row in range(first, last, TILE_ROWS):
-                _tile(x, panels, out, row, min(last - row, TILE_ROWS), task % len(panels))
+            block, panel = divmod(task, count)
+            first, rows, group = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+            tiles = -(-rows // TILE_ROWS)
+            for tile in range(tiles):  # Even tiles, since one of few rows would wait for its sums.
+                row = rows * tile // tiles
+                _tile(x, panels, out, first + row, rows * (tile + 1) // tiles - row, group * count + panel, panel)
             task = claim_task(runs, thread)
 
 
 @intrinsic
-def _tile(_: Any, x: Any, panels: Any, out: Any, row: Any, rows: Any, panel: Any) -> Any:
-    """Multiply up to `TILE_ROWS` rows by one panel. There is a loop for each count of rows."""
+def _tile(_: Any, x: Any, panels: Any, out: Any, row: Any, rows: Any, panel: Any, place: Any) -> Any:
+    """Multiply up to `TILE_ROWS` rows by a panel, which has that place in its group. Each count of rows has a loop."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        x_array, panel_array, out_array, first, count, index = arguments
+        x_array, panel_array, out_array, first, count, index, column = arguments
         inputs = builder.extract_value(context.make_array(x)(context, builder, x_array).shape, 1)
         outputs = builder.extract_value(context.make_array(out)(context, builder, out_array).shape, 1)
         source = emit_address(context, builder, x, x_array, builder.mul(first, inputs))
         weights = emit_address(
             context, builder, panels, panel_array, builder.mul(builder.mul(index, inputs), index.type(LANES))
         )
-        corner = builder.add(builder.mul(first, outputs), builder.mul(index, index.type(PANEL)))
+        corner = builder.add(builder.mul(first, outputs), builder.mul(column, column.type(PANEL)))
         target = emit_address(context, builder, out, out_array, corner)
         for height in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", count, count.type(height))):
@@ -77,7 +79,7 @@ def _tile(_: Any, x: Any, panels: Any, out: Any, row: Any, rows: Any, panel: Any
                         address = builder.gep(builder.bitcast(line, FLOATS.as_pointer()), [outputs.type(half)])
                         builder.store(builder.load(value), address, align=4)
 
-    return types.void(x, panels, out, types.intp, types.intp, types.intp), generate
+    return types.void(x, panels, out, types.intp, types.intp, types.intp, types.intp), generate
 
 
 def _emit_sums(builder: Any, height: int, source: Any, weights: Any, inputs: Any) -> list[list[Any]]:

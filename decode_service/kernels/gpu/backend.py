@@ -1,12 +1,14 @@
-"""Gathers the Triton kernels into one backend. Matrix products stay with torch."""
+"""Gathers the Triton kernels into one backend. Dense matrix products stay with torch."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from decode_service.kernels.gpu import attention, penalties, pointwise, rotary, sampling
-from decode_service.kernels.gpu.shapes import shape_of
-from decode_service.kernels.interface import RowContexts, Scoring
+from decode_service.kernels.gpu import attention, grouped, penalties, pointwise, rotary, sampling
+from decode_service.kernels.gpu.shapes import card_of, shape_of
+from decode_service.kernels.interface import Activation, GroupedMatMul, RowContexts, Scoring
 from decode_service.kernels.reference import TorchKernels
 from guiderail_shared.jit import Ints
 
@@ -14,11 +16,17 @@ from guiderail_shared.jit import Ints
 class TritonKernels(TorchKernels):
     name = "Triton kernels"
 
+    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+        # Elsewhere torch reads the groups' ends on the host, which waits for the card and cannot be captured.
+        if self.device.type == "cuda" and self.dtype == torch.bfloat16 and card_of(self.device).capability == 90:
+            return super().grouped_matmul(weights)
+        return partial(grouped.multiply, weights.to(self.device, self.dtype))
+
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update, residual, weight, epsilon)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return pointwise.gated_silu(gate_up)
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return pointwise.act_and_mul(gate_up, activation)
 
     def rotate_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decode_service.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation
+
 _BLOCK = 1024
 
 
@@ -14,10 +16,11 @@ def add_and_normalize(update: Tensor, residual: Tensor, weight: Tensor, epsilon:
     )
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gated_silu[rows, triton.cdiv(width, _BLOCK)](gate_up, out, width, _BLOCK)
+    terms = (1.0, 0.0) if activation is Activation.SILU else (GELU_LINEAR, GELU_CUBIC)
+    _act_and_mul[rows, triton.cdiv(width, _BLOCK)](gate_up, out, *terms, width, _BLOCK)
     return out
 
 
@@ -39,9 +42,11 @@ def _add_and_normalize(
 
 
 @triton.jit
-def _gated_silu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _act_and_mul(
+    gate_up: tl.tensor, out: tl.tensor, linear: tl.tensor, cubic: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row, inside = tl.program_id(0).to(tl.int64), columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate * (linear + cubic * gate * gate)) * up, inside)

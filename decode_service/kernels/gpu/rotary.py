@@ -8,8 +8,8 @@ from torch import Tensor
 def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     (rows, total, size), kv_heads = qkv.shape, len(keys)
     queries = qkv.new_empty(rows, total - 2 * kv_heads, size)
-    group = queries.shape[1] // kv_heads
-    sizes = kv_heads, group, size // 2, triton.next_power_of_2(group), triton.next_power_of_2(size // 2)
+    group, pairs = queries.shape[1] // kv_heads, cos.shape[1]
+    sizes = kv_heads, group, size // 2, pairs, triton.next_power_of_2(group), triton.next_power_of_2(size // 2)
     _rotate_and_store[rows, kv_heads](qkv, cos, sin, slots, keys, values, queries, keys.shape[1], *sizes, num_warps=1)
     return queries
 
@@ -27,31 +27,44 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """Rotate one row's key for one KV head, with that head's group of queries, and store the key and its value."""
+    """Rotate one row's key for one KV head, with that head's group of queries, and store the key and its value.
+
+    Beyond the `PAIRS` that turn, the rest of a head is paired in the same way, and turned by no angle.
+    """
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     members, pairs = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    size, heads, inside = 2 * HALF, KV_HEADS * GROUP, pairs < HALF
-    cosines, sines = tl.load(cos + row * HALF + pairs, inside, 0), tl.load(sin + row * HALF + pairs, inside, 0)
-    source = qkv + row * (heads + 2 * KV_HEADS) * size + pairs
+    size, heads, inside, turns = 2 * HALF, KV_HEADS * GROUP, pairs < HALF, pairs < PAIRS
+    cosines, sines = tl.load(cos + row * PAIRS + pairs, turns, 1), tl.load(sin + row * PAIRS + pairs, turns, 0)
+    low, high = pairs, pairs + HALF
+    if PAIRS < HALF:
+        low, high = tl.where(turns, low, low + PAIRS), tl.where(turns, low + PAIRS, high)
+    source = qkv + row * (heads + 2 * KV_HEADS) * size
 
     at = (kv_head * GROUP + members) * size
-    _rotate(source + at, queries + row * heads * size + at + pairs, cosines, sines, inside & (members < GROUP), HALF)
+    _rotate(source + at, queries + row * heads * size + at, low, high, cosines, sines, inside & (members < GROUP))
 
     slot = tl.load(slots + row)
-    at, inside = (kv_head * capacity + slot) * size + pairs, inside & (slot >= 0)
-    _rotate(source + (heads + kv_head) * size, keys + at, cosines, sines, inside, HALF)
+    at, inside = (kv_head * capacity + slot) * size, inside & (slot >= 0)
+    _rotate(source + (heads + kv_head) * size, keys + at, low, high, cosines, sines, inside)
     source += (heads + KV_HEADS + kv_head) * size
-    tl.store(values + at, tl.load(source, inside), inside)
-    tl.store(values + at + HALF, tl.load(source + HALF, inside), inside)
+    tl.store(values + at + low, tl.load(source + low, inside), inside)
+    tl.store(values + at + high, tl.load(source + high, inside), inside)
 
 
 @triton.jit
 def _rotate(
-    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, inside: tl.tensor, HALF: tl.constexpr
+    source: tl.tensor,
+    target: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    inside: tl.tensor,
 ) -> None:
-    low, high = tl.load(source, inside, 0).to(tl.float32), tl.load(source + HALF, inside, 0).to(tl.float32)
-    tl.store(target, low * cos - high * sin, inside)
-    tl.store(target + HALF, high * cos + low * sin, inside)
+    first, second = tl.load(source + low, inside, 0).to(tl.float32), tl.load(source + high, inside, 0).to(tl.float32)
+    tl.store(target + low, first * cos - second * sin, inside)
+    tl.store(target + high, second * cos + first * sin, inside)

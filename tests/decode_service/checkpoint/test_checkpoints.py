@@ -28,9 +28,9 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
-@pytest.fixture(scope="module", params=["llama", "granite"])
+@pytest.fixture(scope="module", params=["llama", "ministral"])
 def either(request, tmp_path_factory):
-    """One family of the tuned decoder's, and one that transformers computes."""
+    """One family that has its own code, and one that transformers computes."""
     return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, tie_word_embeddings=True)
 
 

@@ -103,12 +103,12 @@ def test_steps_grow_again_once_memory_has_been_calm():
 def test_torchs_out_of_memory_error_reaches_the_engine(tiny_model, monkeypatch):
     checkpoint, kernels = Checkpoint.find(str(tiny_model)), TorchKernels(DEVICE, torch.float32)
     request = EngineRequest(0, [*range(30)], SamplingParams(4))
-    expected, activation = finish(device_engine(checkpoint, kernels)[0], request), kernels.gated_silu
+    expected, activation = finish(device_engine(checkpoint, kernels)[0], request), kernels.act_and_mul
 
-    def scarce(gate_up):
+    def scarce(gate_up, kind):
         if len(gate_up) > 8:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return activation(gate_up)
+        return activation(gate_up, kind)
 
-    monkeypatch.setattr(kernels, "gated_silu", scarce)
+    monkeypatch.setattr(kernels, "act_and_mul", scarce)
     assert reply(finish(device_engine(checkpoint, kernels)[0], request)[0]) == reply(expected[0])

@@ -20,8 +20,8 @@ from decode_service.runner.probes import _results, _sampling_cases
 from tests.support.cards import CARDS
 
 MODELS = {
-    "llama": ModelDimensions(1, 4096, 14336, 32, 8, 128, 1e-5, ()),
-    "gemma": ModelDimensions(1, 3584, 14336, 16, 8, 256, 1e-6, ()),
+    "llama": ModelDimensions(1, 4096, 14336, 32, 8, 128, 1e-5, (), expert_inner=768),
+    "gemma": ModelDimensions(1, 3584, 14336, 16, 8, 256, 1e-6, (), rotary_share=0.75, expert_inner=512),
 }
 
 card, sizes, dtype = CARDS[sys.argv[1]], MODELS[sys.argv[2]], getattr(torch, sys.argv[3])

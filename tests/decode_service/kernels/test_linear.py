@@ -45,6 +45,17 @@ def test_the_gated_dot_gives_silu_of_the_gate_times_the_up():
         torch.testing.assert_close(linear.gated_dot(torch.cat([gate, up]))(x), expected, rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(torch.float32, "widening"), (torch.float32, "torch"), (torch.bfloat16, "dot")]
+)
+@pytest.mark.parametrize("ends", [[1], [0, 0, 3], [7, 7, 8, 40, 40], [0, 200, 297]])
+def test_each_group_of_rows_is_multiplied_by_its_own_weight(dtype, kind, ends):
+    weights, x = torch.randn(len(ends), 33, 7).bfloat16(), torch.randn(ends[-1], 7).to(dtype).float()
+    expected = torch.cat([*map(product, x.tensor_split(ends[:-1]), weights)])
+    out = linear.grouped(weights, dtype, kind)(x, torch.tensor(ends, dtype=torch.int32))
+    torch.testing.assert_close(out, expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
 def test_onednn_in_bfloat16_rounds_its_results_too():
     for x, weight in ragged_shapes():

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from decode_service.checkpoint.dimensions import ModelDimensions
-from decode_service.kernels.gpu import attention, penalties, prompt_attention, sampling
+from decode_service.kernels.gpu import attention, grouped, penalties, prompt_attention, sampling
+from decode_service.kernels.interface import Activation
 from decode_service.runner.probes import check_kernels
 from tests.support.devices import DEVICE
 from tests.support.kernels import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("poisoned")
-SIZES = ModelDimensions(1, 48, 100, 4, 2, 12, 1e-5, (None,))
+SIZES = ModelDimensions(1, 48, 100, 4, 2, 12, 1e-5, (None,), expert_inner=20)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 100), (3, 2500)])
@@ -21,12 +22,21 @@ def test_triton_norm_and_activation(pair, rows, width):
         kernels.add_and_normalize(*tensors, weight, 0.01)
     assert_close(torch.cat(ours), torch.cat(theirs))
     gate_up = 3 * normal(pair[0], rows, 2 * width)
-    assert_close(*(kernels.gated_silu(gate_up) for kernels in pair))
+    for activation in Activation:
+        assert_close(*(kernels.act_and_mul(gate_up, activation) for kernels in pair))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 2), (9, 3, 80), (8, 2, 128)])
-def test_triton_rope_writes_its_slots_and_no_others(pair, heads, kv_heads, size):
-    qkv, angles = normal(pair[0], 7, heads + 2 * kv_heads, size), torch.randn(7, size // 2).to(DEVICE)
+@pytest.mark.parametrize("ends", [[1], [0, 0, 3], [16, 16, 17, 40, 40], [0, 130, 131]])
+def test_triton_multiplies_each_group_by_its_own_weight(pair, ends):
+    weights, x = normal(pair[0], len(ends), 70, 77) / 8, normal(pair[0], ends[-1], 77)
+    expected = torch.cat([rows @ weight.T for rows, weight in zip(x.tensor_split(ends[:-1]), weights, strict=True)])
+    for kernels in pair:
+        assert_close(kernels.grouped_matmul(weights)(x, torch.tensor(ends, dtype=torch.int32, device=DEVICE)), expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "pairs"), [(1, 1, 2, 1), (9, 3, 80, 40), (8, 2, 128, 48)])
+def test_triton_rope_writes_its_slots_and_no_others(pair, heads, kv_heads, size, pairs):
+    qkv, angles = normal(pair[0], 7, heads + 2 * kv_heads, size), torch.randn(7, pairs).to(DEVICE)
     slots = torch.tensor([9, 0, 4, 19, 5, -1, -1], dtype=torch.int32, device=DEVICE)
     results = []
     for kernels, rows in zip(pair, (7, 5), strict=True):
@@ -59,11 +69,13 @@ class Skipping:
         (prompt_attention, "_attend_tile", lambda *_, **__: True, "attention is off"),
         (attention, "_attend", lambda *_, num_stages, **__: num_stages == 2, "attention is off"),
         (attention, "_attend", lambda *_, num_stages, **__: num_stages == 3, "attention is off"),
+        (grouped, "_multiply_groups", lambda *given, **_: given[-3] == 16, "experts' product is off"),
+        (grouped, "_multiply_groups", lambda *given, **_: given[-3] == 64, "experts' product is off"),
         (penalties, "_penalize", lambda *_, **__: True, "penalizing is off"),
         (sampling, "_choose", lambda logits, *_, **__: logits.itemsize == 2, "sampling"),
         (sampling, "_choose", lambda logits, *_, **__: logits.itemsize == 4, "sampling"),
     ],
-    ids=["tiles", "narrow tasks", "wide tasks", "penalties", "16-bit logits", "32-bit logits"],
+    ids=["tiles", "narrow tasks", "wide tasks", "few rows", "many rows", "penalties", "16-bit logits", "32-bit logits"],
 )
 @pytest.mark.parametrize("pair", ["half"], indirect=True)
 def test_the_start_up_check_misses_no_launch(pair, module, name, condition, message, monkeypatch):

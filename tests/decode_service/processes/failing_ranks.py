@@ -1,16 +1,14 @@
 """A program for one of two ranks on gloo, each of which in turn fails at every point of a pass.
 
-It takes its rank, a checkpoint's folder and a file to meet through. It ends well if the ranks failed together each
-time, and could still compute what one rank does.
+It takes a checkpoint's folder. It ends well if the ranks failed together each time, and could still compute what one
+rank does.
 """
 
-import sys
 from itertools import count, product
 
 import numpy as np
 import pytest
 import torch
-from torch import distributed
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.config import Capacity
@@ -22,6 +20,7 @@ from decode_service.runner.model_runner import ModelRunner
 from decode_service.runner.probes import probe
 from tests.support.devices import capture_again
 from tests.support.models import TOKENS, runner_of
+from tests.support.ranks import join_ranks
 
 CPU, CAPACITY = torch.device("cpu"), Capacity(16, 16, max_num_seqs=1, max_num_batched_tokens=8)
 
@@ -45,9 +44,7 @@ class Failing(TorchKernels):
         return super().add_and_normalize(*given)
 
 
-def main(rank, folder, rendezvous):
-    torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{rendezvous}", world_size=2, rank=rank)
+def main(rank, folder):
     checkpoint, kernels = Checkpoint.find(folder), Failing(CPU, torch.float32)
     batch, sampled = probe(5, 5, wanted=3), torch.tensor([3], dtype=torch.int32)
     batch.tokens[1] = 3
@@ -104,4 +101,4 @@ def main(rank, folder, rendezvous):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *sys.argv[2:])
+    main(*join_ranks())

@@ -1,8 +1,6 @@
 """Ranks as real processes on gloo."""
 
 import asyncio
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -17,7 +15,7 @@ from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.engines import compiled, engine_of, finish, tokens_of
 from tests.support.models import runner_of, save_tiny_model
-from tests.support.paths import ROOT
+from tests.support.ranks import run_on_two_ranks
 
 
 def sizes_of(heads, kv_heads):
@@ -26,9 +24,10 @@ def sizes_of(heads, kv_heads):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "count"), [(32, 8, 1), (32, 8, 8), (9, 3, 2), (14, 2, 4), (8, 1, 3)])
 def test_the_ranks_share_out_every_head_with_its_own_keys(heads, kv_heads, count):
-    shares = [TensorParallelGroup(rank, count).shard(sizes_of(heads, kv_heads)) for rank in range(count)]
+    groups = [TensorParallelGroup(rank, count) for rank in range(count)]
+    shares = [group.shard(sizes_of(heads, kv_heads)) for group in groups]
     assert [head for share in shares for head in share.heads] == list(range(heads))
-    assert [unit for share in shares for unit in share.inner] == list(range(101))
+    assert [unit for group in groups for unit in group.part(101)] == list(range(101))
     assert all({head * kv_heads // heads for head in share.heads} == set(share.kv_heads) for share in shares)
 
 
@@ -84,12 +83,5 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
 
 
 @pytest.mark.slow
-def test_a_failure_on_one_rank_is_raised_on_both_and_leaves_them_in_step(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    module, given = "tests.decode_service.processes.failing_ranks", (tiny_model, tmp_path / "rendezvous")
-    ranks = [subprocess.Popen([sys.executable, "-m", module, rank, *given], cwd=ROOT) for rank in "01"]
-    try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_a_failure_on_one_rank_is_raised_on_both_and_leaves_them_in_step(tiny_model, tmp_path):
+    run_on_two_ranks("tests.decode_service.processes.failing_ranks", tmp_path, tiny_model)

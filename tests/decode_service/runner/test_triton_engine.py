@@ -127,6 +127,6 @@ def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_mo
     description = loading.describe(loaded, 1)
     assert "Triton kernels" in description and ("CUDA graphs" in description) == (DEVICE.type == "cuda")
     assert len(tokens_of(finish(engine, EngineRequest(0, [1, 2], SamplingParams(3)))[0])) == 3
-    monkeypatch.setattr(pointwise, "gated_silu", lambda gate_up: gate_up.chunk(2, 1)[1])
+    monkeypatch.setattr(pointwise, "act_and_mul", lambda gate_up, _: gate_up.chunk(2, 1)[1])
     with pytest.raises(StartupError, match=r"Triton kernels, asked for by name, .* the activation is off"):
         loading.load(setup)

@@ -28,7 +28,7 @@ CPU, CARD = torch.device("cpu"), torch.device("cuda")
         ("llama", HardwareConfig(dtype="float16", cpu_matmul="torch"), [], "--cpu-matmul needs --kernels numba"),
         ("llama", HardwareConfig(dtype="bfloat16", cpu_matmul="torch"), [], "torch does not multiply in --dtype bf"),
         ("llama", HardwareConfig(dtype="float32", cpu_matmul="dot"), [], "dot does not multiply in --dtype float32"),
-        ("gemma2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs a Llama"),
+        ("olmo2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs Guiderail's own model code"),
         ("gemma2", HardwareConfig(dtype="float16"), [], "gemma2 overflows"),
     ],
 )

@@ -1,0 +1,36 @@
+"""Qwen2, Qwen3, and Qwen3's mixture of experts."""
+
+from decode_service.layers.attention import Attention
+from decode_service.layers.experts import Experts, ExpertWeights
+from decode_service.layers.loader import Loader
+from decode_service.models.decoder import Layer
+from decode_service.models.llama import LlamaModel
+
+
+class Qwen2Model(LlamaModel):
+    """A Llama with biases on its queries, keys and values."""
+
+    def attention(self, loader: Loader, index: int) -> Attention:
+        return Attention(
+            loader, index, self.rope, qkv_bias=True, out_bias=getattr(self.config, "attention_bias", False)
+        )
+
+
+class Qwen3Model(LlamaModel):
+    """A Llama that normalizes each head's query and key."""
+
+    def attention(self, loader: Loader, index: int) -> Attention:
+        has_bias, size = self.config.attention_bias, loader.sizes.head
+        norms = self.norm(loader / "q_norm", size), self.norm(loader / "k_norm", size)
+        return Attention(loader, index, self.rope, qkv_bias=has_bias, out_bias=has_bias, head_norms=norms)
+
+
+class Qwen3MoeModel(Qwen3Model):
+    """A Qwen3 with experts in some or all of its layers."""
+
+    def mlp(self, layer: Loader, index: int) -> Layer:
+        config = self.config
+        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step or not config.num_experts:
+            return super().mlp(layer, index)
+        router, weights = layer / "mlp.gate", ExpertWeights.load(layer / "mlp.experts", config.num_experts)
+        return Experts(router, weights, config.num_experts_per_tok, self.activation, renormalizes=config.norm_topk_prob)
