@@ -20,6 +20,7 @@ class ModelOptions:
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # Settings that replace those of config.json.
     max_model_len: int | None = None
+    quantization: str | None = None  # What 16-bit weights are rounded to, or the method of a quantized checkpoint.
     download_dir: Path | None = None
     hf_token: str | None = field(default=None, repr=False)
 

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 
 from decode_service.checkpoint import generation_config, rope
 from decode_service.checkpoint.model_config import read_config
+from decode_service.checkpoint.quantization_config import Scheme, read_scheme
 from decode_service.checkpoint.tokenizer import check_round_trip, load_tokenizer, use_chat_template
 from decode_service.checkpoint.weights import Weights, weight_patterns
 from decode_service.config import ModelOptions
@@ -27,6 +28,7 @@ class Checkpoint:
     config: Any
     options: ModelOptions = _NO_OPTIONS
     tokenizer_folder: Path | None = None  # If it is not the model's.
+    scheme: Scheme | None = None  # If it is stored quantized.
 
     @classmethod
     def find(cls, name: str, options: ModelOptions = _NO_OPTIONS, check: Callable[[Self], None] | None = None) -> Self:
@@ -34,6 +36,7 @@ class Checkpoint:
         folder, tokenizer_folder = _fetch("model", name, options.revision, _METADATA_FILES, options), None
         try:
             config = read_config(folder, options.hf_overrides)
+            scheme = read_scheme(config, folder, options.quantization)
             rope.pin_longrope(config, rope.context_length(config, options.max_model_len))
             patterns = weight_patterns(folder)
         except Exception as error:  # Transformers raises many kinds.
@@ -42,7 +45,7 @@ class Checkpoint:
             source = options.tokenizer or name
             revision = options.tokenizer_revision or (options.revision if source == name else None)
             tokenizer_folder = _fetch("tokenizer", source, revision, _METADATA_FILES, options)
-        checkpoint = cls(folder, config, options, tokenizer_folder)
+        checkpoint = cls(folder, config, options, tokenizer_folder, scheme)
         if check:
             check(checkpoint)
         _fetch("model", name, options.revision, patterns, options)
@@ -52,8 +55,13 @@ class Checkpoint:
     def context_length(self) -> int:
         return rope.context_length(self.config, self.options.max_model_len)
 
+    @property
+    def quantization(self) -> str | None:
+        """The method by which the weights are stored quantized, or are rounded as they load."""
+        return self.scheme.method if self.scheme else self.options.quantization
+
     def weights(self) -> Weights:
-        return Weights(self.folder)
+        return Weights(self.folder, self.scheme)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Return the model's sampling defaults, by the names of a request's fields."""

@@ -1,6 +1,5 @@
 """Reads config.json, and refuses a model that it shows would be served wrongly. No weights are needed for that."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,6 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from decode_service.checkpoint.rope import check_rope
 
-_QUANTIZATION_KEY = re.compile(r"quantization|(quant\w*|compression)_config")
-_QUANTIZATION_FILES = "*quant*config*.json"  # ModelOpt, GPTQ and AWQ each have a name of their own.
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "rope_parameters", "rope_scaling")
 
 
@@ -22,7 +19,6 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if overrides:
         config = _overridden(config, folder, overrides)
-    _check_unquantized(config, folder)
     _check_architecture(config)
     check_rope(config)
     return config
@@ -41,15 +37,6 @@ def _overridden(config: Any, folder: Path, overrides: Mapping[str, Any]) -> Any:
         settings.pop("rope_scaling", None)
         settings["rope_parameters"] = base | scaling | new_base
     return type(config).from_dict(settings)
-
-
-def _check_unquantized(config: Any, folder: Path) -> None:
-    keys = [name for name, value in vars(config).items() if value and _QUANTIZATION_KEY.fullmatch(name)]
-    if "float8" in str(config.dtype):
-        keys.append("dtype")
-    places = [f"{key} in config.json" for key in keys] + [path.name for path in folder.glob(_QUANTIZATION_FILES)]
-    if places:
-        raise ValueError(f"quantized checkpoints are not supported, and {places[0]} shows that this is one")
 
 
 def _check_architecture(config: Any) -> None:

@@ -6,20 +6,25 @@ convert to floats without complaint, and give garbage for want of its scales.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from decode_service.checkpoint.quantization_config import Scheme
 from guiderail_shared.runtime.errors import StartupError
 
+FLOATS = ("BF16", "F16", "F32", "F64")
+
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32", "F64")
 _TABLES = ("I64", "BOOL")  # Of indexes and masks. No weight is packed into these.
 # Older versions of transformers saved these, and every version computes them.
 _OLD_BUFFER = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias)$")
+# In a quantized checkpoint, these are for rounding activations, keys and values, or repeat a shape.
+_OPTIONAL = re.compile(r"\.(((input|output)_(scale|zero_point))|(activation|[qkv]|kv|prob)_scale|weight_shape)$")
 
 
 def weight_patterns(folder: Path) -> list[str]:
@@ -41,37 +46,55 @@ def check_all_used(unread: Iterable[str]) -> None:
 class Weights:
     """The tensors in a folder's safetensors files, by name. `unread` names those that nobody has asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, Path] = {}
+    def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
+        self.scheme, self._folder = scheme, folder
+        self._tensors: dict[str, _Stored] = {}
         for path in sorted(path for pattern in weight_patterns(folder) for path in folder.glob(pattern)):
             try:
                 with safe_open(path, "pt") as tensors:
-                    types = {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
+                    for name in tensors.offset_keys():
+                        header = tensors.get_slice(name)
+                        self._tensors[name] = _Stored(path, header.get_dtype(), tuple(header.get_shape()))
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
-            for name, dtype in types.items():
-                _check_type(name, dtype)
-                self._files[name] = path
-        self.unread = set(self._files)
+        for name, stored in () if scheme else self._tensors.items():
+            _check_unquantized(name, stored.dtype)
+        self.unread = {name for name in self._tensors if not (scheme and _OPTIONAL.search(name))}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
-    def get(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
-        """Read a tensor, which must have this shape, or only a part of it."""
-        if name not in self._files:
+    def stored(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Return a tensor's type, as safetensors names it, and its shape."""
+        if name not in self._tensors:
             raise StartupError(f"no model*.safetensors in {self._folder} holds {name}")
-        with safe_open(self._files[name], "pt") as tensors:
+        return self._tensors[name][1:]
+
+    def peek(self, name: str) -> Tensor:
+        """Map a tensor from its file, unchecked. It does not count as read."""
+        with safe_open(self._tensors[name].path, "pt") as tensors:
             mapped: Tensor = tensors.get_tensor(name)
-        if mapped.shape != torch.Size(shape):
-            raise StartupError(f"{name} has the shape {tuple(mapped.shape)}, but config.json implies {shape}")
+        return mapped
+
+    def get(self, name: str, *shape: int, part: tuple[slice, ...] = (), types: Sequence[str] = FLOATS) -> Tensor:
+        """Read a tensor, which must have this shape and one of these types, or only a part of it."""
+        dtype, own_shape = self.stored(name)
+        if dtype not in types:
+            raise StartupError(f"{name} is stored as {dtype}, where only {' or '.join(types)} can be read")
+        if own_shape != shape:
+            raise StartupError(f"{name} has the shape {own_shape}, but config.json implies {shape}")
         self.unread.discard(name)
         # The copy lets the file's mapping go, which would otherwise hold a second copy of the model in memory.
-        return mapped[part].clone(memory_format=torch.contiguous_format)
+        return self.peek(name)[part].clone(memory_format=torch.contiguous_format)
 
 
-def _check_type(name: str, dtype: str) -> None:
+class _Stored(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _check_unquantized(name: str, dtype: str) -> None:
     is_table = dtype in _TABLES and not name.endswith((".weight", ".bias"))
-    if not (dtype in _FLOATS or is_table or _OLD_BUFFER.search(name)):
-        raise StartupError(f"{name} is stored as {dtype}, and quantized checkpoints are not supported")
+    if not (dtype in FLOATS or is_table or _OLD_BUFFER.search(name)):
+        raise StartupError(f"{name} is stored as {dtype}, but no configuration says how the model is quantized")

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from decode_service.quantization.weight import Weight
 from guiderail_shared.jit import Ints
 
 NO_SINK = -1e30
@@ -64,13 +65,16 @@ class Kernels(Protocol):
     def width(self, head: int) -> int:
         """Return a head's size in the KV pool and in queries, where it is padded with zeros."""
 
-    def matmul(self, weight: Tensor) -> MatMul:
-        """Prepare a weight for these kernels, and return the function that computes `x @ weight.T`."""
+    def matmul(self, weight: Weight) -> MatMul:
+        """Prepare a weight for these kernels, and return the function that computes `x @ weight.T`.
+
+        A quantized weight stays quantized. Its `order` is left to the caller.
+        """
 
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
         """Do as `matmul`, fused with `act_and_mul` for SiLU. Return None if these kernels have no such product."""
 
-    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+    def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
         """Do as `matmul` for a stack of weights, each of which multiplies one group of rows. A group may be empty."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:

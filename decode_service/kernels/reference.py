@@ -17,6 +17,7 @@ from decode_service.kernels.interface import (
     RowContexts,
     Scoring,
 )
+from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
 _MOST_SCORES = 1 << 20  # For each head, in one product.
@@ -31,13 +32,19 @@ class TorchKernels:
     def width(self, head: int) -> int:
         return head
 
-    def matmul(self, weight: Tensor) -> MatMul:
+    def matmul(self, weight: Weight) -> MatMul:
+        if isinstance(weight, QuantizedWeight):
+            kept = weight.to(self.device)
+            return lambda x: functional.linear(x, kept.dequantize().to(x.dtype))
         return partial(functional.linear, weight=weight.to(self.device, self.dtype))
 
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
         return None
 
-    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+    def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
+        if isinstance(weights, QuantizedWeight):
+            kept = weights.to(self.device)
+            return lambda x, ends: grouped_matmul(kept.dequantize().to(x.dtype))(x, ends)
         return grouped_matmul(weights.to(self.device, self.dtype))
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:

@@ -11,24 +11,26 @@ With three rows and two experts each:
 Every rank has a part of each expert's inner width, as it has of a dense MLP's.
 """
 
+from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from decode_service.checkpoint.layouts import ALL
 from decode_service.kernels.interface import Activation
-from decode_service.layers.linear import Linear, load_columns, load_rows
+from decode_service.layers.linear import Linear, load_columns, load_rows, on_its_inputs
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import USUAL_NAMES, Projections
-
-_ALL = slice(None)
+from decode_service.quantization.weight import Weight, are_alike, join
+from guiderail_shared.runtime.errors import StartupError
 
 
 class ExpertWeights(NamedTuple):
     """This rank's part of all experts. Each is `[expert, output, input]`."""
 
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Weight
+    down: Weight
 
     @classmethod
     def load(cls, loader: Loader, count: int, names: Projections = USUAL_NAMES) -> Self:
@@ -36,35 +38,42 @@ class ExpertWeights(NamedTuple):
         if "gate_up_proj" in loader:
             return cls.stacked(loader, count, "gate_up_proj", "down_proj")
         hidden, (gate_up, down) = loader.sizes.hidden, names.shard(loader, loader.sizes.expert_inner)
-        return cls(
-            torch.stack([load_columns(loader / expert, hidden, gate_up) for expert in range(count)]),
-            torch.stack([load_rows(loader / expert, hidden, down) for expert in range(count)]),
-        )
+        gates_and_ups = [load_columns(loader / expert, hidden, gate_up) for expert in range(count)]
+        downs = [load_rows(loader / expert, hidden, down) for expert in range(count)]
+        if not (are_alike([*chain(*gates_and_ups)]) and are_alike(downs)):
+            raise StartupError(f"{loader.prefix}* differ in their quantization or its order, which is not supported")
+        return cls(join([*map(join, gates_and_ups)], stacks=True), join(downs, stacks=True))
 
     @classmethod
     def stacked(cls, loader: Loader, count: int, gate_up_tensor: str, down_tensor: str) -> Self:
         """Load experts from two tensors, of which the first has each one's gate and then its up."""
         hidden, names = loader.sizes.hidden, Projections(gate_up_tensor, gate_up_tensor, down_tensor)
         gate_up, down = names.shard(loader, loader.sizes.expert_inner)
-        return cls(
-            torch.cat([loader.get(name, count, size, hidden, part=(_ALL, own)) for name, size, own in gate_up], 1),
-            loader.get(down.name, count, hidden, down.size, part=(_ALL, _ALL, down.own)),
-        )
+        halves = [loader.get(name, count, size, hidden, part=(ALL, own)) for name, size, own in gate_up]
+        downs = loader.get(down.name, count, hidden, down.size, part=(ALL, ALL, down.own))
+        return cls(loader.rounded(torch.cat(halves, 1)), loader.rounded(downs))
 
 
 class Experts:
-    """Computes what this rank adds to the mixture, for the `top_k` experts that `router` scores highest.
+    """Computes what this rank adds to the mixture, for the `top_k` experts that the module `router` scores highest.
 
     An expert's weight is its softmax among those if the layer `renormalizes`, and otherwise among all.
     """
 
     def __init__(
-        self, router: Loader, weights: ExpertWeights, top_k: int, activation: Activation, *, renormalizes: bool = True
+        self,
+        loader: Loader,
+        router: str,
+        weights: ExpertWeights,
+        top_k: int,
+        activation: Activation,
+        *,
+        renormalizes: bool = True,
     ) -> None:
-        kernels, count = router.kernels, len(weights.down)
+        kernels, count = loader.kernels, weights.down.shape[0]
         self._kernels, self._top_k, self._activation, self._renormalizes = kernels, top_k, activation, renormalizes
-        self._router = Linear(kernels, router.get("weight", count, router.sizes.hidden), None)
-        self._gate_up, self._down = map(kernels.grouped_matmul, weights)
+        self._router = Linear(kernels, [loader.weight(router, count, loader.sizes.hidden)])
+        self._gate_up, self._down = (on_its_inputs(kernels.grouped_matmul(one), one, kernels) for one in weights)
         self._experts = torch.arange(count, device=kernels.device)
 
     def __call__(self, x: Tensor) -> Tensor:

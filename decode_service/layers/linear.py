@@ -4,15 +4,17 @@ They are split as in Megatron. A column-parallel layer gives each rank some of t
 follows takes just those as its inputs, so the ranks meet once, to sum its results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from decode_service.kernels.interface import Activation, Kernels
 from decode_service.layers.loader import Loader
+from decode_service.quantization.weight import QuantizedWeight, Weight, are_alike, join
 
 
 class Sharded(NamedTuple):
@@ -38,10 +40,12 @@ def fused(name: str, layers: Sequence[Sharded]) -> list[Sharded]:
 
 
 class Linear:
-    """Computes `x @ weight.T + bias` with the kernels' own matrix product."""
+    """Computes `x @ weight.T + bias` with the kernels' own matrix product, for weights whose outputs go end to end."""
 
-    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
-        self._matmul = kernels.matmul(weight)
+    def __init__(self, kernels: Kernels, weights: Sequence[Weight], bias: Tensor | None = None) -> None:
+        weights = [join(weights)] if len(weights) > 1 and are_alike(weights) else weights
+        products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in weights]
+        self._matmul = products[0] if len(products) == 1 else lambda x: torch.cat([one(x) for one in products], 1)
         self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -62,11 +66,13 @@ class GatedLinear:
     def __init__(
         self, loader: Loader, inputs: int, gate_up: Sequence[Sharded], activation: Activation, *, has_bias: bool
     ) -> None:
-        kernels, weight = loader.kernels, load_columns(loader, inputs, gate_up)
-        if activation is Activation.SILU and not has_bias and (product := kernels.gated_matmul(weight)):
+        kernels, weights = loader.kernels, load_columns(loader, inputs, gate_up)
+        fuses = activation is Activation.SILU and not has_bias and are_alike(weights)
+        weights = [join(weights)] if fuses else weights
+        if fuses and isinstance(weights[0], Tensor) and (product := kernels.gated_matmul(weights[0])):
             self._product = product
         else:
-            linear = Linear(kernels, weight, _load_bias(loader, gate_up) if has_bias else None)
+            linear = Linear(kernels, weights, _load_bias(loader, gate_up) if has_bias else None)
             self._product = lambda x: kernels.act_and_mul(linear(x), activation)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -79,17 +85,25 @@ class RowParallelLinear(Linear):
     def __init__(self, loader: Loader, outputs: int, layer: Sharded, *, has_bias: bool = False) -> None:
         adds_bias = has_bias and not loader.tp_group.rank and f"{layer.name}.bias" in loader
         bias = loader.get(f"{layer.name}.bias", outputs) if adds_bias else None
-        super().__init__(loader.kernels, load_rows(loader, outputs, layer), bias)
+        super().__init__(loader.kernels, [load_rows(loader, outputs, layer)], bias)
 
 
-def load_columns(loader: Loader, inputs: int, layers: Sequence[Sharded]) -> Tensor:
-    """Load this rank's outputs of several layers, as one weight."""
-    return torch.cat([loader.get(f"{name}.weight", size, inputs, part=(own,)) for name, size, own in layers])
+def load_columns(loader: Loader, inputs: int, layers: Sequence[Sharded]) -> list[Weight]:
+    """Load the weights of several layers for this rank's outputs."""
+    return [loader.rounded(loader.weight(name, size, inputs, rows=own)) for name, size, own in layers]
 
 
-def load_rows(loader: Loader, outputs: int, layer: Sharded) -> Tensor:
+def load_rows(loader: Loader, outputs: int, layer: Sharded) -> Weight:
     """Load a layer's weight for this rank's inputs."""
-    return loader.get(f"{layer.name}.weight", outputs, layer.size, part=(slice(None), layer.own))
+    return loader.rounded(loader.weight(layer.name, outputs, layer.size, columns=layer.own))
+
+
+def on_its_inputs(product: Callable[..., Tensor], weight: Weight, kernels: Kernels) -> Callable[..., Tensor]:
+    """Have a weight's product get its inputs in the order of its columns."""
+    if not isinstance(weight, QuantizedWeight) or weight.order is None:
+        return product
+    order = (weight.order + 1).to(kernels.device)
+    return lambda x, *ends: product(functional.pad(x, (1, 0)).index_select(1, order), *ends)
 
 
 def _load_bias(loader: Loader, layers: Sequence[Sharded]) -> Tensor:

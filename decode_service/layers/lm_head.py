@@ -8,6 +8,8 @@ from torch import Tensor
 
 from decode_service.batch import HostLogits
 from decode_service.kernels.interface import Kernels, MatMul
+from decode_service.layers.linear import Linear
+from decode_service.quantization.weight import Weight
 from guiderail_shared.jit import Floats, Ints
 
 _STAGGER = 32  # Unused outputs. Without them, the rows of a vocabulary such as 49,152 fall into the same cache sets.
@@ -20,15 +22,16 @@ class LMHead:
     """
 
     def __init__(
-        self, weight: Tensor, size: int, kernels: Kernels, *, is_tied: bool, scale: float = 1, cap: float | None = None
+        self, weight: Weight, size: int, kernels: Kernels, *, is_tied: bool, scale: float = 1, cap: float | None = None
     ) -> None:
         self._scale, self._cap = scale, cap
-        self._size, self._embedding = min(size, len(weight)), weight if is_tied else None
-        if kernels.device.type == "cuda":
+        self._size = min(size, weight.shape[0])
+        self._embedding = weight if is_tied and isinstance(weight, Tensor) else None
+        if isinstance(weight, Tensor) and kernels.device.type == "cuda":
             weight = weight[: size + -size % 8]  # For cuBLAS's fast kernels.
-        elif weight.dtype == torch.bfloat16:  # Every product makes its own copy of such a weight.
+        elif isinstance(weight, Tensor) and weight.dtype == torch.bfloat16:  # Every product copies such a weight.
             weight = torch.nn.functional.pad(weight[:size], (0, 0, 0, _STAGGER))
-        self._product = kernels.matmul(weight)
+        self._product = Linear(kernels, [weight])
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Compute logits in the kernels' dtype. The rows may have gaps between them."""

@@ -1,15 +1,18 @@
 """Gives a layer its place in the checkpoint, and all else that it is built from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
 
 from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.checkpoint.layouts import ALL, read_weight
 from decode_service.checkpoint.weights import Weights
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.parallel import TensorParallelGroup
+from decode_service.quantization.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Loader:
     weights: Weights
     pool: KVPool
     tp_group: TensorParallelGroup
+    rounding: Callable[[Tensor], Weight] | None = None  # What --quantization does to a weight.
     prefix: str = ""
 
     def __truediv__(self, module: str | int) -> Self:
@@ -36,3 +40,11 @@ class Loader:
     def get(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
         """Read a tensor, which must have this shape, or only a part of it."""
         return self.weights.get(self.prefix + name, *shape, part=part)
+
+    def weight(self, module: str, outputs: int, inputs: int, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        """Read some of the rows and columns of a linear module, quantized if it is stored so."""
+        return read_weight(self.weights, self.prefix + module, outputs, inputs, rows, columns)
+
+    def rounded(self, weight: Weight) -> Weight:
+        """Apply --quantization."""
+        return self.rounding(weight) if self.rounding and isinstance(weight, Tensor) else weight

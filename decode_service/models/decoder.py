@@ -126,9 +126,9 @@ class DecoderModel(ABC):
         return self._head.rows(hidden, narrow)
 
     def _load_head(self, size: int) -> LMHead:
-        loader, scales = self.loader, self._scales
+        loader, scales, shape = self.loader, self._scales, (len(self._embedding), self.loader.sizes.hidden)
         is_tied = self.config.tie_word_embeddings and "lm_head.weight" not in loader
-        weight = self._embedding if is_tied else loader.get("lm_head.weight", *self._embedding.shape)
+        weight = self._embedding if is_tied else loader.weight("lm_head", *shape)
         return LMHead(weight, size, loader.kernels, is_tied=is_tied, scale=scales.logits, cap=scales.cap)
 
     def _feed_forward(self, layer: DecoderLayer, attended: Tensor, residual: Tensor) -> Tensor:

@@ -38,11 +38,11 @@ class GraniteMoeModel(GraniteModel):
     def mlp(self, layer: Loader, index: int) -> Layer:
         block, count = layer / "block_sparse_moe", self.config.num_local_experts
         if "router.weight" in block:  # Transformers can also write its own names.
-            router, weights = block / "router", ExpertWeights.load(block / "experts", count)
+            router, weights = "router", ExpertWeights.load(block / "experts", count)
         else:
-            router = block / "router.layer"
+            router = "router.layer"
             weights = ExpertWeights.stacked(block, count, "input_linear.weight", "output_linear.weight")
-        return Experts(router, weights, self.config.num_experts_per_tok, self.activation)
+        return Experts(block, router, weights, self.config.num_experts_per_tok, self.activation)
 
 
 class Granite4Model(GraniteMoeModel):

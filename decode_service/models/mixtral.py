@@ -15,4 +15,4 @@ class MixtralModel(LlamaModel):
     def mlp(self, layer: Loader, index: int) -> Layer:
         block = layer / ("mlp" if "mlp.gate.weight" in layer else "block_sparse_moe")  # Transformers can write either.
         weights = ExpertWeights.load(block / "experts", self.config.num_local_experts, _NAMES)
-        return Experts(block / "gate", weights, self.config.num_experts_per_tok, self.activation)
+        return Experts(block, "gate", weights, self.config.num_experts_per_tok, self.activation)

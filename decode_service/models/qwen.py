@@ -32,5 +32,5 @@ class Qwen3MoeModel(Qwen3Model):
         config = self.config
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step or not config.num_experts:
             return super().mlp(layer, index)
-        router, weights = layer / "mlp.gate", ExpertWeights.load(layer / "mlp.experts", config.num_experts)
-        return Experts(router, weights, config.num_experts_per_tok, self.activation, renormalizes=config.norm_topk_prob)
+        weights, top_k = ExpertWeights.load(layer / "mlp.experts", config.num_experts), config.num_experts_per_tok
+        return Experts(layer, "mlp.gate", weights, top_k, self.activation, renormalizes=config.norm_topk_prob)

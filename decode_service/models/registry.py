@@ -18,6 +18,7 @@ from decode_service.models.phi3 import Phi3Model
 from decode_service.models.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
 from decode_service.models.smollm3 import SmolLM3Model
 from decode_service.models.transformers_model import TransformersModel
+from decode_service.quantization.rounding import ROUNDINGS
 
 # By `model_type` in config.json.
 FAMILIES: dict[str, type[DecoderModel]] = {
@@ -55,5 +56,6 @@ def load_model(
     config, sizes = checkpoint.config, ModelDimensions.of(checkpoint.config)
     pool = KVPool(tp_group.own_sizes(sizes), kernels, shares_attention=shares_attention)
     if family := family_of(config):
-        return family(Loader(config, sizes, checkpoint.weights(), pool, tp_group), vocabulary_size)
+        rounding = None if checkpoint.scheme else ROUNDINGS.get(checkpoint.quantization or "")
+        return family(Loader(config, sizes, checkpoint.weights(), pool, tp_group, rounding), vocabulary_size)
     return TransformersModel(checkpoint, vocabulary_size, pool)

@@ -137,5 +137,5 @@ def _replace_linears(model: nn.Module, kernels: Kernels) -> None:
     is_narrow = all(torch.equal(one.bfloat16().to(one.dtype), one) for one in weights)
     for name in names:
         layer: Any = model.get_submodule(name)
-        linear = Linear(kernels, layer.weight.data.bfloat16() if is_narrow else layer.weight.data, layer.bias)
+        linear = Linear(kernels, [layer.weight.data.bfloat16() if is_narrow else layer.weight.data], layer.bias)
         model.set_submodule(name, _LinearModule(linear, layer.weight))

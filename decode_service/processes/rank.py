@@ -37,7 +37,7 @@ def main() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL)
     channels = [PolledChannel(one) for one in parent.sockets]
     for channel in channels:
-        channel.send(EngineReady(loaded.capacity, loading.describe(loaded, setup.hardware.tensor_parallel_size)))
+        channel.send(EngineReady(loaded.capacity, loading.describe(setup, loaded)))
     serve(engine, channels)
 
 

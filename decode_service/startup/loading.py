@@ -107,11 +107,13 @@ def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
     return engine
 
 
-def describe(loaded: LoadedModel, ranks: int) -> str:
+def describe(setup: RankSetup, loaded: LoadedModel) -> str:
     """Say what the model runs on, for the log."""
-    kernels = loaded.runner.model.pool.kernels
+    kernels, ranks = loaded.runner.model.pool.kernels, setup.hardware.tensor_parallel_size
     device = torch.cuda.get_device_name() if kernels.device.type == "cuda" else "CPU"
     parts = [f"{ranks} x {device}" if ranks > 1 else device, str(kernels.dtype).removeprefix("torch."), kernels.name]
+    if method := setup.checkpoint.quantization:
+        parts.insert(2, f"weights in {method}")
     return ", ".join(parts + ["CUDA graphs"] * bool(loaded.runner.graphs))
 
 

@@ -116,6 +116,13 @@ OverrideGenerationConfig = Annotated[
     str, _model("override-generation-config", "Sampling defaults that replace those.", metavar="JSON")
 ]
 HfOverrides = Annotated[str, _model("hf-overrides", "Settings that replace those of config.json.", metavar="JSON")]
+Quantization = Annotated[
+    str | None,
+    _model(
+        "quantization",
+        "Round 16-bit weights as they load: int8 for a CPU, fp8 for a GPU. A quantized checkpoint needs no flag.",
+    ),
+]
 DownloadDir = Annotated[
     Path | None, _model("download-dir", "Where downloads are kept.", show_default="the hub's cache")
 ]

@@ -28,6 +28,7 @@ class ModelFlags(NamedTuple):
     generation_config: flags.GenerationConfig = "auto"
     override_generation_config: flags.OverrideGenerationConfig = "{}"
     hf_overrides: flags.HfOverrides = "{}"
+    quantization: flags.Quantization = None
     download_dir: flags.DownloadDir = None
     hf_token: flags.HfToken = None
     max_model_len: flags.MaxModelLen = None
@@ -49,6 +50,7 @@ class ModelFlags(NamedTuple):
     def options(self) -> "ModelOptions":
         from decode_service.config import ModelOptions
 
+        method = (self.quantization or "").lower()
         return ModelOptions(
             revision=self.revision,
             tokenizer=self.tokenizer,
@@ -58,6 +60,7 @@ class ModelFlags(NamedTuple):
             override_generation_config=parse_json("override-generation-config", self.override_generation_config, dict),
             hf_overrides=parse_json("hf-overrides", self.hf_overrides, dict),
             max_model_len=self.context,
+            quantization=None if method in ("", "none", "null") else method,
             download_dir=self.download_dir,
             hf_token=self.hf_token,
         )

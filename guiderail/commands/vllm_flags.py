@@ -164,9 +164,8 @@ VLLM_ONLY = {
         _LOGS, flags="collect-detailed-traces otlp-traces-endpoint profiler-config", switches="enable-log-outputs"
     ),
     **_lacking(_TEXT, flags="allowed-local-media-path mm-processor-kwargs", switches="enable-prompt-embeds"),
-    **_lacking(
-        "quantized models are not supported", flags="quantization quantization-config", switches="calculate-kv-scales"
-    ),
+    **_lacking("--quantization has no further settings", flags="quantization-config"),
+    **_lacking("keys and values are kept in --dtype", switches="calculate-kv-scales"),
     **_lacking(
         "adapters are not supported; merge one into its model first",
         flags="lora-dtype lora-modules max-cpu-loras max-lora-rank max-loras",

@@ -72,7 +72,7 @@ def test_vllms_spellings(line, values):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("m --quantization awq", "--quantization awq cannot be honoured: quantized"),
+        ("m --max-loras 2", "--max-loras 2 cannot be honoured: adapters"),
         ("m --enable-lora --lora-modules a=b c=d", "--enable-lora cannot be honoured: adapters"),
         ("m -pp 2", "--pipeline-parallel-size 2 cannot be honoured"),
         ("m --kv_cache_dtype=fp8", "--kv-cache-dtype fp8 cannot be honoured"),

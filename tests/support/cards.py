@@ -23,5 +23,6 @@ def most_shared_bytes(card, model, dtype):
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     names = "_add_and_normalize _act_and_mul _rotate_and_store _attend_tile _attend _merge _penalize _summarize _choose"
-    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == {*names.split(), "_multiply_groups"}
+    names += " _multiply_groups" + " _round_rows _rescale" * (CARDS[card].capability >= 89)
+    assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == set(names.split())
     return max(kernel["shared"] for kernel in kernels)

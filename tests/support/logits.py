@@ -8,12 +8,13 @@ from transformers import AutoModelForCausalLM
 
 from compiler_service import compile_grammar
 from decode_service.checkpoint.checkpoint import Checkpoint
-from decode_service.config import Capacity
+from decode_service.config import Capacity, ModelOptions
 from decode_service.engine.messages import EngineRequest, KeyedSnapshot, SamplingParams
 from tests.support.engines import engine_of
 from tests.support.models import runner_of
 
 TOLERANCE = 1e-3  # Absolute, on logits that reach about 30.
+QUANTIZED_TOLERANCE = 1e-2  # A CPU rounds the inputs of a quantized weight to 16 bits.
 NARROW_TOLERANCE = 0.03  # For bfloat16, as a share of the logits' range.
 
 
@@ -22,8 +23,9 @@ def reference_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager)
 
 
-def assert_logits_match(name, kernels=None):
-    checkpoint, random = Checkpoint.find(str(name)), Random(0)
+def assert_logits_match(name, kernels=None, decoded=None, **options):
+    """For a quantized model, transformers gets the folder that has its weights `decoded`."""
+    checkpoint, random = Checkpoint.find(str(name), ModelOptions(**options)), Random(0)
     _, vocabulary = checkpoint.tokenizer()
     runner, stored, seen = runner_of(checkpoint, len(vocabulary), 200, kernels), np.zeros(200, int), []
 
@@ -55,10 +57,16 @@ def assert_logits_match(name, kernels=None):
     assert run(cold, cold + tokens(3), tokens(1), tokens(50), prefix, snapshot=digits)[:2] == [32, 32]  # mixed
     run(tokens(90), tokens(60))
     assert 1 < run(prefix + tokens(2))[0] <= 32  # after evictions
-    reference = reference_model(checkpoint.folder)
+    reference = reference_model(decoded or checkpoint.folder)
     with torch.no_grad():
         for context, logits, kept in seen:
             expected = reference(torch.tensor([context]), logits_to_keep=1).logits[0, -1, : len(vocabulary)]
             is_narrow = runner.model.pool.kernels.dtype == torch.bfloat16
-            tolerance = NARROW_TOLERANCE * np.ptp(expected.numpy()) if is_narrow else TOLERANCE
+            tolerance = (
+                NARROW_TOLERANCE * np.ptp(expected.numpy())
+                if is_narrow
+                else QUANTIZED_TOLERANCE
+                if decoded
+                else TOLERANCE
+            )
             np.testing.assert_allclose(logits[kept], expected.numpy()[kept], rtol=0, atol=tolerance)

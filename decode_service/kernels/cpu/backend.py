@@ -8,6 +8,7 @@ from torch import Tensor
 
 from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, rotary, shared_prefix
 from decode_service.kernels.interface import Activation, GroupedMatMul, MatMul, RowContexts, Scoring
+from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
 
@@ -29,18 +30,22 @@ class NumbaKernels:
 
     @property
     def name(self) -> str:
-        return f"Numba kernels, --cpu-matmul {' and '.join(sorted(self._in_use))}"
+        return f"Numba kernels, --cpu-matmul {' and '.join(sorted(self._in_use)) or 'unused'}"
 
     def width(self, head: int) -> int:
         return head + -head % attention.STRIP
 
-    def matmul(self, weight: Tensor) -> MatMul:
+    def matmul(self, weight: Weight) -> MatMul:
+        if isinstance(weight, QuantizedWeight):
+            return linear.unpacking(weight)
         return linear.MATMULS[self.dtype][self._choose_matmul(weight)](weight)
 
     def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
         return linear.gated_dot(gate_up) if self._choose_matmul(gate_up) == "dot" else None
 
-    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+    def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
+        if isinstance(weights, QuantizedWeight):
+            return linear.unpacking(weights)
         return linear.grouped(weights, self.dtype, self._choose_matmul(weights))
 
     def _choose_matmul(self, weight: Tensor) -> str:

@@ -5,36 +5,39 @@ instructions, never at a clock, so that a restart changes no reply. `benchmarks.
 behind it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from decode_service.kernels import reference
-from decode_service.kernels.cpu import dot, simd, widening
+from decode_service.kernels.cpu import dot, quantized, simd, widening
 from decode_service.kernels.cpu.huge_pages import Slabs
 from decode_service.kernels.interface import GroupedMatMul, MatMul
-from guiderail_shared.jit import Floats, Ints
+from decode_service.quantization.weight import QuantizedWeight
+from guiderail_shared.jit import Ints
 from guiderail_shared.runtime.errors import StartupError
 
 _slabs = Slabs()
 
 
 class _PanelProduct:
-    """Wraps a kernel that writes `width` columns for each panel, of which the first `outputs` count."""
+    """Wraps a kernel that takes a `packed` weight and writes so many `columns`, of which the first `outputs` count."""
 
-    def __init__(
-        self, kernel: Callable[[Floats, Ints, Ints, Floats, int], None], panels: Ints, width: int, outputs: int
-    ) -> None:
-        self._kernel, self._panels = kernel, _slabs.copy(panels)
-        self._columns, self._outputs = panels.shape[1] * width, outputs
+    def __init__(self, kernel: Callable[..., None], packed: Sequence[object], columns: int, outputs: int) -> None:
+        self._kernel, self._packed, self._columns, self._outputs = kernel, packed, columns, outputs
+
+    @classmethod
+    def of(cls, kernel: Callable[..., None], panels: Ints, width: int, outputs: int) -> "_PanelProduct":
+        """Wrap a kernel that writes `width` columns for each panel of one array."""
+        return cls(kernel, [_slabs.copy(panels)], panels.shape[1] * width, outputs)
 
     def __call__(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """Multiply groups of rows that end there. A lone weight needs no `ends`."""
         out = torch.empty(x.shape[0], self._columns)
         groups = np.array([x.shape[0]], np.int32) if ends is None else ends.numpy()
-        self._kernel(x.numpy(), groups, self._panels, out.numpy(), torch.get_num_threads())
+        self._kernel(x.numpy(), groups, *self._packed, out.numpy(), torch.get_num_threads())
         return out if self._columns == self._outputs else out[:, : self._outputs].contiguous()
 
 
@@ -42,17 +45,24 @@ def _widening(weight: Tensor) -> _PanelProduct:
     """Keep a bfloat16 weight as it is, in half of the memory, and widen it as it is read."""
     if weight.dtype != torch.bfloat16:
         raise StartupError(f"--cpu-matmul widening needs weights in bfloat16, and this model has {weight.dtype}")
-    return _PanelProduct(widening.multiply, widening.pack(_stack(weight)), widening.PANEL, weight.shape[-2])
+    return _PanelProduct.of(widening.multiply, widening.pack(_stack(weight)), widening.PANEL, weight.shape[-2])
 
 
 def _dot(weight: Tensor) -> _PanelProduct:
     """Round the rows and the weight to bfloat16, and sum their dot products in float32."""
-    return _PanelProduct(dot.multiply, dot.pack(_stack(weight)), dot.PANEL, weight.shape[-2])
+    return _PanelProduct.of(dot.multiply, dot.pack(_stack(weight)), dot.PANEL, weight.shape[-2])
 
 
 def gated_dot(gate_up: Tensor) -> MatMul:
     """Multiply as `dot` does, and gate each sum at once, so that the gates and ups never go to memory."""
-    return _PanelProduct(dot.multiply, dot.pack_gated(gate_up), simd.LANES, len(gate_up) // 2)
+    return _PanelProduct.of(dot.multiply, dot.pack_gated(gate_up), simd.LANES, len(gate_up) // 2)
+
+
+def unpacking(weight: QuantizedWeight) -> _PanelProduct:
+    """Keep a weight or a stack of them quantized, and unpack it as it is read."""
+    panels = quantized.pack(weight)
+    panels = panels._replace(words=_slabs.copy(panels.words), scales=_slabs.copy(panels.scales))
+    return _PanelProduct(quantized.multiply, panels, panels.words.shape[1] * quantized.PANEL, weight.shape[-2])
 
 
 def grouped(weights: Tensor, dtype: torch.dtype, kind: str) -> GroupedMatMul:

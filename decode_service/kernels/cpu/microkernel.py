@@ -1,9 +1,10 @@
-"""Generates the inner loop of every product in bfloat16: a few rows by one panel, with all their sums in registers.
+"""Generates the inner loop of a product: a few rows by one panel, with all their sums in registers.
 
-Both factors are pairs of adjacent inputs. A row has one word for each pair. A panel has, for each pair, one word for
-each of its outputs. Each output is summed in float32 and in one fixed order, however many rows there are.
+A row has one word for each step of the loop. A panel has, for each step, one word for each of its outputs. Usually a
+word is a pair of adjacent inputs in bfloat16. Each output is summed in one fixed order, however many rows there are.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -14,11 +15,19 @@ from decode_service.kernels.cpu.bfloat16 import emit_dot
 from decode_service.kernels.cpu.simd import FLOATS, LANES, emit_address, emit_prefetch, emit_splat
 
 
-def microkernel(most_rows: int, vectors: int, *, accumulates: bool = False, prefetches: bool = False) -> Any:
+def microkernel(
+    most_rows: int,
+    vectors: int,
+    *,
+    accumulates: bool = False,
+    prefetches: bool = False,
+    emit_step: Callable[..., Any] = emit_dot,
+) -> Any:
     """Make the product of up to so many rows by a panel that is so many vectors wide.
 
     It is called as `product(rows, pairs, x, x_at, x_stride, panel, panel_at, out, out_at, out_stride)`, with flat
     indexes. One that `accumulates` adds to `out`. One that `prefetches` fetches the next panel meanwhile.
+    `emit_step` adds the product of two vectors of words to a vector of sums.
     """
 
     def emit_rows(builder: Any, height: int, pairs: Any, x: Any, panel: Any, out: Any, strides: Any) -> None:
@@ -43,7 +52,7 @@ def microkernel(most_rows: int, vectors: int, *, accumulates: bool = False, pref
             for row, source in enumerate(sources):
                 pair = emit_splat(builder, builder.load(builder.gep(source, [loop.index])))
                 for column, running in zip(columns, sums[row * vectors :], strict=False):
-                    builder.store(emit_dot(builder, column, pair, builder.load(running)), running)
+                    builder.store(emit_step(builder, column, pair, builder.load(running)), running)
         for running, place in zip(sums, places, strict=True):
             builder.store(builder.load(running), place, align=4)
 

@@ -1,26 +1,36 @@
-"""Gathers the Triton kernels into one backend. Dense matrix products stay with torch."""
+"""Gathers the Triton kernels into one backend. Products by one plain weight stay with torch."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from decode_service.kernels.gpu import attention, grouped, penalties, pointwise, rotary, sampling
+from decode_service.kernels.gpu.quantized import QuantizedProducts
 from decode_service.kernels.gpu.shapes import card_of, shape_of
-from decode_service.kernels.interface import Activation, GroupedMatMul, RowContexts, Scoring
+from decode_service.kernels.interface import Activation, GroupedMatMul, MatMul, RowContexts, Scoring
 from decode_service.kernels.reference import TorchKernels
+from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
 
 class TritonKernels(TorchKernels):
     name = "Triton kernels"
 
-    def grouped_matmul(self, weights: Tensor) -> GroupedMatMul:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._quantized = QuantizedProducts(device, dtype)
+
+    def matmul(self, weight: Weight) -> MatMul:
+        return self._quantized.make(weight) if isinstance(weight, QuantizedWeight) else super().matmul(weight)
+
+    def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
+        if isinstance(weights, QuantizedWeight):
+            return self._quantized.make(weights)
         # Elsewhere torch reads the groups' ends on the host, which waits for the card and cannot be captured.
         if self.device.type == "cuda" and self.dtype == torch.bfloat16 and card_of(self.device).capability == 90:
             return super().grouped_matmul(weights)
-        return partial(grouped.multiply, weights.to(self.device, self.dtype))
+        return grouped.GroupedProduct(weights, self.device, self.dtype)
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update, residual, weight, epsilon)

@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 from decode_service.batch import ForwardBatch, SequenceRows
 from decode_service.checkpoint import checkpoint as checkpoints
 from decode_service.checkpoint.checkpoint import Checkpoint
-from decode_service.config import ModelOptions
+from decode_service.config import HardwareConfig, ModelOptions
 from decode_service.service import sampling_defaults
+from decode_service.startup.flag_checks import check_flags
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.models import END, TOKENS, TURN, runner_of, save_tiny_model
 
@@ -73,23 +74,52 @@ def hub(folder, monkeypatch):
     return asked
 
 
+def compressed(layout, **weights):
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": {"weights": weights}}}
+
+
 @pytest.mark.parametrize(
-    ("name", "settings", "place"),
+    ("name", "settings", "cause"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "hf_quant_config.json"),
-        ("quantize_config.json", {"bits": 4}, "quantize_config.json"),
-        ("quant_config.json", {"w_bit": 4}, "quant_config.json"),
-        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config in config.json"),
-        ("config.json", {"compression_config": {"format": "float-quantized"}}, "compression_config in config.json"),
-        ("config.json", {"quantization": {"bits": 4}}, "quantization in config.json"),
-        ("config.json", {"dtype": "float8_e4m3fn"}, "dtype in config.json"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "hf_quant_config.json .* ModelOpt's NVFP4"),
+        ("quantize_config.json", {"bits": 3}, "quantize_config.json .* GPTQ at 3 bits"),
+        ("quantize_config.json", {"bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "GPTQ at 2 bits"),
+        ("quantize_config.json", {"bits": 4, "checkpoint_format": "marlin"}, "GPTQ in the layout marlin"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "quant_config.json .* AWQ in the layout gemv"),
+        ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "config.json .* with bitsandbytes,"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "FP8 in the format e5m2"),
+        (
+            "config.json",
+            {"compression_config": compressed("nvfp4-pack-quantized", type="float")},
+            "tensors' nvfp4-pack",
+        ),
+        ("config.json", {"quantization_config": compressed("pack-quantized", num_bits=2)}, "tensors' int2"),
+        ("config.json", {"quantization_config": compressed("dense") | {"transform_config": {"a": 1}}}, "transforms"),
+        ("config.json", {"quantization": {"bits": 4}}, "quantization in config.json .* an unnamed method"),
+        ("config.json", {"dtype": "float8_e4m3fn"}, "dtype in config.json .* an unnamed method"),
     ],
 )
-def test_declared_quantization_is_refused_before_the_weights_are_downloaded(name, settings, place, folder, hub):
+def test_other_quantization_is_refused_before_the_weights_are_downloaded(name, settings, cause, folder, hub):
     amend(folder / name, **settings)
-    with pytest.raises(StartupError, match=f"quantized .* {place}"):
+    with pytest.raises(StartupError, match=cause):
         find("a/model")
     assert hub == [("a/model", None, False)]
+
+
+def test_the_flag_for_quantization_rounds_a_plain_model_or_must_name_the_method(folder):
+    assert find(folder, quantization="int8").quantization == "int8"
+    with pytest.raises(StartupError, match="not quantized, so --quantization can be fp8 or int8, but not awq"):
+        find(folder, quantization="awq")
+    amend(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    assert find(folder, quantization="awq_marlin").quantization == find(folder).quantization == "awq"
+    with pytest.raises(StartupError, match="already quantized with awq, so leave out --quantization fp8"):
+        find(folder, quantization="fp8")
+
+
+def test_a_family_on_transformers_layers_is_not_quantized(folder):
+    amend(folder / "config.json", model_type="olmo2")
+    with pytest.raises(StartupError, match="quantization with fp8 needs Guiderail's own model code"):
+        check_flags(find(folder, quantization="fp8"), HardwareConfig(), frozenset())
 
 
 def test_a_callers_check_also_comes_before_the_weights_are_downloaded(hub):

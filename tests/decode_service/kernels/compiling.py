@@ -16,6 +16,10 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.gpu import shapes
 from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.kernels.gpu.fp8 import ScaledProduct
+from decode_service.kernels.gpu.grouped import GroupedProduct
+from decode_service.quantization.rounding import to_fp8
+from decode_service.quantization.weight import Code, QuantizedWeight
 from decode_service.runner.probes import _results, _sampling_cases
 from tests.support.cards import CARDS
 
@@ -44,5 +48,11 @@ JITFunction.run = compile_instead
 shapes.card_of = lambda _: card
 kernels = TritonKernels(torch.device("cpu"), dtype)
 _results(kernels, sizes)
+x = torch.empty(70, 256, dtype=dtype)
+for code in Code:
+    by_group = torch.empty(64, 2), torch.empty(64, 2, dtype=torch.uint8)
+    GroupedProduct(QuantizedWeight(code, torch.empty(64, 256, dtype=torch.uint8), *by_group, 128), x.device, dtype)(x)
+if ScaledProduct.takes(weight := to_fp8(torch.ones(64, 256)), card.capability):
+    ScaledProduct(weight, x.device, dtype)(x)
 for arguments in _sampling_cases(kernels, 128_256):
     kernels.sample(*arguments)

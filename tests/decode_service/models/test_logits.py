@@ -73,7 +73,7 @@ def test_models_that_run_on_transformers_layers(family, options, tmp_path):
         ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "lfm2, has conv layers"),
         ({"model_type": "olmo2"}, "olmo2 .* do not hold"),
         ({"model_type": "gemma2"}, "holds model.layers.0.pre_feedforward_layernorm"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"intermediate_size": 64}, "has the shape"),
         ({"num_hidden_layers": 3}, "layers.2"),

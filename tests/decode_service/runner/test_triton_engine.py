@@ -124,7 +124,7 @@ def test_triton_that_was_asked_for_is_served_only_if_it_passes_its_check(tiny_mo
     )
     setup = RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options)
     engine = loading.start_engine(setup, loaded := loading.load(setup))
-    description = loading.describe(loaded, 1)
+    description = loading.describe(setup, loaded)
     assert "Triton kernels" in description and ("CUDA graphs" in description) == (DEVICE.type == "cuda")
     assert len(tokens_of(finish(engine, EngineRequest(0, [1, 2], SamplingParams(3)))[0])) == 3
     monkeypatch.setattr(pointwise, "act_and_mul", lambda gate_up, _: gate_up.chunk(2, 1)[1])
