@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 from guiderail_shared.jit import Ints
 
+_EMPTY: Ints = np.zeros(0, np.int32)
+
 
 class HostLogits(Protocol):
     """The logits of a batch's wanted rows, on the host."""
@@ -33,6 +35,8 @@ class ForwardBatch(NamedTuple):
     context: Ints  # The page table: each sequence's slots, in the order of its tokens.
     changed: Ints  # The indexes in `context` that these rows read, and that no earlier batch has given as they are now.
     wanted: Ints  # The rows that need logits.
+    adapters: Ints = _EMPTY  # Each row's adapter slot, from 1, or 0 for the base model. It is empty if all are that.
+    resident: Ints = _EMPTY  # The number of the adapter that each of those slots must hold, or 0.
     narrow: Mapping[int, Ints] = {}  # By index into `wanted`: the only tokens whose logits matter.
 
     @classmethod
@@ -59,7 +63,8 @@ class ForwardBatch(NamedTuple):
         zeros = np.zeros(rows - len(self.tokens), np.int32)
         tokens, positions = (np.concatenate([own, zeros]) for own in (self.tokens, self.positions))
         slots, starts = (np.concatenate([own, ~zeros]) for own in (self.slots, self.starts))
-        return self._replace(tokens=tokens, positions=positions, slots=slots, starts=starts)
+        adapters = np.concatenate([self.adapters, np.zeros(rows - len(self.adapters), np.int32)])
+        return self._replace(tokens=tokens, positions=positions, slots=slots, starts=starts, adapters=adapters)
 
 
 def _ints(values: list[int]) -> Ints:

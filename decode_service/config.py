@@ -54,6 +54,21 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """The room for LoRA adapters, and where they come from. With `max_loras` at 0, none is served."""
+
+    max_loras: int = 0  # On the device, and so in one step.
+    max_lora_rank: int = 16
+    lora_modules: Mapping[str, str] = field(default_factory=dict)  # Their folders or names on the hub, by name.
+    allowed_lora_dir: Path | None = None
+    store: Path = Path()  # The folder through which checked adapters reach the engine.
+
+    def path_of(self, adapter: int) -> Path:
+        """Return the file of the adapter with this number."""
+        return self.store / f"{adapter}.safetensors"
+
+
+@dataclass(frozen=True)
 class HardwareConfig:
     """What computes the model, in what precision, and on how many devices."""
 

@@ -4,8 +4,8 @@ import logging
 import socket
 import sqlite3
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,8 +14,10 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from decode_service.api.body_reader import byte_budget
-from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.checkpoint import Checkpoint, find_adapter
 from decode_service.checkpoint.tokenizer import tokenizer_file
+from decode_service.frontend.adapters import AdapterRegistry
+from decode_service.frontend.errors import RequestError
 from decode_service.frontend.request.bodies import Body
 from decode_service.grammars.disk import DiskCache
 from decode_service.grammars.store import DecoderIdentity, SnapshotStore
@@ -43,8 +45,9 @@ def decode_service(config: ServiceConfig) -> AbstractAsyncContextManager[web.App
         disk = DiskCache(config.data_dir / "grammars")
     except (OSError, sqlite3.Error) as error:
         raise StartupError(f"cannot use the data folder: {error}") from None
+    adapters = {name: find_adapter(path, config.model_options) for name, path in config.lora.lora_modules.items()}
     checkpoint = Checkpoint.find(config.model, config.model_options, partial(_check_before_download, config))
-    return _running(config, checkpoint, disk)
+    return _running(config, checkpoint, adapters, disk)
 
 
 def _check_before_download(config: ServiceConfig, checkpoint: Checkpoint) -> None:
@@ -67,7 +70,9 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 @asynccontextmanager
-async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCache) -> AsyncIterator[web.Application]:
+async def _running(
+    config: ServiceConfig, checkpoint: Checkpoint, adapters: Mapping[str, Path], disk: DiskCache
+) -> AsyncIterator[web.Application]:
     """Start the engine, any secondaries and the link to the compiler. Yield the application once all is loaded."""
     metrics, tally, defaults = Metrics(), Tally(), sampling_defaults(checkpoint)
     if defaults:
@@ -94,8 +99,10 @@ async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCach
         )
         stack.push_async_callback(snapshots.link.stop)
         metrics.compiler_connected.set_function(snapshots.link.up.is_set)
-        options = config.limits, config.hardware, config.features, config.required
-        capacity = await engine.load(RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
+        options = config.limits, config.hardware, config.features, config.required, config.lora
+        ready = await engine.load(RankSetup(checkpoint, vocabulary, tokenizer.backend_tokenizer, *options))
+        registry = stack.enter_context(closing(AdapterRegistry(config.lora, ready.adaptable, config.names)))
+        await _add_adapters(registry, adapters)
         gatherer, take_bytes = Gatherer(metrics, tally), byte_budget().take
         stack.push_async_callback(gatherer.stop)
         other_tallies = await pool.connect(
@@ -105,10 +112,19 @@ async def _running(config: ServiceConfig, checkpoint: Checkpoint, disk: DiskCach
             take_bytes=take_bytes,
             render_metrics=gatherer.render,
             fail=engine.fail,
+            **{f"adapters.{name}": call for name, call in registry.calls._asdict().items()},
         )
         gatherer.start(other_tallies)
-        own = tokenizer, vocabulary, capacity.max_model_len, engine, snapshots, tally
-        app = application(setup, Parts(*own, take_bytes, gatherer.render))
+        own = tokenizer, vocabulary, ready.capacity.max_model_len, engine, snapshots, tally
+        app = application(setup, Parts(*own, take_bytes, gatherer.render, registry.calls))
         if pairs:
             app[SECONDARIES] = pool.secondaries
         yield app
+
+
+async def _add_adapters(registry: AdapterRegistry, folders: Mapping[str, Path]) -> None:
+    try:
+        for name, folder in folders.items():
+            await registry.add(name, folder)
+    except (RequestError, OSError) as error:
+        raise StartupError(f"--lora-modules: {error}") from None

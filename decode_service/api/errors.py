@@ -11,7 +11,13 @@ from decode_service.frontend.errors import EngineDeadError, GenerationError, Req
 from decode_service.grammars.link import RefusedError
 
 # By a `RequestError`'s code. Any other is a 400.
-_STATUSES = {"grammar_not_found": 404, "model_not_found": 404, "queue_full": 429, "compiler_unavailable": 503}
+_STATUSES = {
+    "not_allowed": 403,
+    "grammar_not_found": 404,
+    "model_not_found": 404,
+    "queue_full": 429,
+    "compiler_unavailable": 503,
+}
 _log = logging.getLogger(__name__)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from decode_service.api import delivery, tokenizing
+from decode_service.api.adapters import adapter_routes
 from decode_service.api.body_reader import BodyReader, TakeBytes
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.completion import Completion
@@ -22,7 +23,8 @@ from decode_service.api.errors import ErrorBody, as_openai_errors
 from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
-from decode_service.frontend.errors import EngineDeadError, RequestError
+from decode_service.frontend.adapters import BASE_MODEL
+from decode_service.frontend.errors import EngineDeadError
 from decode_service.frontend.generation import Generation
 from decode_service.frontend.preparation import prepare
 from decode_service.frontend.request.bodies import ChatBody, CompletionBody
@@ -48,6 +50,7 @@ class InferenceApi:
         self._model, self._queue_limit = model, QueueLimit(max_queued, commons.ledger)
         self._body_reader, self._release = BodyReader(commons.take_bytes), release()
         self._ledger, self._render_metrics = commons.ledger, commons.render_metrics
+        self.write_routes = [*adapter_routes(model.adapters, self._body_reader)]  # They need a register key.
         self._model_card = {
             "id": model.name,
             "object": "model",
@@ -58,7 +61,7 @@ class InferenceApi:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[as_openai_errors])
-        add_routes(app, "Guiderail inference", list(self._routes()), ErrorBody)
+        add_routes(app, "Guiderail inference", [*self._routes(), *self.write_routes], ErrorBody)
         return app
 
     def _routes(self) -> Iterator[Route]:
@@ -66,7 +69,7 @@ class InferenceApi:
         yield Route("POST", "/v1/chat/completions", partial(generate, Chat), "Chat, as OpenAI does", ChatBody)
         yield Route("POST", "/v1/completions", partial(generate, Completion), "Continue a text", CompletionBody)
         yield Route("POST", "/v1/responses", partial(generate, Responses), "Respond, storing nothing", ResponsesBody)
-        yield Route("GET", "/v1/models", self._list_models, "List the served model")
+        yield Route("GET", "/v1/models", self._list_models, "List the served model and its adapters")
         yield Route("GET", "/v1/models/{name:.+}", self._get_model, "Describe the served model")
         yield Route("POST", "/tokenize", partial(tokenizing.tokenize, *bound), "Tokenize a prompt", TokenizeBody)
         yield Route("POST", "/detokenize", partial(tokenizing.detokenize, *bound), "Spell tokens", DetokenizeBody)
@@ -89,11 +92,17 @@ class InferenceApi:
 
     async def _list_models(self, _http_request: web.Request) -> web.Response:
         cards = [self._model_card | {"id": name} for name in (self._model.name, *self._model.aliases)]
+        cards += map(self._adapter_card, await self._model.adapters.names())
         return web.json_response({"object": "list", "data": cards})
 
     async def _get_model(self, http_request: web.Request) -> web.Response:
-        self._check_model(name := http_request.match_info["name"])
-        return web.json_response(self._model_card | {"id": name})
+        if self._model.adapter_in(name := http_request.match_info["name"]) is None:
+            return web.json_response(self._model_card | {"id": name})
+        async with self._model.adapters.use(name):
+            return web.json_response(self._adapter_card(name))
+
+    def _adapter_card(self, name: str) -> dict[str, object]:
+        return self._model_card | {"id": name, "parent": self._model.name}
 
     async def _server_info(self, _http_request: web.Request) -> web.Response:
         names = dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), self._model.name)
@@ -112,25 +121,21 @@ class InferenceApi:
     async def _serve(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:
         """Serve a request for text in any dialect: read it, admit it, compile and tokenize it, then run it."""
         arrived, model, caller = time.monotonic(), self._model, http_request.get(CALLER, "")
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             async with self._body_reader.receive(http_request) as (fields, lane):
                 dialect = await lane.run(dialect_class, model, fields)
                 body = dialect.requests[0].body
-                self._check_model(body.model)
+                name = model.adapter_in(body.model)
+                adapter = BASE_MODEL if name is None else await stack.enter_async_context(model.adapters.use(name))
                 self._check_engine()
                 choice_count = sum(request.body.n for request in dialect.requests)
                 recount = stack.enter_context(self._queue_limit.admit(caller, choice_count))
                 cache_salt = f"{caller} {self._ledger.flushes[self._ledger.row(caller)]}"
-                choices = await prepare(model, dialect.requests, caller, cache_salt, lane)
+                choices = await prepare(model, dialect.requests, caller, cache_salt, adapter, lane)
             generation = Generation(model, choices, arrived, recount)
             if body.stream:
                 return await delivery.stream(http_request, dialect, generation)
             return await delivery.respond(dialect, generation)
-
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model.name, *self._model.aliases):
-            message = f"the model '{name}' is not served here; '{self._model.name}' is"
-            raise RequestError(message, "model", code="model_not_found")
 
     def _check_engine(self) -> None:
         if not self._model.engine.is_alive:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from huggingface_hub import snapshot_download
 
-from decode_service.checkpoint import generation_config, rope
+from decode_service.checkpoint import generation_config, peft, rope
 from decode_service.checkpoint.model_config import read_config
 from decode_service.checkpoint.quantization_config import Scheme, read_scheme
 from decode_service.checkpoint.tokenizer import check_round_trip, load_tokenizer, use_chat_template
@@ -83,6 +83,11 @@ class Checkpoint:
         if self.options.chat_template is not None:
             use_chat_template(tokenizer, self.options.chat_template)
         return tokenizer, vocabulary
+
+
+def find_adapter(name: str, options: ModelOptions) -> Path:
+    """Return the folder of a LoRA adapter, after downloading it if it is on the hub."""
+    return _fetch("adapter", name, None, [*peft.FILES], options)
 
 
 def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: ModelOptions) -> Path:

@@ -82,6 +82,7 @@ class Engine:
         free_rows: float = 0,
         shares_prefixes: bool = True,
         overlap: OverlapPolicy | None = None,
+        max_loras: int = 0,
         clock: Callable[[], float] | None = None,
     ) -> None:
         self._executor, self._vocabulary, self._capacity, self._encode = executor, vocabulary, capacity, encode
@@ -90,7 +91,7 @@ class Engine:
         self._counts, self._throttle = Counter[str](), GrammarThrottle(clock or own_time())
         self._transitions = TransitionTable(executor.masks, serves_drafts=bool(free_rows))
         self._batch = PersistentBatch(capacity, len(vocabulary), self._transitions)
-        self.scheduler = Scheduler(capacity, self._batch)
+        self.scheduler = Scheduler(capacity, self._batch, max_loras)
         sources = empty_sources(vocabulary, capacity)
         self._drafter = Drafter(self._batch, sources, free_rows, self._throttle, self._counts)
         self._preparer = SamplingPreparer(self._batch, self._throttle, self._counts)
@@ -185,7 +186,7 @@ class Engine:
         for mode, rows in zip(MODES, step.rows_by_mode.tolist(), strict=True):
             self._counts[f"{mode}_rows"] += rows
         self._counts["steps"] += 1
-        return self._executor.launch(step.batch)
+        return self._executor.launch(self.scheduler.adapters.mark(step.batch))
 
     def _settle(self, in_flight: _StepInFlight) -> None:
         with self._overlap.waiting(in_flight.time):

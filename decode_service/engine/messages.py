@@ -111,6 +111,7 @@ class EngineRequest:
     scored_from: int | None = None  # The first token of the prompt whose log-probability is reported.
     reports_wishes: bool = False  # Whether its tokens say what the model wanted in their place.
     caller: str = ""  # Stands for its API key.
+    adapter: int = 0  # The number of its LoRA adapter, if it has one. Its salt is then that adapter's alone.
 
     @property
     def owner(self) -> Owner:
@@ -225,3 +226,4 @@ class EngineReady(NamedTuple):
 
     capacity: Capacity
     description: str  # Of what the model runs on.
+    adaptable: Mapping[str, tuple[int, int]] = {}  # The outputs and inputs of each module that an adapter may change.

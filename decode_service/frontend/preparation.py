@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from decode_service.engine.messages import EngineRequest, Owner, ReasoningParams, SamplingParams
+from decode_service.frontend.adapters import Adapter
 from decode_service.frontend.constraints.output_constraints import OutputConstraints
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.lanes import Lane
@@ -35,7 +36,12 @@ class GenerationRequest(NamedTuple):
 
 
 async def prepare(
-    model: ServedModel, requests: Sequence[GenerationRequest], caller: str, cache_salt: str, lane: Lane
+    model: ServedModel,
+    requests: Sequence[GenerationRequest],
+    caller: str,
+    cache_salt: str,
+    adapter: Adapter,
+    lane: Lane,
 ) -> list[ChoiceBuilder]:
     """Compile and tokenize an API request's prompts, and return a builder for each choice.
 
@@ -45,12 +51,13 @@ async def prepare(
     for _, run in groupby(requests, lambda request: id(request.body)):
         group = list(run)  # They share a body, and so its constraints.
         constraints = await model.compile_constraints(group[0].body, lane)
-        own_lane, salt = lane.with_more(constraints.shown_size), f"{cache_salt} {group[0].body.cache_salt}"
+        own_lane = lane.with_more(constraints.shown_size)
+        salt = f"{cache_salt} {adapter.digest} {group[0].body.cache_salt}"
         for request in group:
             text = await own_lane.run(_prompt_text, model.tokenizer, request, constraints)
             text_lane = lane.with_more(max(len(text) - lane.size, 0))  # A template may add much text of its own.
             text, prompt = await text_lane.run(_tokenize_prompt, model.tokenizer, request, text, salt)
-            builders = _build_choices(model, request, constraints, text, prompt, salt, owner, len(choices))
+            builders = _build_choices(model, request, constraints, text, prompt, salt, adapter, owner, len(choices))
             choices += await lane.run(list, builders)
             if (tokens := tokens + len(choices[-1].engine_request.prompt)) > _MAX_PROMPT_TOKENS:
                 raise RequestError(f"the prompts are past the limit of {_MAX_PROMPT_TOKENS:,} tokens in all", "prompt")
@@ -64,6 +71,7 @@ def _build_choices(
     text: str,
     prompt: list[int],
     salt: str,
+    adapter: Adapter,
     owner: Owner,
     first_index: int,
 ) -> Iterator[ChoiceBuilder]:
@@ -96,6 +104,7 @@ def _build_choices(
             scored_from=None if request.scored_after is None else request.scored_after + 1,
             reports_wishes=body.overruled_fields and constraints.has_json,
             caller=owner.caller,
+            adapter=adapter.number,
         )
         yield ChoiceBuilder(
             index=first_index + choice,

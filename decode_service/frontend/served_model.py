@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from decode_service.frontend.adapters import Adapters
 from decode_service.frontend.constraints.output_constraints import OutputConstraints, compile_constraints
 from decode_service.frontend.lanes import Lane
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
@@ -22,8 +23,13 @@ class ServedModel(NamedTuple):
     snapshots: SnapshotCache
     engine: EngineClient
     tally: Tally
+    adapters: Adapters
     sampling_defaults: Mapping[str, float] = {}  # By field name, for the fields that a request leaves out.
     aliases: Sequence[str] = ()  # Other names that a request may call the model by.
+
+    def adapter_in(self, name: str | None) -> str | None:
+        """Return the name of the adapter that a request's `model` asks for, unless that is the base model."""
+        return None if name == self.name or name in self.aliases else name
 
     async def compile_constraints(self, body: Body, lane: Lane) -> OutputConstraints:
         call_format = self.tokenizer.template.call_format

@@ -52,6 +52,16 @@ class Scoring(NamedTuple):
     sinks: Tensor  # For each head, a score that has no value, in float32.
 
 
+class LowRank(Protocol):
+    """The LoRA terms of one product, whose outputs come in parts. It has slots from 1 on, each for one adapter."""
+
+    def store(self, slot: int, part: int, a: Tensor, b: Tensor) -> None:
+        """Give a slot the term `x @ a.T @ b.T` for one part, in place of any that it had. The rank may be 0."""
+
+    def add(self, x: Tensor, out: Tensor, slots: Tensor) -> None:
+        """Add to each row of `out` the terms of its slot. Slot 0 has none."""
+
+
 class Kernels(Protocol):
     """The operations that a model's layers are made of, for one device and dtype."""
 
@@ -71,11 +81,15 @@ class Kernels(Protocol):
         A quantized weight stays quantized. Its `order` is left to the caller.
         """
 
-    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
-        """Do as `matmul`, fused with `act_and_mul` for SiLU. Return None if these kernels have no such product."""
+    @property
+    def gated_matmul(self) -> Callable[[Tensor], MatMul] | None:
+        """What does as `matmul`, fused with `act_and_mul` for SiLU, if these kernels have such a product."""
 
     def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
         """Do as `matmul` for a stack of weights, each of which multiplies one group of rows. A group may be empty."""
+
+    def low_rank(self, slots: int, rank: int, inputs: int, widths: Sequence[int]) -> LowRank:
+        """Make room for so many adapters of up to this rank, on a product whose parts have these `widths`."""
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """Add `update` to `residual`, and leave the RMS norm of the sum in `update`."""

@@ -13,10 +13,12 @@ from decode_service.kernels.interface import (
     NO_TOKEN,
     Activation,
     GroupedMatMul,
+    LowRank,
     MatMul,
     RowContexts,
     Scoring,
 )
+from decode_service.kernels.low_rank import MaskedLowRank
 from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
@@ -25,6 +27,7 @@ _MOST_SCORES = 1 << 20  # For each head, in one product.
 
 class TorchKernels:
     name = "torch kernels"
+    gated_matmul = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype, self.activation_dtype = device, dtype, dtype
@@ -38,14 +41,14 @@ class TorchKernels:
             return lambda x: functional.linear(x, kept.dequantize().to(x.dtype))
         return partial(functional.linear, weight=weight.to(self.device, self.dtype))
 
-    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
-        return None
-
     def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
         if isinstance(weights, QuantizedWeight):
             kept = weights.to(self.device)
             return lambda x, ends: grouped_matmul(kept.dequantize().to(x.dtype))(x, ends)
         return grouped_matmul(weights.to(self.device, self.dtype))
+
+    def low_rank(self, slots: int, rank: int, inputs: int, widths: Sequence[int]) -> LowRank:
+        return MaskedLowRank(slots, rank, inputs, widths, self.device, self.dtype)
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         total = update.float() + residual

@@ -1,10 +1,9 @@
 """Self-attention with grouped queries, over the KV pool."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.linear import ColumnParallelLinear, RowParallelLinear, Sharded, fused
 from decode_service.layers.loader import Loader
 from decode_service.layers.norm import RMSNorm, normalize
@@ -44,11 +43,11 @@ class Attention:
             q_norm, k_norm = head_norms
             self._head_weights = torch.stack([q_norm.weight] * len(shard.heads) + [k_norm.weight] * len(shard.kv_heads))
 
-    def __call__(self, x: Tensor, rotation: Rotation, slots: Tensor, metadata: Sequence[Tensor]) -> Tensor:
+    def __call__(self, x: Tensor, rotation: Rotation, inputs: ModelInputs) -> Tensor:
         """Store each row's key and value at its slot, and return the outputs of its heads end to end."""
         pool, index = self._pool, self._index
-        qkv = self._qkv(x).view(x.shape[0], -1, pool.sizes.head)
+        qkv = self._qkv(x, inputs.adapters).view(x.shape[0], -1, pool.sizes.head)
         if self._head_weights is not None:
             normalize(qkv[:, : len(self._head_weights)], self._head_weights, pool.sizes.epsilon)
-        queries = pool.kernels.rotate_and_store(qkv, *rotation, slots, pool.keys[index], pool.values[index])
-        return pool.attend(index, queries, metadata, self._scale, self._cap).flatten(1)
+        queries = pool.kernels.rotate_and_store(qkv, *rotation, inputs.slots, pool.keys[index], pool.values[index])
+        return pool.attend(index, queries, inputs.attention_metadata, self._scale, self._cap).flatten(1)

@@ -76,7 +76,7 @@ class Experts:
         self._gate_up, self._down = (on_its_inputs(kernels.grouped_matmul(one), one, kernels) for one in weights)
         self._experts = torch.arange(count, device=kernels.device)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, _adapters: Tensor | None) -> Tensor:
         shares, chosen = self._route(x)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, self._experts, right=True, out_int32=True)

@@ -2,6 +2,8 @@
 
 They are split as in Megatron. A column-parallel layer gives each rank some of the outputs. The row-parallel layer that
 follows takes just those as its inputs, so the ranks meet once, to sum its results.
+
+A layer is called with its rows, and with the slot of each row's LoRA adapter unless none has one.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from decode_service.kernels.interface import Activation, Kernels
+from decode_service.checkpoint.layouts import ALL
+from decode_service.kernels.interface import Activation, Kernels, LowRank
 from decode_service.layers.loader import Loader
+from decode_service.layers.lora import Target
 from decode_service.quantization.weight import QuantizedWeight, Weight, are_alike, join
 
 
@@ -42,14 +46,20 @@ def fused(name: str, layers: Sequence[Sharded]) -> list[Sharded]:
 class Linear:
     """Computes `x @ weight.T + bias` with the kernels' own matrix product, for weights whose outputs go end to end."""
 
-    def __init__(self, kernels: Kernels, weights: Sequence[Weight], bias: Tensor | None = None) -> None:
+    def __init__(
+        self, kernels: Kernels, weights: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
+    ) -> None:
+        self._low_rank = low_rank
         weights = [join(weights)] if len(weights) > 1 and are_alike(weights) else weights
         products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in weights]
         self._matmul = products[0] if len(products) == 1 else lambda x: torch.cat([one(x) for one in products], 1)
         self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._matmul(x) if self._bias is None else self._matmul(x).add_(self._bias)
+    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        out = self._matmul(x) if self._bias is None else self._matmul(x).add_(self._bias)
+        if self._low_rank and adapters is not None:
+            self._low_rank.add(x, out, adapters)
+        return out
 
 
 class ColumnParallelLinear(Linear):
@@ -57,7 +67,8 @@ class ColumnParallelLinear(Linear):
 
     def __init__(self, loader: Loader, inputs: int, layers: Sequence[Sharded], *, has_bias: bool = False) -> None:
         bias = _load_bias(loader, layers) if has_bias else None
-        super().__init__(loader.kernels, load_columns(loader, inputs, layers), bias)
+        low_rank = loader.adaptable([Target(name, size, inputs, own, ALL) for name, size, own in layers])
+        super().__init__(loader.kernels, load_columns(loader, inputs, layers), bias, low_rank)
 
 
 class GatedLinear:
@@ -66,17 +77,16 @@ class GatedLinear:
     def __init__(
         self, loader: Loader, inputs: int, gate_up: Sequence[Sharded], activation: Activation, *, has_bias: bool
     ) -> None:
-        kernels, weights = loader.kernels, load_columns(loader, inputs, gate_up)
-        fuses = activation is Activation.SILU and not has_bias and are_alike(weights)
-        weights = [join(weights)] if fuses else weights
-        if fuses and isinstance(weights[0], Tensor) and (product := kernels.gated_matmul(weights[0])):
-            self._product = product
+        self._kernels, self._activation, self._fused = loader.kernels, activation, None
+        is_plain = not (has_bias or loader.lora or loader.rounding or loader.weights.scheme)
+        if is_plain and activation is Activation.SILU and loader.kernels.gated_matmul:
+            halves = [loader.get(f"{name}.weight", size, inputs, part=(own,)) for name, size, own in gate_up]
+            self._fused = loader.kernels.gated_matmul(torch.cat(halves))
         else:
-            linear = Linear(kernels, weights, _load_bias(loader, gate_up) if has_bias else None)
-            self._product = lambda x: kernels.act_and_mul(linear(x), activation)
+            self._linear = ColumnParallelLinear(loader, inputs, gate_up, has_bias=has_bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._product(x)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return self._fused(x) if self._fused else self._kernels.act_and_mul(self._linear(x, adapters), self._activation)
 
 
 class RowParallelLinear(Linear):
@@ -85,7 +95,8 @@ class RowParallelLinear(Linear):
     def __init__(self, loader: Loader, outputs: int, layer: Sharded, *, has_bias: bool = False) -> None:
         adds_bias = has_bias and not loader.tp_group.rank and f"{layer.name}.bias" in loader
         bias = loader.get(f"{layer.name}.bias", outputs) if adds_bias else None
-        super().__init__(loader.kernels, [load_rows(loader, outputs, layer)], bias)
+        low_rank = loader.adaptable([Target(layer.name, outputs, layer.size, ALL, layer.own)])
+        super().__init__(loader.kernels, [load_rows(loader, outputs, layer)], bias, low_rank)
 
 
 def load_columns(loader: Loader, inputs: int, layers: Sequence[Sharded]) -> list[Weight]:

@@ -1,6 +1,6 @@
 """Gives a layer its place in the checkpoint, and all else that it is built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,8 +9,9 @@ from torch import Tensor
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.checkpoint.layouts import ALL, read_weight
 from decode_service.checkpoint.weights import Weights
-from decode_service.kernels.interface import Kernels
+from decode_service.kernels.interface import Kernels, LowRank
 from decode_service.layers.kv_pool import KVPool
+from decode_service.layers.lora import LoraSlots, Target
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.quantization.weight import Weight
 
@@ -25,6 +26,7 @@ class Loader:
     pool: KVPool
     tp_group: TensorParallelGroup
     rounding: Callable[[Tensor], Weight] | None = None  # What --quantization does to a weight.
+    lora: LoraSlots | None = None
     prefix: str = ""
 
     def __truediv__(self, module: str | int) -> Self:
@@ -48,3 +50,8 @@ class Loader:
     def rounded(self, weight: Weight) -> Weight:
         """Apply --quantization."""
         return self.rounding(weight) if self.rounding and isinstance(weight, Tensor) else weight
+
+    def adaptable(self, targets: Sequence[Target]) -> LowRank | None:
+        """Let adapters change these modules, which make up one product. Returns None if LoRA is off."""
+        whole = [one._replace(module=self.prefix + one.module) for one in targets]
+        return self.lora.attach(self.kernels, whole) if self.lora else None

@@ -44,5 +44,5 @@ class MLP:
         self._gated = GatedLinear(loader, loader.sizes.hidden, gate_up, activation, has_bias=has_bias)
         self._down = RowParallelLinear(loader, loader.sizes.hidden, down, has_bias=has_bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._gated(x))
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return self._down(self._gated(x, adapters), adapters)

@@ -16,16 +16,16 @@ from decode_service.batch import HostLogits
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.checkpoint.weights import check_all_used
 from decode_service.layers.attention import Attention
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.lm_head import LMHead
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import ACTIVATIONS
 from decode_service.layers.norm import RMSNorm
 from decode_service.layers.parallel import AllReduce
 from decode_service.layers.rotary import RotaryEmbedding
-from decode_service.models.interface import ModelInputs
 from guiderail_shared.jit import Ints
 
-Layer = Callable[[Tensor], Tensor]
+FeedForward = Callable[[Tensor, Tensor | None], Tensor]  # It takes rows and their LoRA slots.
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -38,9 +38,9 @@ class DecoderLayer(NamedTuple):
     attention_norm: RMSNorm
     attention: Attention
     mlp_norm: RMSNorm
-    mlp: Layer
-    after_attention: Layer = _unchanged
-    after_mlp: Layer = _unchanged
+    mlp: FeedForward
+    after_attention: Callable[[Tensor], Tensor] = _unchanged
+    after_mlp: Callable[[Tensor], Tensor] = _unchanged
 
 
 class Scales(NamedTuple):
@@ -95,19 +95,20 @@ class DecoderModel(ABC):
         return RotaryEmbedding.of(self.loader)
 
     def forward(self, inputs: ModelInputs, wanted: Tensor | None) -> Tensor:
-        rotations = {rope: rope(inputs.positions) for rope in self._ropes}
+        rotations, adapters = {rope: rope(inputs.positions) for rope in self._ropes}, inputs.adapters
         x = self._embedding.index_select(0, inputs.tokens).to(self.pool.kernels.activation_dtype)
         if self._scales.embedding != 1:
             x *= self._scales.embedding
         residual = torch.zeros_like(x)  # `x` is always what is yet to be added to it.
         for layer in self._layers:
             x = layer.attention_norm.add_and_normalize(x, residual)
-            x = layer.attention(x, rotations[layer.attention.rope], inputs.slots, inputs.attention_metadata)
+            x = layer.attention(x, rotations[layer.attention.rope], inputs)
             if layer is self._layers[-1] and wanted is not None:  # Other rows had only to store their keys and values.
                 x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+                adapters = None if adapters is None else adapters.index_select(0, wanted)
                 if not len(x):
                     return residual
-            x = self._feed_forward(layer, x, residual)
+            x = self._feed_forward(layer, x, residual, adapters)
         return self._norm.add_and_normalize(x, residual)
 
     def all_reduces(self, rows: int, wanted: int) -> list[AllReduce]:
@@ -131,15 +132,25 @@ class DecoderModel(ABC):
         weight = self._embedding if is_tied else loader.weight("lm_head", *shape)
         return LMHead(weight, size, loader.kernels, is_tied=is_tied, scale=scales.logits, cap=scales.cap)
 
-    def _feed_forward(self, layer: DecoderLayer, attended: Tensor, residual: Tensor) -> Tensor:
+    def _feed_forward(self, layer: DecoderLayer, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
         """Run a layer's output projection and its MLP. Returns what it has yet to add to `residual`."""
         start_sum = self.loader.tp_group.start_all_reduce
 
-        def start_mlp(summed: Tensor, rows: Tensor) -> Callable[[], Tensor]:
-            return start_sum(layer.mlp(layer.mlp_norm.add_and_normalize(layer.after_attention(summed), rows)))
+        def start_mlp(summed: Tensor, rows: Tensor, slots: Tensor | None) -> Callable[[], Tensor]:
+            return start_sum(layer.mlp(layer.mlp_norm.add_and_normalize(layer.after_attention(summed), rows), slots))
 
         if not self.loader.tp_group.overlaps:
-            return layer.after_mlp(start_mlp(start_sum(layer.attention.out(attended))(), residual)())
-        sums = [start_sum(layer.attention.out(half)) for half in attended.chunk(2)]
-        sums = [start_mlp(finish(), half) for finish, half in zip(sums, residual.chunk(2), strict=True)]
+            return layer.after_mlp(
+                start_mlp(start_sum(layer.attention.out(attended, adapters))(), residual, adapters)()
+            )
+        halves = [
+            *zip(
+                attended.chunk(2),
+                residual.chunk(2),
+                [None] * 2 if adapters is None else adapters.chunk(2),
+                strict=False,
+            )
+        ]
+        sums = [start_sum(layer.attention.out(half, slots)) for half, _, slots in halves]
+        sums = [start_mlp(finish(), rows, slots) for finish, (_, rows, slots) in zip(sums, halves, strict=True)]
         return layer.after_mlp(torch.cat([finish() for finish in sums]))

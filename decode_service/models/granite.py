@@ -9,7 +9,7 @@ from decode_service.layers.experts import Experts, ExpertWeights
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import MLP, Projections
 from decode_service.layers.rotary import RotaryEmbedding
-from decode_service.models.decoder import DecoderLayer, Layer, Scales
+from decode_service.models.decoder import DecoderLayer, FeedForward, Scales
 from decode_service.models.llama import LlamaModel
 
 _SHARED_NAMES = Projections(gate="input_linear", up="input_linear", down="output_linear")
@@ -35,7 +35,7 @@ class GraniteModel(LlamaModel):
 class GraniteMoeModel(GraniteModel):
     """A Granite with experts in every layer."""
 
-    def mlp(self, layer: Loader, index: int) -> Layer:
+    def mlp(self, layer: Loader, index: int) -> FeedForward:
         block, count = layer / "block_sparse_moe", self.config.num_local_experts
         if "router.weight" in block:  # Transformers can also write its own names.
             router, weights = "router", ExpertWeights.load(block / "experts", count)
@@ -48,12 +48,12 @@ class GraniteMoeModel(GraniteModel):
 class Granite4Model(GraniteMoeModel):
     """A Granite with an MLP that all rows pass, beside any experts. It may have no position embedding."""
 
-    def mlp(self, layer: Loader, index: int) -> Layer:
+    def mlp(self, layer: Loader, index: int) -> FeedForward:
         shared = MLP(layer / "shared_mlp", self.config.shared_intermediate_size, self.activation, _SHARED_NAMES)
         if not self.config.num_local_experts:
             return shared
         experts = super().mlp(layer, index)
-        return lambda x: experts(x).add_(shared(x))
+        return lambda x, adapters: experts(x, adapters).add_(shared(x, adapters))
 
     @cached_property
     def rope(self) -> RotaryEmbedding:

@@ -1,23 +1,15 @@
 """What is asked of a model, whichever code computes it."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
 from torch import Tensor
 
 from decode_service.batch import HostLogits
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.parallel import AllReduce
 from guiderail_shared.jit import Ints
-
-
-class ModelInputs(NamedTuple):
-    """A batch on the model's device."""
-
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    attention_metadata: Sequence[Tensor]  # Which slots each row reads, in the form that the kernels want.
 
 
 class CausalLM(Protocol):

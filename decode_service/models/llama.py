@@ -3,7 +3,7 @@
 from decode_service.layers.attention import Attention
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import MLP
-from decode_service.models.decoder import DecoderLayer, DecoderModel, Layer
+from decode_service.models.decoder import DecoderLayer, DecoderModel, FeedForward
 
 
 class LlamaModel(DecoderModel):
@@ -22,6 +22,6 @@ class LlamaModel(DecoderModel):
         has_bias = getattr(self.config, "attention_bias", False)
         return Attention(loader, index, self.rope, qkv_bias=has_bias, out_bias=has_bias)
 
-    def mlp(self, layer: Loader, index: int) -> Layer:
+    def mlp(self, layer: Loader, index: int) -> FeedForward:
         """Load what follows attention in a layer."""
         return MLP(layer / "mlp", layer.sizes.inner, self.activation, has_bias=getattr(self.config, "mlp_bias", False))

@@ -3,7 +3,7 @@
 from decode_service.layers.attention import Attention
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import MLP, Projections
-from decode_service.models.decoder import Layer
+from decode_service.models.decoder import FeedForward
 from decode_service.models.llama import LlamaModel
 
 _NAMES = Projections(gate="gate_up_proj", up="gate_up_proj")
@@ -17,5 +17,5 @@ class Phi3Model(LlamaModel):
     def attention(self, loader: Loader, index: int) -> Attention:
         return Attention(loader, index, self.rope, fused_as="qkv_proj")
 
-    def mlp(self, layer: Loader, index: int) -> Layer:
+    def mlp(self, layer: Loader, index: int) -> FeedForward:
         return MLP(layer / "mlp", layer.sizes.inner, self.activation, _NAMES)

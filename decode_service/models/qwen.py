@@ -3,7 +3,7 @@
 from decode_service.layers.attention import Attention
 from decode_service.layers.experts import Experts, ExpertWeights
 from decode_service.layers.loader import Loader
-from decode_service.models.decoder import Layer
+from decode_service.models.decoder import FeedForward
 from decode_service.models.llama import LlamaModel
 
 
@@ -28,7 +28,7 @@ class Qwen3Model(LlamaModel):
 class Qwen3MoeModel(Qwen3Model):
     """A Qwen3 with experts in some or all of its layers."""
 
-    def mlp(self, layer: Loader, index: int) -> Layer:
+    def mlp(self, layer: Loader, index: int) -> FeedForward:
         config = self.config
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step or not config.num_experts:
             return super().mlp(layer, index)

@@ -7,6 +7,7 @@ from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.loader import Loader
+from decode_service.layers.lora import LoraSlots
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.decoder import DecoderModel
 from decode_service.models.gemma import Gemma2Model, Gemma3Model
@@ -51,11 +52,12 @@ def load_model(
     tp_group: TensorParallelGroup,
     *,
     shares_attention: bool = True,
+    lora: LoraSlots | None = None,
 ) -> CausalLM:
     """Load this rank's shard of a model. Its pool is still to be allocated."""
     config, sizes = checkpoint.config, ModelDimensions.of(checkpoint.config)
     pool = KVPool(tp_group.own_sizes(sizes), kernels, shares_attention=shares_attention)
     if family := family_of(config):
         rounding = None if checkpoint.scheme else ROUNDINGS.get(checkpoint.quantization or "")
-        return family(Loader(config, sizes, checkpoint.weights(), pool, tp_group, rounding), vocabulary_size)
+        return family(Loader(config, sizes, checkpoint.weights(), pool, tp_group, rounding, lora), vocabulary_size)
     return TransformersModel(checkpoint, vocabulary_size, pool)

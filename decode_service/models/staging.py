@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decode_service.batch import ForwardBatch
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.kv_pool import KVPool
-from decode_service.models.interface import ModelInputs
 from guiderail_shared.jit import Ints
 
 _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
@@ -66,6 +66,6 @@ def stage(
     """
     device, (context, *metadata) = pool.kernels.device, pool.attention_metadata(batch)
     table = page_table.update(context, batch.changed) if page_table else upload([context], device)[0]
-    arrays = batch.tokens, batch.positions, batch.slots, *metadata, batch.wanted
-    tokens, positions, slots, *staged, wanted = upload(arrays, device, into)
-    return ModelInputs(tokens, positions, slots, [table, *staged]), wanted
+    arrays = batch.tokens, batch.positions, batch.slots, *metadata, batch.adapters, batch.wanted
+    tokens, positions, slots, *staged, adapters, wanted = upload(arrays, device, into)
+    return ModelInputs(tokens, positions, slots, [table, *staged], adapters if len(adapters) else None), wanted

@@ -16,10 +16,10 @@ from decode_service.batch import ForwardBatch, HostLogits, SequenceRows
 from decode_service.checkpoint.checkpoint import Checkpoint, first_line
 from decode_service.checkpoint.weights import check_all_used
 from decode_service.kernels.interface import Kernels
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.kv_pool import KVPool
 from decode_service.layers.linear import Linear
 from decode_service.layers.parallel import AllReduce
-from decode_service.models.interface import ModelInputs
 from decode_service.models.staging import stage
 from guiderail_shared.jit import Ints
 from guiderail_shared.runtime.errors import StartupError

@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from decode_service.config import Capacity
 from decode_service.engine.messages import (
     Abort,
     EngineReady,
@@ -91,13 +90,13 @@ class EngineClient:
     def is_alive(self) -> bool:
         return not self.failure.done()
 
-    async def load(self, setup: RankSetup) -> Capacity:
+    async def load(self, setup: RankSetup) -> EngineReady:
         """Have the ranks load the model, and wait until the engine is ready. Raises `StartupError`."""
         for rank, channel in enumerate(self._ranks):
             channel.send(setup._replace(rank=rank, rendezvous=f"{self._folder}/ranks"))
-        capacity, description = await self.join()
-        _log.info("%s; KV pool: %d tokens", description, capacity.slots)
-        return capacity
+        ready = await self.join()
+        _log.info("%s; KV pool: %d tokens", ready.description, ready.capacity.slots)
+        return ready
 
     async def join(self) -> EngineReady:
         """Start listening, and wait until the engine is ready. Raises `StartupError`."""

@@ -36,8 +36,9 @@ def main() -> None:
     gc.freeze()  # Otherwise each full collection would stall a step to walk through torch and transformers.
     gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL)
     channels = [PolledChannel(one) for one in parent.sockets]
+    adaptable = loaded.runner.lora.shapes if loaded.runner.lora else {}
     for channel in channels:
-        channel.send(EngineReady(loaded.capacity, loading.describe(setup, loaded)))
+        channel.send(EngineReady(loaded.capacity, loading.describe(setup, loaded), adaptable))
     serve(engine, channels)
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from decode_service.batch import ForwardBatch
 from decode_service.config import Capacity
+from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.parallel import TensorParallelGroup
-from decode_service.models.interface import CausalLM, ModelInputs
+from decode_service.models.interface import CausalLM
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.probes import assert_close, probe
 
@@ -93,7 +94,7 @@ class CudaGraphs:
         most = min(capacity.max_num_batched_tokens, capacity.slots)
         self.buckets = sorted({min(rows, most) for rows in BUCKETS})
         largest = probe(self.buckets[-1], capacity.max_model_len)
-        size = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 4 * (len(largest.tokens) + 4)
+        size = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 5 * (len(largest.tokens) + 4)
         with tp_group.together():
             buffer = torch.zeros(size, dtype=torch.int32, device=model.pool.kernels.device)
         # With the largest first, the others fit in its memory.

@@ -12,20 +12,21 @@ from torch import Tensor, distributed
 from decode_service.batch import ForwardBatch, HostLogits
 from decode_service.config import Capacity
 from decode_service.engine.arrays import lazy_zeros
+from decode_service.layers.lora import LoraSlots
 from decode_service.layers.parallel import AllReduce, RankOutOfMemoryError, TensorParallelGroup
 from decode_service.models.interface import CausalLM
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.cuda_graphs import CudaGraphs
 
-_HEADER = 8  # The size of the page table, and the lengths of the arrays that follow.
+_HEADER = 10  # The size of the page table, and the lengths of the arrays that follow.
 _IDLE = datetime.timedelta(days=3650)  # A rank waits for its next batch for as long as the service has no work.
 
 
 class ModelRunner:
     """Stages a batch, and runs the model on it through a CUDA graph or kernel by kernel."""
 
-    def __init__(self, model: CausalLM, tp_group: TensorParallelGroup) -> None:
-        self.model = model
+    def __init__(self, model: CausalLM, tp_group: TensorParallelGroup, lora: LoraSlots | None = None) -> None:
+        self.model, self.lora = model, lora
         self.page_table: DeviceTable | None = None  # Kernels on the host read the engine's own.
         self.graphs: CudaGraphs | None = None
         self._tp_group = tp_group
@@ -57,11 +58,11 @@ class ModelRunner:
             distributed.broadcast(header := torch.empty(_HEADER, dtype=torch.int64), 0, self._batches)
             size, *lengths = header.tolist()
             distributed.broadcast(joined := torch.empty(sum(lengths), dtype=torch.int32), 0, self._batches)
-            tokens, positions, slots, starts, values, changed, wanted = (part.numpy() for part in joined.split(lengths))
+            tokens, positions, slots, starts, values, changed, *rest = (part.numpy() for part in joined.split(lengths))
             context = context if len(context) == size else lazy_zeros((size,), np.int32)
             context[changed] = values
             with suppress(RankOutOfMemoryError):  # Rank 0 has it too, and will send a smaller batch.
-                self.forward(ForwardBatch(tokens, positions, slots, starts, context, changed, wanted))
+                self.forward(ForwardBatch(tokens, positions, slots, starts, context, changed, *rest))
 
     def forward(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
         """Run the model's layers, and return the hidden states of the wanted rows. The ranks fail together."""
@@ -71,6 +72,8 @@ class ModelRunner:
             rows, count = (graph.rows, graph.rows) if graph else (len(batch.tokens), len(batch.wanted))
             sums = [AllReduce(rows, torch.int32)] * bool(has_placeholders) + self.model.all_reduces(rows, count)
         with self._tp_group.together(sums):
+            if self.lora:
+                self.lora.hold(batch.resident)
             inputs, wanted = graph.stage(batch) if graph else stage(batch, self.model.pool, self.page_table)
             if has_placeholders:
                 self._fill_in(inputs.tokens, sampled)

@@ -8,6 +8,7 @@ from aiohttp import web
 from decode_service.api.body_reader import TakeBytes
 from decode_service.api.ledger import Ledger
 from decode_service.api.routes import Commons, InferenceApi
+from decode_service.frontend.adapters import Adapters
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.served_model import ServedModel
 from decode_service.grammars.store import SnapshotCache
@@ -20,7 +21,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
 class Parts(NamedTuple):
-    """What a process has loaded or connected. In a secondary, the last two are calls to the first process."""
+    """What a process has loaded or connected. In a secondary, the last three are calls to the first process."""
 
     tokenizer: Any
     vocabulary: Vocabulary
@@ -30,6 +31,7 @@ class Parts(NamedTuple):
     tally: Tally
     take_bytes: TakeBytes
     render_metrics: Callable[[], Awaitable[bytes]]
+    adapters: Adapters
 
 
 def application(setup: ServerSetup, parts: Parts) -> web.Application:
@@ -41,12 +43,14 @@ def application(setup: ServerSetup, parts: Parts) -> web.Application:
         snapshots=parts.snapshots,
         engine=parts.engine,
         tally=parts.tally,
+        adapters=parts.adapters,
         sampling_defaults=setup.sampling_defaults,
         aliases=aliases,
     )
     ledger = Ledger(config.access.callers.values(), setup.ledger, setup.number, config.api_server_count)
     commons = Commons(ledger, parts.take_bytes, parts.render_metrics, setup.created)
-    app = InferenceApi(model, config.max_num_queued, commons).application()
-    protect(app, config.access, open_paths={"/health"})
+    api = InferenceApi(model, config.max_num_queued, commons)
+    app = api.application()
+    protect(app, config.access, open_paths={"/health"}, writers=[route.handler for route in api.write_routes])
     app[FAILURE] = parts.engine.failure
     return app

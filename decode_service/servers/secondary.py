@@ -11,6 +11,7 @@ from functools import partial
 
 from aiohttp import web
 
+from decode_service.frontend.adapters import Adapters
 from decode_service.grammars.store import SnapshotCache
 from decode_service.metrics.tally import Tally
 from decode_service.processes.engine_client import EngineClient
@@ -46,7 +47,7 @@ async def _running(to_first: socket.socket, to_engine: socket.socket) -> AsyncIt
         engine = EngineClient([await Channel.open(to_engine)], index=setup.number, count=config.api_server_count)
         stack.push_async_callback(engine.stop)
         stack.push_async_callback(background.stop)
-        capacity, _ = await engine.join()
+        capacity = (await engine.join()).capacity
         first = Remote(channel, {"take_tally": tally.take, "fail": engine.fail, "ping": lambda: None})
         snapshots = SnapshotCache(
             resolve=partial(first.call, "resolve"),
@@ -56,7 +57,11 @@ async def _running(to_first: socket.socket, to_engine: socket.socket) -> AsyncIt
             memory_bytes=config.snapshot_bytes,
             defaults=config.style,
         )
-        remote = partial(first.enter, "take_bytes"), partial(first.call, "render_metrics")
+        use, *others = Adapters._fields
+        adapters = Adapters(
+            partial(first.enter, f"adapters.{use}"), *(partial(first.call, f"adapters.{one}") for one in others)
+        )
+        remote = partial(first.enter, "take_bytes"), partial(first.call, "render_metrics"), adapters
         app = application(
             setup, Parts(tokenizer, vocabulary, capacity.max_model_len, engine, snapshots, tally, *remote)
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from decode_service.checkpoint.checkpoint import Checkpoint
-from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig, ModelOptions
+from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig, LoraConfig, ModelOptions
 from guiderail_shared.grammar.source import SERVED, CompileOptions
 from guiderail_shared.http.access import NO_KEYS, Access
 
@@ -27,6 +27,7 @@ class ServiceConfig:
     link: str
     max_num_queued: int
     api_server_count: int = 1
+    lora: LoraConfig = field(default_factory=LoraConfig)
     address: str = ""  # Where it listens.
     link_key: str | None = field(default=None, repr=False)
     access: Access = NO_KEYS

@@ -28,6 +28,7 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
     for flag, is_given in (
         ("--tp", hardware.tensor_parallel_size > 1),
         ("--enable-cuda-graphs", "cuda_graphs" in required),
+        ("--enable-lora", "lora" in required),
         (f"quantization with {checkpoint.quantization}", checkpoint.quantization),
     ):
         if is_given and not family_of(checkpoint.config):

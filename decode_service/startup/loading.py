@@ -18,6 +18,7 @@ from decode_service.engine.scheduling.overlap import OverlapPolicy
 from decode_service.engine.structured.grammar import plain_encoder
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.reference import TorchKernels
+from decode_service.layers.lora import LoraSlots
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.registry import family_of, load_model
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
@@ -50,9 +51,10 @@ def load(setup: RankSetup) -> LoadedModel:
     )
     device = claim_device(hardware, tp_group, setup.rendezvous)
     kernels = choose_kernels(hardware, device, tp_group, checkpoint.config, size)
+    lora = LoraSlots(setup.lora) if setup.lora.max_loras else None
     try:
-        model = load_model(checkpoint, size, kernels, tp_group, shares_attention=features.shared_attention)
-        runner = ModelRunner(model, tp_group)
+        model = load_model(checkpoint, size, kernels, tp_group, shares_attention=features.shared_attention, lora=lora)
+        runner = ModelRunner(model, tp_group, lora)
         capacity = kv_sizing.allocate_kv_pool(runner, tp_group, setup.limits, checkpoint.context_length)
         page_table = runner.allocate_page_table(capacity) if isinstance(kernels, TorchKernels) else None
     except torch.OutOfMemoryError as error:
@@ -102,6 +104,7 @@ def start_engine(setup: RankSetup, loaded: LoadedModel) -> Engine:
         free_rows=_free_rows(executor, many) if features.drafts else 0,
         shares_prefixes=features.prefix_caching,
         overlap=overlap,
+        max_loras=setup.lora.max_loras,
     )
     _warm_up(engine, capacity)
     return engine

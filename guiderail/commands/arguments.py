@@ -151,7 +151,7 @@ class _CommandLine:
                 raise CommandError(f"--{name} is not supported")
             elif name in self._switches:
                 yield f"--{name}" if values == ["true"] else f"--no-{name}"
-            elif name == "served-model-name" and len(values) > 1:
+            elif name in ("lora-modules", "served-model-name") and len(values) > 1:
                 yield f"--{name}={json.dumps(values)}"
             else:
                 yield from (f"--{name}={value}" for value in values)

@@ -51,6 +51,10 @@ def _hardware(name: str, meaning: str, *aliases: str, **options: Any) -> Any:
     return _flag(name, meaning, *aliases, rich_help_panel="Hardware", **options)
 
 
+def _lora(name: str, meaning: str, **options: Any) -> Any:
+    return _flag(name, meaning, rich_help_panel="LoRA adapters", **options)
+
+
 def _style(name: str, meaning: str) -> Any:
     return _flag(name, meaning, rich_help_panel="Defaults for structured_outputs")
 
@@ -127,6 +131,16 @@ DownloadDir = Annotated[
     Path | None, _model("download-dir", "Where downloads are kept.", show_default="the hub's cache")
 ]
 HfToken = Annotated[str | None, _model("hf-token", "For a gated or private model.", show_default="HF_TOKEN")]
+
+EnableLora = Annotated[bool, _switch("lora", "Serve LoRA adapters, which a request names as its model.")]
+LoraModules = Annotated[
+    str | None, _lora("lora-modules", "Adapters to serve: folders, or names on the hub.", metavar="NAME=PATH...")
+]
+MaxLoras = Annotated[int, _lora("max-loras", "The most adapters in a step. Others take turns.", min=1)]
+MaxLoraRank = Annotated[int, _lora("max-lora-rank", "The greatest rank of an adapter.", min=1)]
+AllowedLoraDir = Annotated[
+    Path | None, _lora("allowed-lora-dir", "A folder from which a register key may load adapters while serving.")
+]
 
 ApiKeys = Annotated[
     list[str] | None, _access("api-key", "A key that generates and reads the registry. Repeatable.", callback=_secrets)

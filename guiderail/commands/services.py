@@ -9,6 +9,7 @@ import typer
 
 from guiderail.commands import flags, supervisor
 from guiderail.commands.common import fail, needing_extra, reporting_errors
+from guiderail.commands.lora_flags import LoraFlags
 from guiderail.commands.model_flags import ModelFlags
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def compiler(
         serving.run("the registry", service, serving.bind_port(common.host, registry_port), common.drain_seconds)
 
 
-@_with_flags_of(ModelFlags, _CommonFlags)
+@_with_flags_of(ModelFlags, LoraFlags, _CommonFlags)
 def decode(
     config: flags.Config = None,  # `ServiceCommand` has read it.
     port: flags.Port = 8000,
@@ -126,7 +127,10 @@ def decode(
         from guiderail_shared.http import serving
 
         model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
+        lora = LoraFlags(**{name: options.pop(name) for name in LoraFlags._fields})
         common, model_options = _CommonFlags(**options), model.options()
+        lora_config = lora.config(common.data_dir, has_register_key=bool(common.register_key))
+        named = {"cuda_graphs": enable_cuda_graphs, "overlap": enable_overlap, "lora": lora.enable_lora}
         common.check_host()
         bound = serving.bind_port(common.host, port)
         from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
@@ -157,10 +161,11 @@ def decode(
                 overlap=enable_overlap is not False,
                 overlapped_all_reduce=enable_overlapped_all_reduce,
             ),
-            required=frozenset(["cuda_graphs"] * bool(enable_cuda_graphs) + ["overlap"] * bool(enable_overlap)),
+            required=frozenset(feature for feature, is_named in named.items() if is_named),
             data_dir=common.data_dir,
             link=common.link,
             max_num_queued=max_num_queued,
+            lora=lora_config,
             address=f"{common.host}:{bound.getsockname()[1]}",
             link_key=common.link_key,
             api_server_count=api_server_count,

@@ -166,11 +166,9 @@ VLLM_ONLY = {
     **_lacking(_TEXT, flags="allowed-local-media-path mm-processor-kwargs", switches="enable-prompt-embeds"),
     **_lacking("--quantization has no further settings", flags="quantization-config"),
     **_lacking("keys and values are kept in --dtype", switches="calculate-kv-scales"),
-    **_lacking(
-        "adapters are not supported; merge one into its model first",
-        flags="lora-dtype lora-modules max-cpu-loras max-lora-rank max-loras",
-        switches="enable-lora fully-sharded-loras",
-    ),
+    **_flags("adapters that are not on the device wait in files, which the system caches", "max-cpu-loras"),
+    **_flags("adapters have the precision of the model's activations", "lora-dtype", only="(?i:|auto|none|null)"),
+    **_switches(_ENGINE, "fully-sharded-loras"),
     **_lacking(
         _ONE_MACHINE,
         flags="""data-parallel-address data-parallel-backend data-parallel-rank data-parallel-rpc-port

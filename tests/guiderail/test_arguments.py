@@ -52,7 +52,11 @@ def refusal(line, capsys):
         ("m --served-model-name a 'b c'", {"model": "m", "served_model_name": '["a", "b c"]'}),
         ("""--allowed-origins '["http://a", "*"]'""", {"allowed_origins": ["http://a", "*"]}),
         ("--enforce-eager --no-enable_prefix_caching", {"enable_cuda_graphs": False, "enable_prefix_caching": False}),
-        ("--no-enforce-eager -O3 -cc.mode=3 -pp 1 --kv-cache-dtype auto --no-enable-lora --seed 0", {}),
+        ("--no-enforce-eager -O3 -cc.mode=3 -pp 1 --kv-cache-dtype auto --no-headless --seed 0", {}),
+        (
+            "m --enable-lora --lora-modules a=b c=d",
+            {"model": "m", "enable_lora": True, "lora_modules": '["a=b", "c=d"]'},
+        ),
         ("""--rope-scaling '{"factor":4}'""", {"hf_overrides": '{"rope_scaling": {"factor": 4}}'}),
         (
             """--hf-overrides '{"a":{"b":"1"}}' --hf_overrides.a.c_d x""",
@@ -72,8 +76,8 @@ def test_vllms_spellings(line, values):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("m --max-loras 2", "--max-loras 2 cannot be honoured: adapters"),
-        ("m --enable-lora --lora-modules a=b c=d", "--enable-lora cannot be honoured: adapters"),
+        ("m --cpu-offload-gb 2", "--cpu-offload-gb 2 cannot be honoured: weights"),
+        ("m --headless", "--headless cannot be honoured: a model is split"),
         ("m -pp 2", "--pipeline-parallel-size 2 cannot be honoured"),
         ("m --kv_cache_dtype=fp8", "--kv-cache-dtype fp8 cannot be honoured"),
         ("m --reasoning-parser openai_gptoss", "<think>"),
@@ -123,7 +127,7 @@ port: 1
 quantization:
 enforce-eager: True
 enable-prefix-caching: no
-enable-lora: false
+headless: false
 allow-unauthenticated: false
 override-generation-config: {temperature: 0.5, top_k: 3}
 default-chat-template-kwargs: {enable_thinking: no}
@@ -161,7 +165,7 @@ def test_a_file_of_flags_yields_to_the_command_line(encoding, newline):
         (b"port: [1, 2]", "--port takes one value"),
         (b"enforce-eager: maybe", "true or false"),
         (b"config: c.yaml", "another file"),
-        (b"enable-lora: true", "cannot be honoured"),
+        (b"headless: true", "cannot be honoured"),
     ],
 )
 def test_a_bad_file_of_flags_is_refused_with_the_cause(content, cause, capsys):

@@ -28,9 +28,9 @@ def capture_again(run):
     return lambda: out.copy_(run())
 
 
-def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, **options):
+def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, lora=None, **options):
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
-    runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels)
+    runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels, lora)
     page_table = runner.allocate_page_table(capacity)
     executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)), capacity)
     if graphs:

@@ -17,10 +17,10 @@ TEMPLATE = (
 )
 
 
-def runner_of(checkpoint, vocabulary_size, slots, kernels=None):
-    model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), TensorParallelGroup())
+def runner_of(checkpoint, vocabulary_size, slots, kernels=None, lora=None):
+    model = load_model(checkpoint, vocabulary_size, kernels or NumbaKernels(), TensorParallelGroup(), lora=lora)
     model.pool.allocate(slots)
-    return ModelRunner(model, TensorParallelGroup())
+    return ModelRunner(model, TensorParallelGroup(), lora)
 
 
 def byte_tokenizer():

@@ -32,7 +32,7 @@ class ChoicesDialect(ABC):
             "id": f"{id_prefix}-{secrets.token_hex(16)}",
             "object": object_type,
             "created": int(time.time()),
-            "model": model.name,
+            "model": model.adapter_in(body.model) or model.name,
         }
 
     def full_response(self, generation: Generation, choices: list[ChoiceDelta]) -> Json:

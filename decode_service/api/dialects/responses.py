@@ -43,7 +43,7 @@ class Responses:
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.name,
+            "model": model.adapter_in(body.model) or model.name,
             "status": "in_progress",
             "output": self._items,
             "store": False,

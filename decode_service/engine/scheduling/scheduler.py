@@ -17,6 +17,7 @@ from decode_service.engine.arrays import Record, Records
 from decode_service.engine.cache.radix import RadixCache
 from decode_service.engine.messages import Owner
 from decode_service.engine.persistent_batch import PersistentBatch
+from decode_service.engine.scheduling.adapters import AdapterTurns
 from decode_service.engine.scheduling.admission import Admission
 from decode_service.engine.seats import Seats
 from decode_service.engine.sequence import Sequence
@@ -30,9 +31,9 @@ Propose = Callable[[Longs, int, int], int]  # As `Drafter.propose`.
 class Scheduler(Admission):
     """Shares each step's budget of rows among decoding, drafts and chunked prefill."""
 
-    def __init__(self, capacity: Capacity, batch: PersistentBatch) -> None:
+    def __init__(self, capacity: Capacity, batch: PersistentBatch, max_loras: int = 0) -> None:
         super().__init__(RadixCache(capacity.slots), batch)
-        self._capacity = capacity
+        self._capacity, self.adapters = capacity, AdapterTurns(max_loras, capacity)
         self._rows, self._calm_steps = capacity.max_num_batched_tokens, 0
 
     def remove(self, sequence: Sequence) -> None:
@@ -57,6 +58,7 @@ class Scheduler(Admission):
         self._calm_steps += 1
         self.fill(self._places)
         resting = [one.seat for one in self.running if one.request.id in throttled] if throttled else []
+        resting = [*{*resting, *self.adapters.assign(self.running)}]
         share = self._rows // max(len(self.running) - len(resting), 1)
         decoding, stragglers, rows = _schedule_decoding(
             self.batch.seats.records, np.array(resting, np.int64), share, self.cache.available, len(self.running)

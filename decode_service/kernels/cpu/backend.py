@@ -1,13 +1,14 @@
 """Wraps the Numba kernels, so that they take and return tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, rotary, shared_prefix
-from decode_service.kernels.interface import Activation, GroupedMatMul, MatMul, RowContexts, Scoring
+from decode_service.kernels.cpu.low_rank import TiledLowRank
+from decode_service.kernels.interface import Activation, GroupedMatMul, LowRank, MatMul, RowContexts, Scoring
 from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
@@ -40,18 +41,24 @@ class NumbaKernels:
             return linear.unpacking(weight)
         return linear.MATMULS[self.dtype][self._choose_matmul(weight)](weight)
 
-    def gated_matmul(self, gate_up: Tensor) -> MatMul | None:
-        return linear.gated_dot(gate_up) if self._choose_matmul(gate_up) == "dot" else None
+    @property
+    def gated_matmul(self) -> Callable[[Tensor], MatMul] | None:
+        return linear.gated_dot if self._kind_for(torch.bfloat16) == "dot" else None
 
     def grouped_matmul(self, weights: Weight) -> GroupedMatMul:
         if isinstance(weights, QuantizedWeight):
             return linear.unpacking(weights)
         return linear.grouped(weights, self.dtype, self._choose_matmul(weights))
 
+    def low_rank(self, slots: int, rank: int, inputs: int, widths: Sequence[int]) -> LowRank:
+        return TiledLowRank(slots, rank, inputs, widths)
+
     def _choose_matmul(self, weight: Tensor) -> str:
-        kind = linear.default_matmul(self.dtype, weight.dtype) if self._matmul == "auto" else self._matmul
-        self._in_use.add(kind)
+        self._in_use.add(kind := self._kind_for(weight.dtype))
         return kind
+
+    def _kind_for(self, weight_dtype: torch.dtype) -> str:
+        return linear.default_matmul(self.dtype, weight_dtype) if self._matmul == "auto" else self._matmul
 
     def add_and_normalize(self, update: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         pointwise.add_and_normalize(update.numpy(), residual.numpy(), weight.numpy(), epsilon)

@@ -135,7 +135,7 @@ def _caller(request: web.Request, access: Access, *, is_write: bool) -> str:
     if caller is None:
         raise web.HTTPUnauthorized(text="the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
     if is_write and not caller.startswith(_WRITER):
-        raise web.HTTPForbidden(text="this key may only read; changing the registry takes a --register-key")
+        raise web.HTTPForbidden(text="this key may only read; changing schemas or adapters takes a --register-key")
     return caller
 
 

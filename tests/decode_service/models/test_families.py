@@ -7,7 +7,7 @@ import torch
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.kernels.reference import TorchKernels
-from decode_service.models.interface import ModelInputs
+from decode_service.layers.inputs import ModelInputs
 from decode_service.models.registry import FAMILIES
 from tests.support.families import CASES, save_case
 from tests.support.logits import assert_logits_match
