@@ -76,6 +76,7 @@ class HardwareConfig:
     dtype: str = "auto"  # Or the name of a float type in torch.
     tensor_parallel_size: int = 1
     cpu_matmul: str = "auto"  # Or dot, widening, onednn or torch.
+    kv_cache_dtype: str = "auto"  # Or fp8.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -17,7 +18,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.gpu import kernels
+from benchmarks.gpu import kernels, products
 from benchmarks.gpu.activity import CardActivity
 from benchmarks.gpu.core import Recipe, train
 from benchmarks.gpu.kernels import Batch
@@ -42,6 +43,8 @@ class Scale(NamedTuple):
     batches: Sequence[Batch]  # For attention.
     sampled_rows: Sequence[int]
     api_servers: int
+    multiplied_rows: Sequence[int]
+    mixture: products.Mixture
 
 
 _FULL = Scale(
@@ -53,8 +56,20 @@ _FULL = Scale(
     + [Batch(32, 1, 2048), Batch(32, 8, 2048), Batch(64, 4, 4296, 4096), Batch(256, 4, 380, 300)],
     (1, 256, 1024),
     4,
+    (1, 32, 256, 2048),
+    products.Mixture(2048, 768, 128, 8),  # Qwen3-30B-A3B.
 )
-_TINY = Scale(Recipe(2, 2, 16, 20, 2), (1, 4), 1, (200, 600), [Batch(1, 32, 100), Batch(4, 2, 60, 40)], (1, 4), 1)
+_TINY = Scale(
+    Recipe(2, 2, 16, 20, 2),
+    (1, 4),
+    1,
+    (200, 600),
+    [Batch(1, 32, 100), Batch(4, 2, 60, 40)],
+    (1, 4),
+    1,
+    (1, 4),
+    products.Mixture(32, 16, 4, 2),
+)
 
 
 def main(
@@ -110,6 +125,15 @@ def _time_kernels(name: str, scale: Scale, device: torch.device) -> None:
         times = (kernels.sampling_seconds(own, config.vocab_size, count, one) for one in kernels.SAMPLERS.values())
         rows.append([count, *(f"{1e6 * seconds:,.0f}" for seconds in times)])
     _show(f"µs to sample {config.vocab_size:,} logits", ["rows", *kernels.SAMPLERS], rows)
+    for title, seconds_of in (
+        (f"{name}: µs for a layer's four products", partial(products.dense_seconds, own, config)),
+        (f"µs for a layer of {scale.mixture.experts} experts", partial(products.expert_seconds, own, scale.mixture)),
+    ):
+        rows = [
+            [one, *(f"{1e6 * seconds:,.0f}" for seconds in seconds_of(one, scale.multiplied_rows))]
+            for one in products.FORMATS
+        ]
+        _show(title, ["weights, at rows:", *map(str, scale.multiplied_rows)], rows)
 
 
 @contextmanager

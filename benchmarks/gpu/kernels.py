@@ -55,10 +55,12 @@ def attention_seconds(kernels: TorchKernels, config: Any, batch: Batch) -> float
     metadata = [torch.from_numpy(array).to(kernels.device) for array in arrays]
     scoring = Scoring(head**-0.5, 0.0, table.size, torch.full([heads], NO_SINK, device=kernels.device))
     queries, pools = (
-        _normal(kernels, len(starts), heads, head),
-        _normal(kernels, _COPIES, 2, kv_heads, table.size, head),
+        normal(kernels, len(starts), heads, head),
+        normal(kernels, _COPIES, 2, kv_heads, table.size, head),
     )
-    return _seconds(kernels, [partial(kernels.attend, queries, pool[0], pool[1], metadata, scoring) for pool in pools])
+    return mean_seconds(
+        kernels, [partial(kernels.attend, queries, pool[0], pool[1], metadata, scoring) for pool in pools]
+    )
 
 
 def cudnn_seconds(kernels: TorchKernels, config: Any, batch: Batch) -> float:
@@ -68,12 +70,12 @@ def cudnn_seconds(kernels: TorchKernels, config: Any, batch: Batch) -> float:
     """
     is_chunk = batch.requests == 1 and batch.rows > 1
     rows = batch.context if is_chunk else batch.rows
-    queries = _normal(kernels, batch.requests, config.num_attention_heads, rows, config.head_dim)
-    pools = _normal(kernels, _COPIES, 2, batch.requests, config.num_key_value_heads, batch.context, config.head_dim)
+    queries = normal(kernels, batch.requests, config.num_attention_heads, rows, config.head_dim)
+    pools = normal(kernels, _COPIES, 2, batch.requests, config.num_key_value_heads, batch.context, config.head_dim)
     attend = partial(functional.scaled_dot_product_attention, is_causal=is_chunk, enable_gqa=True)
     try:
         with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION) if queries.is_cuda else nullcontext():
-            seconds = _seconds(kernels, [partial(attend, queries, *pool) for pool in pools])
+            seconds = mean_seconds(kernels, [partial(attend, queries, *pool) for pool in pools])
     except RuntimeError:
         return math.nan
     return seconds * (1 - (1 - batch.rows / batch.context) ** 2) if is_chunk else seconds
@@ -84,15 +86,15 @@ def sampling_seconds(kernels: TorchKernels, vocabulary_size: int, rows: int, set
     masks = torch.full([1, -(-vocabulary_size // 32)], -1, dtype=torch.int32, device=kernels.device)
     mask_rows = masks.new_tensor([[0, -1]] * rows)
     numbers = torch.tensor([[*settings, 0.5]] * rows, device=kernels.device)
-    copies = 3 * _normal(kernels, _COPIES, rows, vocabulary_size)
-    return _seconds(kernels, [partial(kernels.sample, logits, masks, mask_rows, numbers) for logits in copies])
+    copies = 3 * normal(kernels, _COPIES, rows, vocabulary_size)
+    return mean_seconds(kernels, [partial(kernels.sample, logits, masks, mask_rows, numbers) for logits in copies])
 
 
-def _normal(kernels: TorchKernels, *shape: int) -> Tensor:
+def normal(kernels: TorchKernels, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=kernels.dtype, device=kernels.device)
 
 
-def _seconds(kernels: TorchKernels, calls: Sequence[Callable[[], Tensor]]) -> float:
+def mean_seconds(kernels: TorchKernels, calls: Sequence[Callable[[], Tensor]]) -> float:
     """Return the mean time of the calls. On a card they are replayed from a graph, so that the host plays no part."""
 
     def run() -> None:

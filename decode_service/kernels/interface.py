@@ -14,6 +14,7 @@ from guiderail_shared.jit import Ints
 NO_SINK = -1e30
 NO_TOKEN = -1  # What sampling gives if the logits are not finite, or the mask is empty.
 GREEDY_BELOW = 1e-5
+FP8_GREATEST = torch.finfo(torch.float8_e4m3fn).max
 
 MatMul = Callable[[Tensor], Tensor]
 GroupedMatMul = Callable[[Tensor, Tensor], Tensor]  # It takes rows that are sorted by group, and where each group ends.
@@ -66,7 +67,10 @@ class Kernels(Protocol):
     """The operations that a model's layers are made of, for one device and dtype."""
 
     device: torch.device
-    dtype: torch.dtype  # Of the KV pool, and of a product's factors.
+    dtype: torch.dtype  # Of a product's factors.
+    pool_dtype: (
+        torch.dtype
+    )  # The same, or FP8. That has no scale, so its keys and values are clamped to `FP8_GREATEST`.
     activation_dtype: torch.dtype  # Of what the kernels take and return.
 
     @property

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from decode_service.kernels.interface import (
+    FP8_GREATEST,
     GREEDY_BELOW,
     NO_TOKEN,
     Activation,
@@ -29,8 +30,8 @@ class TorchKernels:
     name = "torch kernels"
     gated_matmul = None
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.activation_dtype = device, dtype, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, pool_dtype: torch.dtype | None = None) -> None:
+        self.device, self.dtype, self.activation_dtype, self.pool_dtype = device, dtype, dtype, pool_dtype or dtype
 
     def width(self, head: int) -> int:
         return head
@@ -67,7 +68,9 @@ class TorchKernels:
         kv_heads, cos, sin = len(keys), cos[:, None], sin[:, None]
         low, high, rest = qkv[:, :-kv_heads].tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2).to(qkv.dtype)
-        keys[:, slots], values[:, slots] = rotated[:, -kv_heads:].transpose(0, 1), qkv[:, -kv_heads:].transpose(0, 1)
+        for layer, source in ((keys, rotated), (values, qkv)):
+            own = source[:, -kv_heads:].transpose(0, 1)
+            layer[:, slots] = own.clamp(-FP8_GREATEST, FP8_GREATEST).to(layer.dtype) if layer.itemsize == 1 else own
         return rotated[:, :-kv_heads].contiguous()
 
     def attention_metadata(

@@ -27,14 +27,14 @@ class KVPool:
 
     @property
     def bytes_per_slot(self) -> int:
-        return 2 * self.sizes.layers * self.sizes.kv_heads * self.width * self.kernels.dtype.itemsize
+        return 2 * self.sizes.layers * self.sizes.kv_heads * self.width * self.kernels.pool_dtype.itemsize
 
     def allocate(self, slots: int) -> None:
         """Make room for so many tokens. Left unwritten, a pool on the host takes memory only as it fills."""
         shape, kernels = (self.sizes.kv_heads, slots, self.width), self.kernels
         for layers in (self.keys, self.values):
             layers.clear()
-            layers += (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in self.sizes.windows)
+            layers += (torch.empty(shape, dtype=kernels.pool_dtype, device=kernels.device) for _ in self.sizes.windows)
 
     def attention_metadata(self, batch: ForwardBatch) -> list[Ints]:
         """Work out, once for all layers, which slots each row of a batch reads."""

@@ -11,7 +11,7 @@ from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.interface import NO_SINK, Activation, DeviceKernels, RowContexts, Scoring
 from decode_service.runner.logits import in_float32
 
-_TOLERANCES = {4: 1e-4, 2: 3e-2}  # As a share of the largest value, by the bytes of a number.
+_TOLERANCES = {4: 1e-4, 2: 3e-2, 1: 0.13}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
 _GROUP_ENDS = ((0, 1, 1, 20), (70, 70, 75, 150))  # Few rows for each expert and many, and some experts with none.
 _NUDGES = ((-2e-5, -2e-5), (-2e-5, 2e-5), (2e-5, -2e-5), (2e-5, 2e-5))  # To top_p and to the noise.
@@ -60,10 +60,10 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor
     arrays = kernels.attention_metadata(contexts, heads, kv_heads, head, True)
     metadata = [torch.from_numpy(array).to(kernels.device) for array in arrays]
     slots = torch.from_numpy(contexts.slots[contexts.starts + contexts.positions]).to(kernels.device)
-    keys, values = (normal(kv_heads, len(contexts.slots), head) for _ in range(2))
+    keys, values = pool = normal(2, kv_heads, len(contexts.slots), head, dtype=kernels.pool_dtype)
     angles = normal(len(slots), sizes.rotary_pairs, dtype=torch.float32)
     qkv = normal(len(slots), heads + 2 * kv_heads, head)
-    queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), slots, keys, values)
+    queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), slots, *(stored := pool.clone()))
     update, residual = normal(3, sizes.hidden), normal(3, sizes.hidden)
     kernels.add_and_normalize(update, residual, normal(sizes.hidden, dtype=torch.float32), 1e-5)
     sinks = 4 + normal(heads, dtype=torch.float32)
@@ -71,7 +71,7 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor
     gate_up = normal(3, 2 * max(sizes.expert_inner or sizes.inner, 1))
     results = {
         "RoPE": queries,
-        "the KV store": torch.cat([keys, values]),
+        "the KV store": stored,
         "attention": kernels.attend(queries, keys, values, metadata, plain),
         "attention in a window": kernels.attend(queries, keys, values, metadata, Scoring(plain.scale, 2.0, 300, sinks)),
         "the norm": torch.cat([update, residual]),

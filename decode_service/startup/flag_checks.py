@@ -28,6 +28,7 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
     for flag, is_given in (
         ("--tp", hardware.tensor_parallel_size > 1),
         ("--enable-cuda-graphs", "cuda_graphs" in required),
+        ("--kv-cache-dtype fp8", hardware.kv_cache_dtype == "fp8"),
         ("--enable-lora", "lora" in required),
         (f"quantization with {checkpoint.quantization}", checkpoint.quantization),
     ):
@@ -44,6 +45,10 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
         raise StartupError(f"--cpu-matmul {hardware.cpu_matmul} does not multiply in --dtype {hardware.dtype}")
     if hardware.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         _need_card("--kernels triton", hardware)
+    if hardware.kv_cache_dtype == "fp8" and hardware.kernels != "torch":
+        _need_card("--kv-cache-dtype fp8", hardware)
+        if torch.cuda.get_device_capability() < (8, 9):
+            raise StartupError("--kv-cache-dtype fp8 needs a card that has FP8, such as an L4 or an H100")
     if "cuda_graphs" in required:
         _need_card("--enable-cuda-graphs", hardware)
     if "overlap" in required and hardware.kernels in ("auto", "numba"):  # The other kernels overlap on any device.

@@ -50,14 +50,15 @@ def choose_kernels(
     if name == "auto" and device.type == "cpu":
         _log.warning("on a CPU, --dtype %s needs torch's kernels; --dtype auto is much faster", hardware.dtype)
         name = "torch"
-    reference = TorchKernels(device, dtype)
+    pool_dtype = torch.float8_e4m3fn if hardware.kv_cache_dtype == "fp8" else dtype
+    reference = TorchKernels(device, dtype, pool_dtype)
     if name == "torch":
         return reference
 
     def triton_kernels() -> TorchKernels:
         from decode_service.kernels.gpu.backend import TritonKernels
 
-        kernels, sizes = TritonKernels(device, dtype), ModelDimensions.of(config)
+        kernels, sizes = TritonKernels(device, dtype, pool_dtype), ModelDimensions.of(config)
         check_kernels(kernels, reference, tp_group.own_sizes(sizes), vocabulary_size)
         return kernels
 

@@ -117,6 +117,7 @@ def describe(setup: RankSetup, loaded: LoadedModel) -> str:
     parts = [f"{ranks} x {device}" if ranks > 1 else device, str(kernels.dtype).removeprefix("torch."), kernels.name]
     if method := setup.checkpoint.quantization:
         parts.insert(2, f"weights in {method}")
+    parts += ["keys and values in fp8"] * (kernels.pool_dtype != kernels.dtype)
     return ", ".join(parts + ["CUDA graphs"] * bool(loaded.runner.graphs))
 
 

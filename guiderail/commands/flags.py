@@ -204,6 +204,9 @@ CpuMatmul = Annotated[
     Literal["auto", "dot", "widening", "onednn", "torch"],
     _hardware("cpu-matmul", "Numba's matrix product. auto is the fastest for the precision and the weights."),
 ]
+KvCacheDtype = Annotated[
+    Literal["auto", "fp8"], _hardware("kv-cache-dtype", "fp8 halves a GPU's KV pool. auto is --dtype.")
+]
 TensorParallelSize = Annotated[
     int, _hardware("tp", "How many GPUs, or processes on a CPU, share each layer.", "--tensor-parallel-size", min=1)
 ]

@@ -112,6 +112,7 @@ def decode(
     kernels: flags.Kernels = "auto",
     dtype: flags.Dtype = "auto",
     cpu_matmul: flags.CpuMatmul = "auto",
+    kv_cache_dtype: flags.KvCacheDtype = "auto",
     tp: flags.TensorParallelSize = 1,
     enable_prefix_caching: flags.PrefixCaching = True,
     enable_shared_attention: flags.SharedAttention = True,
@@ -151,7 +152,7 @@ def decode(
                 gpu_memory_utilization=gpu_memory_utilization,
                 grammar_cache_bytes=grammar_cache_bytes,
             ),
-            hardware=HardwareConfig(kernels, dtype, tensor_parallel_size=tp, cpu_matmul=cpu_matmul),
+            hardware=HardwareConfig(kernels, dtype, tp, cpu_matmul, kv_cache_dtype),
             features=FeatureConfig(
                 prefix_caching=enable_prefix_caching,
                 shared_attention=enable_shared_attention,

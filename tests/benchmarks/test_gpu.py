@@ -56,4 +56,6 @@ def test_the_whole_benchmark_runs_with_no_card_and_no_network():
     assert result.returncode == 0, result.stderr
     invalid = dict(re.findall(r"^ (plain|schema|schema, top-p|new schemas) +2 .* (\d+) *$", result.stdout, re.M))
     assert invalid == dict.fromkeys(["plain", "schema", "schema, top-p", "new schemas"], "0")
-    assert all(title in result.stdout for title in ("attention", "to sample", "prompts over HTTP"))
+    assert all(
+        title in result.stdout for title in ("attention", "to sample", "four products", "experts", "prompts over HTTP")
+    )

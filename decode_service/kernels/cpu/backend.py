@@ -22,7 +22,7 @@ class NumbaKernels:
     device, activation_dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, matmul: str = "auto", dtype: torch.dtype = torch.float32) -> None:
-        self.dtype, self._matmul = dtype, matmul
+        self.dtype, self.pool_dtype, self._matmul = dtype, dtype, matmul
         is_narrow = dtype == torch.bfloat16
         self._rotate_and_store = rotary.rotate_and_store_pairs if is_narrow else rotary.rotate_and_store
         self._tiles = flash_attention.tiles if is_narrow else shared_prefix.tiles

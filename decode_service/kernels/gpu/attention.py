@@ -31,7 +31,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Ten
     """Run the tiles and the tasks, and then merge the parts that the tasks have left."""
     (rows, heads, size), (kv_heads, capacity, _) = queries.shape, keys.shape
     slots, positions, tiles, narrow, wide, merged, parts = metadata
-    shape, out = shape_of(heads, kv_heads, size, keys.dtype, keys.device), torch.empty_like(queries)
+    shape, out = shape_of(heads, kv_heads, size, queries.dtype, keys.device), torch.empty_like(queries)
     prompt_attention.attend(queries, keys, values, slots, tiles, scoring, shape, out)
     narrow_rows, wide_rows, _ = shape.rows
     count = tasks.most_parts(rows, wide_rows, shape.processors)
@@ -89,14 +89,15 @@ def _attend(
             index = start + tl.arange(0, BLOCK)
             at = (pool + tl.load(slots + index, index < high, 0))[:, None] * SIZE + dims
             inside = (index < high)[:, None] & (dims < SIZE)
-            scores = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0)), input_precision="ieee") * scale
+            key = tl.load(keys + at, inside, 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
             age = position[:, None] - index[None, :]
             scores = tl.where((age >= 0) & (age < window) & (index < high)[None, :], scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-            value = tl.load(values + at, inside, 0)
+            value = tl.load(values + at, inside, 0.0).to(query.dtype)
             total = tl.dot(weights.to(value.dtype), value, total * shrink[:, None], input_precision="ieee")
             peak, mass = higher, mass * shrink + tl.sum(weights, 1)
         part = (tl.load(parts + row, is_live, 0) + tl.load(task + 5)).to(tl.int64) * HEADS + head

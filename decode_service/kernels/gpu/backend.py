@@ -17,8 +17,8 @@ from guiderail_shared.jit import Ints
 class TritonKernels(TorchKernels):
     name = "Triton kernels"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, pool_dtype: torch.dtype | None = None) -> None:
+        super().__init__(device, dtype, pool_dtype)
         self._quantized = QuantizedProducts(device, dtype)
 
     def matmul(self, weight: Weight) -> MatMul:

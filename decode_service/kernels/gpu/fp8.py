@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decode_service.kernels.interface import FP8_GREATEST
 from decode_service.quantization.weight import Code, QuantizedWeight
 
 _BLOCK = 1024
-_GREATEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+_GREATEST = tl.constexpr(FP8_GREATEST)
 
 
 class ScaledProduct:

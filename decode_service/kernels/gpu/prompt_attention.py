@@ -83,16 +83,22 @@ def _attend_tile(
     total = tl.zeros([LANES, PADDED], tl.float32)
     for start in range(clear, diagonal, BLOCK):
         at = tl.load(slots + start + tl.arange(0, BLOCK)).to(tl.int64)[:, None] * SIZE + dims
-        scores, factor = _scores(query, tl.load(keys + at, dims < SIZE, 0), scale, CAP)
-        peak, mass, total = _accumulate(scores, factor, tl.load(values + at, dims < SIZE, 0), peak, mass, total)
+        scores, factor = _scores(query, _read(keys + at, dims < SIZE, query), scale, CAP)
+        peak, mass, total = _accumulate(scores, factor, _read(values + at, dims < SIZE, query), peak, mass, total)
     for turn in range(edge_blocks + tl.cdiv(tl.maximum(end - diagonal, 0), BLOCK)):
         index = tl.where(turn < edge_blocks, low, diagonal - edge_blocks * BLOCK) + turn * BLOCK + tl.arange(0, BLOCK)
         at = tl.load(slots + tl.minimum(index, end - 1)).to(tl.int64)[:, None] * SIZE + dims
-        scores, factor = _scores(query, tl.load(keys + at, dims < SIZE, 0), scale, CAP)
+        scores, factor = _scores(query, _read(keys + at, dims < SIZE, query), scale, CAP)
         age = (position[:, None] - index[None, :]).to(tl.uint32)  # So one test also hides what lies ahead.
         scores = tl.where(age < window.to(tl.uint32), scores, -float("inf"))
-        peak, mass, total = _accumulate(scores, factor, tl.load(values + at, dims < SIZE, 0), peak, mass, total)
+        peak, mass, total = _accumulate(scores, factor, _read(values + at, dims < SIZE, query), peak, mass, total)
     tl.store(out + own, total / mass[:, None], is_own)
+
+
+@triton.jit
+def _read(places: tl.tensor, inside: tl.tensor, query: tl.tensor) -> tl.tensor:
+    """Load from the pool, which may be in FP8, in the queries' type."""
+    return tl.load(places, inside, 0.0).to(query.dtype)
 
 
 @triton.jit

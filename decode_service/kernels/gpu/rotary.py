@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decode_service.kernels.interface import FP8_GREATEST
+
+_FP8_GREATEST = tl.constexpr(FP8_GREATEST)
+
 
 def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     (rows, total, size), kv_heads = qkv.shape, len(keys)
@@ -51,8 +55,8 @@ def _rotate_and_store(
     at, inside = (kv_head * capacity + slot) * size, inside & (slot >= 0)
     _rotate(source + (heads + kv_head) * size, keys + at, low, high, cosines, sines, inside)
     source += (heads + KV_HEADS + kv_head) * size
-    tl.store(values + at + low, tl.load(source + low, inside), inside)
-    tl.store(values + at + high, tl.load(source + high, inside), inside)
+    _store(values + at + low, tl.load(source + low, inside), inside)
+    _store(values + at + high, tl.load(source + high, inside), inside)
 
 
 @triton.jit
@@ -66,5 +70,12 @@ def _rotate(
     inside: tl.tensor,
 ) -> None:
     first, second = tl.load(source + low, inside, 0).to(tl.float32), tl.load(source + high, inside, 0).to(tl.float32)
-    tl.store(target + low, first * cos - second * sin, inside)
-    tl.store(target + high, second * cos + first * sin, inside)
+    _store(target + low, first * cos - second * sin, inside)
+    _store(target + high, second * cos + first * sin, inside)
+
+
+@triton.jit
+def _store(places: tl.tensor, numbers: tl.tensor, inside: tl.tensor) -> None:
+    if places.dtype.element_ty.is_fp8():
+        numbers = tl.clamp(numbers.to(tl.float32), -_FP8_GREATEST, _FP8_GREATEST)
+    tl.store(places, numbers, inside)

@@ -48,6 +48,8 @@ JITFunction.run = compile_instead
 shapes.card_of = lambda _: card
 kernels = TritonKernels(torch.device("cpu"), dtype)
 _results(kernels, sizes)
+if card.capability >= 89:
+    _results(TritonKernels(torch.device("cpu"), dtype, torch.float8_e4m3fn), sizes)
 x = torch.empty(70, 256, dtype=dtype)
 for code in Code:
     by_group = torch.empty(64, 2), torch.empty(64, 2, dtype=torch.uint8)

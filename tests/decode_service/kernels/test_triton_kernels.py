@@ -5,9 +5,12 @@ import torch
 
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.kernels.gpu import attention, grouped, penalties, prompt_attention, sampling
+from decode_service.kernels.gpu.backend import TritonKernels
+from decode_service.kernels.gpu.shapes import card_of
 from decode_service.kernels.interface import Activation
+from decode_service.kernels.reference import TorchKernels
 from decode_service.runner.probes import check_kernels
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, HALF
 from tests.support.kernels import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -50,6 +53,18 @@ def test_triton_rope_writes_its_slots_and_no_others(pair, heads, kv_heads, size,
 def test_triton_kernels_pass_the_start_up_check(pair):
     check_kernels(*pair, SIZES, 300)
     assert pair[0].name != pair[1].name
+
+
+@pytest.mark.skipif(card_of(DEVICE).capability < 89, reason="this card has no FP8")
+def test_triton_keeps_keys_and_values_in_fp8_and_clamps_what_would_not_fit():
+    pair = [kind(DEVICE, HALF, torch.float8_e4m3fn) for kind in (TritonKernels, TorchKernels)]
+    check_kernels(*pair, SIZES, 300)
+    qkv = torch.tensor([[[1, 1], [9000, -0.25], [-9000, 3]]], dtype=HALF, device=DEVICE)
+    angles, slots = torch.zeros(1, 1, device=DEVICE), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    for kernels in pair:
+        pool = qkv.new_empty(2, 1, 1, 2, dtype=torch.float8_e4m3fn)
+        kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), slots, *pool)
+        assert pool.float().flatten().tolist() == [448, -0.25, -448, 3]
 
 
 class Skipping:

@@ -63,6 +63,16 @@ def test_weights_are_rounded_as_they_load(case, tmp_path):
     assert 1e-4 < errors[0] < 0.03 and errors[0] < errors[1] < 0.15
 
 
+def test_a_pool_in_fp8_takes_half_the_bytes_and_changes_logits_a_little(tiny_model):
+    checkpoint, cpu = Checkpoint.find(str(tiny_model)), torch.device("cpu")
+    plain, narrow = (
+        runner_of(checkpoint, TOKENS, 30, TorchKernels(cpu, torch.float16, own)) for own in (None, torch.float8_e4m3fn)
+    )
+    assert narrow.model.pool.bytes_per_slot * 2 == plain.model.pool.bytes_per_slot
+    expected = plain(probe(30, 30)).float()
+    assert 1e-3 < (narrow(probe(30, 30)) - expected).norm() / expected.norm() < 0.1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "most"), [("int8", 0.005), ("fp8", 0.05)])
 def test_rounding_barely_changes_what_a_trained_model_expects(method, most):

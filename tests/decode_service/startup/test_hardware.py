@@ -29,6 +29,8 @@ CPU, CARD = torch.device("cpu"), torch.device("cuda")
         ("llama", HardwareConfig(dtype="bfloat16", cpu_matmul="torch"), [], "torch does not multiply in --dtype bf"),
         ("llama", HardwareConfig(dtype="float32", cpu_matmul="dot"), [], "dot does not multiply in --dtype float32"),
         ("olmo2", HardwareConfig(tensor_parallel_size=2), [], "--tp needs Guiderail's own model code"),
+        ("llama", HardwareConfig("numba", kv_cache_dtype="fp8"), [], "--kv-cache-dtype fp8 needs a GPU"),
+        ("olmo2", HardwareConfig(), ["lora"], "--enable-lora needs Guiderail's own model code"),
         ("gemma2", HardwareConfig(dtype="float16"), [], "gemma2 overflows"),
     ],
 )
