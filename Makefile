@@ -23,9 +23,9 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Pins what is installed. The local part of torch's version is dropped, so that any build of it satisfies the pin.
+# Pins what is installed, so that any build of torch fits: without the local part of its version, or its CUDA libraries.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//; /^cuda-/d' > constraints.txt
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Guiderail needs Python 3.11 or later")'

@@ -61,11 +61,11 @@ class LoraConfig:
     max_lora_rank: int = 16
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # Their folders or names on the hub, by name.
     allowed_lora_dir: Path | None = None
-    store: Path = Path()  # The folder through which checked adapters reach the engine.
+    store: Path = Path("adapter-copies")  # The folder through which checked adapters reach the engine.
 
-    def path_of(self, adapter: int) -> Path:
-        """Return the file of the adapter with this number."""
-        return self.store / f"{adapter}.safetensors"
+    def path_of(self, adapter: int | str) -> Path:
+        """Return the file of the adapter with this number, or a pattern for such files."""
+        return self.store / f"copy-{adapter}.safetensors"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Each makes the adapter more than a low-rank term that is added to a linear layer's output.
 _UNSUPPORTED = """alora_invocation_tokens arrow_config fan_in_fan_out layer_replication lora_bias modules_to_save
     target_parameters trainable_token_indices use_bdlora use_dora use_qalora"""
-_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")  # As a value of init_lora_weights.
+# The values of init_lora_weights that leave the base model as it is, which such as PiSSA do not.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _GREATEST = torch.finfo(torch.float16).max  # An infinite weight on a card would spoil the other adapters' rows.
 
 Shapes = Mapping[str, tuple[int, int]]  # The outputs and inputs of each module that an adapter may change.
@@ -52,9 +53,9 @@ def _read_settings(path: Path) -> dict[str, Any]:
         settings.get("bias", "none") != "none"
     ):
         raise ValueError(f"it sets {names[0]}, which is not supported; merge it into its model instead")
-    if _CHANGES_THE_BASE.fullmatch(start := str(settings.get("init_lora_weights"))):
+    if (start := str(settings.get("init_lora_weights"))).lower() not in _PLAIN_STARTS:
         raise ValueError(
-            f"it was started with {start}, which changes the base model; have PEFT convert it to a plain LoRA"
+            f"it was started with {start}, which may change the base model; have PEFT convert it to a plain LoRA"
         )
     return settings
 

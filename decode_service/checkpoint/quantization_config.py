@@ -40,7 +40,8 @@ def read_scheme(config: Any, folder: Path, asked: str | None) -> Scheme | None:
         if asked and asked not in ROUNDINGS:
             raise ValueError(f"it is not quantized, so --quantization can be {' or '.join(ROUNDINGS)}, but not {asked}")
         return None
-    method = str(settings.get("quant_method") or _FILES.get(place) or "an unnamed method").lower()
+    unnamed = "modelopt" if "quant_algo" in settings else _FILES.get(place, "an unnamed method")
+    method = str(settings.get("quant_method") or unnamed).lower()
     try:
         if method not in _READERS:
             raise _UnsupportedError(method)

@@ -9,7 +9,6 @@ import asyncio
 import hashlib
 import itertools
 import logging
-import shutil
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -58,7 +57,8 @@ class AdapterRegistry:
 
     def close(self) -> None:
         """Delete all copies, those that a killed decoder has left too."""
-        shutil.rmtree(self._config.store, ignore_errors=True)
+        for path in self._config.store.glob(self._config.path_of("[0-9]*").name):
+            path.unlink(missing_ok=True)
 
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[Adapter]:

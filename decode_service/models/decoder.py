@@ -27,6 +27,8 @@ from guiderail_shared.jit import Ints
 
 FeedForward = Callable[[Tensor, Tensor | None], Tensor]  # It takes rows and their LoRA slots.
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
@@ -62,9 +64,16 @@ class DecoderModel(ABC):
         self.activation, self._scales = ACTIVATIONS[getattr(self.config, self.activation_key)], self.scales()
         # The largest weights come first, so that the copies made in packing them do not add to the model's memory.
         shape, is_first = (self.config.vocab_size, loader.sizes.hidden), not loader.tp_group.rank
-        self._embedding = loader.get("model.embed_tokens.weight", *shape).to(loader.kernels.device)
+        only_head = (
+            self.config.tie_word_embeddings and _EMBEDDING not in loader
+        )  # Of a tied pair, either may be stored.
+        self._embedding = loader.get(_HEAD if only_head else _EMBEDDING, *shape).to(loader.kernels.device)
         if is_first:
-            self._head = self._load_head(vocabulary_size)
+            is_tied = only_head or (self.config.tie_word_embeddings and _HEAD not in loader)
+            weight = self._embedding if is_tied else loader.weight("lm_head", *shape)
+            scale, cap = self._scales.logits, self._scales.cap
+            self._head = LMHead(weight, vocabulary_size, loader.kernels, is_tied=is_tied, scale=scale, cap=cap)
+            del weight
         indexes = tqdm(range(loader.sizes.layers), "Loading weights", unit="layer", disable=not is_first or None)
         self._layers = [self.layer(loader / "model.layers" / index, index) for index in indexes]
         self._ropes = {layer.attention.rope for layer in self._layers}
@@ -125,12 +134,6 @@ class DecoderModel(ABC):
 
     def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         return self._head.rows(hidden, narrow)
-
-    def _load_head(self, size: int) -> LMHead:
-        loader, scales, shape = self.loader, self._scales, (len(self._embedding), self.loader.sizes.hidden)
-        is_tied = self.config.tie_word_embeddings and "lm_head.weight" not in loader
-        weight = self._embedding if is_tied else loader.weight("lm_head", *shape)
-        return LMHead(weight, size, loader.kernels, is_tied=is_tied, scale=scales.logits, cap=scales.cap)
 
     def _feed_forward(self, layer: DecoderLayer, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
         """Run a layer's output projection and its MLP. Returns what it has yet to add to `residual`."""

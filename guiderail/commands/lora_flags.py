@@ -28,7 +28,9 @@ class LoraFlags(NamedTuple):
             raise CommandError("--allowed-lora-dir needs a --register-key, which loading an adapter takes")
         if folder and not folder.is_dir():
             raise CommandError(f"--allowed-lora-dir {folder} is not a folder")
-        return LoraConfig(self.max_loras * self.enable_lora, self.max_lora_rank, modules, folder, data_dir / "adapters")
+        return LoraConfig(
+            self.max_loras * self.enable_lora, self.max_lora_rank, modules, folder, data_dir / LoraConfig.store
+        )
 
     def _modules(self) -> dict[str, str]:
         """Return each adapter's path by its name. Several come as a JSON list, since a path may hold a space."""

@@ -11,7 +11,7 @@ from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
-from tests.support.interpreter import patch_once_a_launch
+from tests.support.interpreter import patch_once_a_launch, round_to_fp8_as_a_card_does
 from tests.support.models import runner_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -20,6 +20,7 @@ HAS_BFLOAT16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_
 HALF = torch.bfloat16 if HAS_BFLOAT16 else torch.float16
 if DEVICE.type == "cpu" and find_spec("triton"):
     patch_once_a_launch()
+    round_to_fp8_as_a_card_does()
 
 
 def capture_again(run):

@@ -1,10 +1,12 @@
-"""Speeds up Triton's interpreter, which patches the whole language again for every call that a kernel makes."""
+"""Mends Triton's interpreter, which is slow to call a function and rounds to FP8 wrongly."""
 
 from types import SimpleNamespace
 
+import torch
+
 
 def patch_once_a_launch():
-    """Have it patch the language once for each module that a launch calls into. It computes the same."""
+    """Have it patch the language once for each module that a launch calls into, and not for every call."""
     from triton.runtime import interpreter
 
     patch, modules = interpreter._patch_lang, set()
@@ -17,3 +19,18 @@ def patch_once_a_launch():
         return SimpleNamespace(restore=lambda: (modules.clear(), scope.restore()))
 
     interpreter._patch_lang = patch_once
+
+
+def round_to_fp8_as_a_card_does():
+    """Have torch round. The interpreter loses the carry into the exponent, so that 1.99 becomes 1."""
+    from triton import language
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def by_torch(numbers, source, target, rounding):
+        if target != language.float8e4nv:
+            return convert(numbers, source, target, rounding)
+        return torch.tensor(numbers).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = by_torch

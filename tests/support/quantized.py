@@ -119,6 +119,7 @@ FORMATS = {
     "ModelOpt": partial(renamed_fp8, preset="FP8", scale="weight_scale", file={"quantization": {"quant_algo": "FP8"}}),
     "AWQ": partial(auto_round, layout="auto_awq", bits=4, group_size=64, sym=False),
     "GPTQ": partial(auto_round, layout="auto_gptq", bits=4, group_size=128, sym=True),
-    "GPTQ with zero points, in 8 bits": partial(auto_round, layout="auto_gptq", bits=8, group_size=32, sym=False),
+    "GPTQ with zero points": partial(auto_round, layout="auto_gptq", bits=4, group_size=32, sym=False),
+    "GPTQ in 8 bits": partial(auto_round, layout="auto_gptq", bits=8, group_size=64, sym=True),
     "GPTQ in act order": gptq_in_act_order,
 }

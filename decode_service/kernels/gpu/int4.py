@@ -16,7 +16,7 @@ class HummingProduct:
     @staticmethod
     def takes(weight: QuantizedWeight, capability: int) -> bool:
         outputs, inputs = weight.shape
-        is_aligned = not (outputs % 8 or inputs % weight.group or weight.group % 32)
+        is_aligned = not (outputs % 64 or inputs % weight.group or weight.group % 32)
         return weight.code is Code.UINT4 and is_aligned and capability >= 75
 
     def __init__(self, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> None:

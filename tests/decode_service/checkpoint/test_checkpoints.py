@@ -82,6 +82,7 @@ def compressed(layout, **weights):
     ("name", "settings", "cause"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "hf_quant_config.json .* ModelOpt's NVFP4"),
+        ("config.json", {"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "config.json .* ModelOpt's W4A8_AWQ"),
         ("quantize_config.json", {"bits": 3}, "quantize_config.json .* GPTQ at 3 bits"),
         ("quantize_config.json", {"bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "GPTQ at 2 bits"),
         ("quantize_config.json", {"bits": 4, "checkpoint_format": "marlin"}, "GPTQ in the layout marlin"),
@@ -164,6 +165,16 @@ def test_a_checkpoint_that_lacks_a_tensor_of_its_family_is_refused(family, tenso
     amend(folder / "config.json", model_type=family)
     with pytest.raises(StartupError, match=f"holds model.layers.0.self_attn.{tensor}"):
         runner_of(find(folder), TOKENS, 10)
+
+
+def test_a_tied_model_may_store_its_head_in_place_of_its_embedding(either, tmp_path):
+    path = shutil.copytree(either, tmp_path / "model") / "model.safetensors"
+    save_file(
+        {name.replace("model.embed_tokens", "lm_head"): one for name, one in load_file(path).items()},
+        path,
+        {"format": "pt"},
+    )
+    assert torch.equal(logits_of(find(path.parent), [1, 2, 3]), logits_of(find(either), [1, 2, 3]))
 
 
 def test_a_copy_of_a_tied_head_old_buffers_and_a_second_set_of_weights_do_no_harm(either, tmp_path):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 def random_weight(code, *shape, group):
     codes, by_group = torch.randint(1 << code.bits, shape, dtype=torch.uint8), (*shape[:-1], -(-shape[-1] // group))
-    codes[codes & 127 == 127] -= code is Code.E4M3  # It is not a number.
+    codes[codes & 127 == 127] -= int(code is Code.E4M3)  # It is not a number.
     zeros = torch.randint(1 << code.bits if code.name.startswith("UINT") else 1, by_group, dtype=torch.uint8)
     return QuantizedWeight(code, codes, torch.randn(by_group) / 2**code.bits, zeros, group)
 
@@ -47,7 +47,10 @@ def values_of(weight):
 
 def grouped_product(x, weight, ends):
     return torch.cat(
-        [rows.float() @ own.T for rows, own in zip(x.tensor_split(ends[:-1]), values_of(weight), strict=True)]
+        [
+            rows.float() @ own.T
+            for rows, own in zip(x.tensor_split(ends[:-1]), values_of(weight).to(x.dtype).float(), strict=True)
+        ]
     )
 
 
@@ -101,12 +104,12 @@ def test_fp8_by_output_goes_to_torchs_product():
 
 def test_a_library_that_fails_its_check_is_tried_once_and_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(int4.HummingProduct, "__init__", lambda *_: None)
-    monkeypatch.setattr(int4.HummingProduct, "__call__", lambda _, x: x[:, :16])
-    kernels, weight = TritonKernels(DEVICE, HALF), random_weight(Code.UINT4, 16, 64, group=32)
+    monkeypatch.setattr(int4.HummingProduct, "__call__", lambda _, x: x)
+    kernels, weight = TritonKernels(DEVICE, HALF), random_weight(Code.UINT4, 64, 64, group=32)
     with caplog.at_level(logging.WARNING):
         assert all(isinstance(kernels.matmul(weight), grouped.GroupedProduct) for _ in range(2))
-    assert len(caplog.messages) == 1 and "humming-kernels failed the start-up check on UINT4 (16, 64)" in caplog.text
-    monkeypatch.setattr(grouped.GroupedProduct, "__call__", lambda _, x: x[:, :16])
+    assert len(caplog.messages) == 1 and "humming-kernels failed the start-up check on UINT4 (64, 64)" in caplog.text
+    monkeypatch.setattr(grouped.GroupedProduct, "__call__", lambda _, x: x)
     with pytest.raises(StartupError, match=r"Triton product failed .* --kernels torch"):
         kernels.matmul(replace(weight, code=Code.E2M1))
 
