@@ -46,12 +46,14 @@ class ApiConnection:
     def report(self, output: StepOutput) -> None:
         """Send the process its share of a step's output, now or when it has room."""
         output = output.share(self._index, self._count)
+        if has_read := self.channel.has_unsent and self.channel.flush():  # During the step, however long that took.
+            self.write()
         if not self.channel.has_unsent:
             self.channel.send(output)
             self._last_taken_at = time.monotonic()
             return
         self._defer(output)
-        if time.monotonic() - self._last_taken_at >= _PATIENCE_SECONDS:
+        if not has_read and time.monotonic() - self._last_taken_at >= _PATIENCE_SECONDS:
             self._hold_requests()
 
     def write(self) -> None:

@@ -74,13 +74,16 @@ class PolledChannel:
         self._unsent += _pack(message)
         self.flush()
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """Send what the socket has room for, and tell whether that was anything."""
+        before = len(self._unsent)
         try:
             del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
         except ConnectionError:
             self._unsent.clear()
+        return len(self._unsent) < before
 
     def receive(self) -> list[Any]:
         """Read once, and return the messages that this completes. Raises `EOFError` once the other end has closed."""

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from decode_service.engine.messages import EngineRequest, Pause, SamplingParams
+from decode_service.processes.api_connection import ApiConnection
 from decode_service.processes.rank import serve
 from decode_service.processes.request_codec import RequestEncoder
 from guiderail_shared.runtime.channel import BlockingChannel, PolledChannel
@@ -75,6 +76,20 @@ def test_its_requests_give_up_their_places_until_it_reads(served, monkeypatch):
     assert not engine.scheduler.running and len(engine.scheduler.waiting) == 2
     assert len(stuck.tokens_of(1)) == 3 * LONG
     assert engine.scheduler.waiting.paused == {request(3, 1).owner}  # What it has paused itself stays so.
+
+
+def test_a_process_that_reads_during_a_long_step_is_not_taken_for_stuck(monkeypatch):
+    monkeypatch.setattr("decode_service.processes.api_connection._PATIENCE_SECONDS", 0)
+    engine, (ours, theirs) = engine_of(Flat()), socket.socketpair()
+    with ours, theirs:
+        connection = ApiConnection(engine, PolledChannel(ours), 0, 1)
+        engine.add(request(0, 9))
+        connection.channel.send(bytes(1 << 24))
+        theirs.recv(1 << 24)
+        connection.report(engine.step())
+        assert engine.scheduler.running
+        connection.report(engine.step())
+        assert not engine.scheduler.running
 
 
 def test_half_a_message_holds_up_no_other_process(served):
