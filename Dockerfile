@@ -22,9 +22,10 @@ CMD ["compiler"]
 
 FROM service AS decode-gpu
 ENV TRITON_CACHE_DIR=/data/triton
-# Triton builds its launchers with a C compiler. CUDA's libraries come with torch.
+# Triton builds its launchers with a C compiler. CUDA's libraries come with torch, and humming-kernels' extra adds the
+# compiler for its 4-bit products.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN pip install --constraint /src/constraints.txt '/src[serve]'
+RUN pip install --constraint /src/constraints.txt '/src[serve]' 'humming-kernels[cu13]'
 USER guiderail
 EXPOSE 8000
 CMD ["decode"]

@@ -102,7 +102,7 @@ def _awq(module: _Module) -> _Parts:
 
     def unpack(part: str, rows: int) -> Tensor:
         codes = _unpack(module.get(part, ("I32",), rows, module.outputs // 8), 4, module.outputs)
-        return codes.unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
+        return codes.reshape(rows, -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
 
     scales = _transposed_scales(module)
     codes, zeros = unpack("qweight", module.inputs), unpack("qzeros", scales.shape[1])

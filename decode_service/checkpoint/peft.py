@@ -31,7 +31,7 @@ def read_adapter(folder: Path, shapes: Shapes, most_rank: int) -> dict[str, Tens
             hint = "; adapter_model.bin is a pickle, which is never read" * (folder / "adapter_model.bin").exists()
             raise ValueError(f"it has no {name}{hint}")
     settings, pairs = _read_settings(folder / _CONFIG), _read_pairs(folder / _WEIGHTS, shapes, most_rank)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module, (a, b) in sorted(pairs.items()):
         scaling = _alpha(settings, module) / (math.sqrt(len(a)) if settings.get("use_rslora") else len(a))
         tensors |= {f"{module}.a": a.float(), f"{module}.b": b.float() * scaling}

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from decode_service.checkpoint.layouts import ALL
-from decode_service.kernels.interface import Activation, Kernels, LowRank
+from decode_service.kernels.interface import Activation, Kernels, LowRank, MatMul
 from decode_service.layers.loader import Loader
 from decode_service.layers.lora import Target
 from decode_service.quantization.weight import QuantizedWeight, Weight, are_alike, join
@@ -52,7 +52,9 @@ class Linear:
         self._low_rank = low_rank
         weights = [join(weights)] if len(weights) > 1 and are_alike(weights) else weights
         products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in weights]
-        self._matmul = products[0] if len(products) == 1 else lambda x: torch.cat([one(x) for one in products], 1)
+        self._matmul: MatMul = (
+            products[0] if len(products) == 1 else lambda x: torch.cat([one(x) for one in products], 1)
+        )
         self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:

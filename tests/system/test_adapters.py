@@ -104,7 +104,8 @@ def test_an_adapter_is_loaded_replaced_and_unloaded_while_it_serves(served, tiny
 
     fields = {"prompt": PROMPT, "max_tokens": 300, "temperature": 0, "extra_body": {"ignore_eos": True}}
     whole = served.client.completions.create(model="one", **fields).choices[0].text
-    chunks = served.client.completions.create(model="new", stream=True, **fields)
+    client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="reader")  # A strict one takes no completion's chunk.
+    chunks = client.completions.create(model="new", stream=True, **fields)
     first = next(chunks)
     assert post(served, "unload_lora_adapter", "reader", lora_name="new")[0] == 403
     assert [post(served, "unload_lora_adapter", lora_name="new")[0] for _ in range(2)] == [200, 404]

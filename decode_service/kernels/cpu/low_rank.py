@@ -49,7 +49,8 @@ class TiledLowRank:
 
 def _by_panel(weight: Tensor, width: int) -> Floats:
     """Lay a weight out as `[panel, input, output]`."""
-    return functional.pad(weight.float(), (0, 0, 0, -len(weight) % width)).unflatten(0, (-1, width)).mT.numpy()
+    padded = functional.pad(weight.float(), (0, 0, 0, -len(weight) % width))
+    return torch.unflatten(padded, 0, (-1, width)).mT.numpy()
 
 
 @kernel(parallel=True)

@@ -69,7 +69,7 @@ def pack(weight: QuantizedWeight) -> Panels:
 
     def by_panel(table: torch.Tensor) -> torch.Tensor:
         stack = table.reshape(-1, outputs, table.shape[-1])
-        return functional.pad(stack, (0, 0, 0, -outputs % PANEL)).unflatten(1, (-1, 2, LANES))
+        return torch.unflatten(functional.pad(stack, (0, 0, 0, -outputs % PANEL)), 1, (-1, 2, LANES))
 
     padded = weight.codes  # What pads a chunk is multiplied by zeros.
     if len(firsts) * chunk != inputs:
