@@ -7,6 +7,7 @@ A layer is called with its rows, and with the slot of each row's LoRA adapter un
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -52,9 +53,7 @@ class Linear:
         self._low_rank = low_rank
         weights = [join(weights)] if len(weights) > 1 and are_alike(weights) else weights
         products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in weights]
-        self._matmul: MatMul = (
-            products[0] if len(products) == 1 else lambda x: torch.cat([one(x) for one in products], 1)
-        )
+        self._matmul = products[0] if len(products) == 1 else partial(_side_by_side, products)
         self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
@@ -117,6 +116,10 @@ def on_its_inputs(product: Callable[..., Tensor], weight: Weight, kernels: Kerne
         return product
     order = (weight.order + 1).to(kernels.device)
     return lambda x, *ends: product(functional.pad(x, (1, 0)).index_select(1, order), *ends)
+
+
+def _side_by_side(products: Sequence[MatMul], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], 1)
 
 
 def _load_bias(loader: Loader, layers: Sequence[Sharded]) -> Tensor:

@@ -62,18 +62,11 @@ class DecoderModel(ABC):
     def __init__(self, loader: Loader, vocabulary_size: int) -> None:
         self.loader, self.config, self.pool = loader, loader.config, loader.pool
         self.activation, self._scales = ACTIVATIONS[getattr(self.config, self.activation_key)], self.scales()
+        is_first = not loader.tp_group.rank
         # The largest weights come first, so that the copies made in packing them do not add to the model's memory.
-        shape, is_first = (self.config.vocab_size, loader.sizes.hidden), not loader.tp_group.rank
-        only_head = (
-            self.config.tie_word_embeddings and _EMBEDDING not in loader
-        )  # Of a tied pair, either may be stored.
-        self._embedding = loader.get(_HEAD if only_head else _EMBEDDING, *shape).to(loader.kernels.device)
+        self._embedding = self._load_embedding()
         if is_first:
-            is_tied = only_head or (self.config.tie_word_embeddings and _HEAD not in loader)
-            weight = self._embedding if is_tied else loader.weight("lm_head", *shape)
-            scale, cap = self._scales.logits, self._scales.cap
-            self._head = LMHead(weight, vocabulary_size, loader.kernels, is_tied=is_tied, scale=scale, cap=cap)
-            del weight
+            self._head = self._load_head(vocabulary_size)
         indexes = tqdm(range(loader.sizes.layers), "Loading weights", unit="layer", disable=not is_first or None)
         self._layers = [self.layer(loader / "model.layers" / index, index) for index in indexes]
         self._ropes = {layer.attention.rope for layer in self._layers}
@@ -135,6 +128,18 @@ class DecoderModel(ABC):
     def host_logits(self, hidden: Tensor, narrow: Mapping[int, Ints]) -> HostLogits:
         return self._head.rows(hidden, narrow)
 
+    def _load_embedding(self) -> Tensor:
+        loader, config = self.loader, self.config
+        name = _HEAD if config.tie_word_embeddings and _EMBEDDING not in loader else _EMBEDDING
+        return loader.get(name, config.vocab_size, loader.sizes.hidden).to(loader.kernels.device)
+
+    def _load_head(self, size: int) -> LMHead:
+        """Load the output layer. A tied model may store either of its pair, and one that stores both is not tied."""
+        loader, config, scales = self.loader, self.config, self._scales
+        is_tied = config.tie_word_embeddings and not (_EMBEDDING in loader and _HEAD in loader)
+        weight = self._embedding if is_tied else loader.weight("lm_head", config.vocab_size, loader.sizes.hidden)
+        return LMHead(weight, size, loader.kernels, is_tied=is_tied, scale=scales.logits, cap=scales.cap)
+
     def _feed_forward(self, layer: DecoderLayer, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
         """Run a layer's output projection and its MLP. Returns what it has yet to add to `residual`."""
         start_sum = self.loader.tp_group.start_all_reduce
@@ -143,17 +148,12 @@ class DecoderModel(ABC):
             return start_sum(layer.mlp(layer.mlp_norm.add_and_normalize(layer.after_attention(summed), rows), slots))
 
         if not self.loader.tp_group.overlaps:
-            return layer.after_mlp(
-                start_mlp(start_sum(layer.attention.out(attended, adapters))(), residual, adapters)()
-            )
-        halves = [
-            *zip(
-                attended.chunk(2),
-                residual.chunk(2),
-                [None] * 2 if adapters is None else adapters.chunk(2),
-                strict=False,
-            )
+            summed = start_sum(layer.attention.out(attended, adapters))()
+            return layer.after_mlp(start_mlp(summed, residual, adapters)())
+        halves = attended.chunk(2)
+        slots = [None] * len(halves) if adapters is None else adapters.chunk(2)
+        sums = [start_sum(out) for out in map(layer.attention.out, halves, slots)]
+        sums = [
+            start_mlp(finish(), rows, own) for finish, rows, own in zip(sums, residual.chunk(2), slots, strict=True)
         ]
-        sums = [start_sum(layer.attention.out(half, slots)) for half, _, slots in halves]
-        sums = [start_mlp(finish(), rows, slots) for finish, (_, rows, slots) in zip(sums, halves, strict=True)]
         return layer.after_mlp(torch.cat([finish() for finish in sums]))

@@ -146,7 +146,8 @@ ApiKeys = Annotated[
     list[str] | None, _access("api-key", "A key that generates and reads the registry. Repeatable.", callback=_secrets)
 ]
 RegisterKeys = Annotated[
-    list[str] | None, _access("register-key", "A key that also changes the registry, and adapters. Repeatable.", callback=_secrets)
+    list[str] | None,
+    _access("register-key", "A key that also changes the registry, and adapters. Repeatable.", callback=_secrets),
 ]
 LinkKey = Annotated[
     str | None, _access("link-key", "A secret that both services share, for CURVE on the link.", callback=_link_secret)
