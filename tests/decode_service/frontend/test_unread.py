@@ -1,7 +1,6 @@
 """A field that the server does not read is refused if it asks for a constraint, and otherwise named."""
 
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +12,7 @@ from decode_service.frontend.constraints.stated import constraint_of
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.bodies import Body
+from decode_service.frontend.served_model import ServedModel
 from guiderail_shared.grammar.source import CompileOptions, Source
 from shared import Vocabulary
 from tests.support.models import byte_tokenizer
@@ -24,7 +24,7 @@ REQUIRED = {Chat: {"messages": [{"role": "user", "content": "a"}]}, Responses: {
 @cache
 def served_model():
     prompt_tokenizer = PromptTokenizer(tokenizer := byte_tokenizer(), Vocabulary.from_tokenizer(tokenizer), 512)
-    return SimpleNamespace(name="tiny", tokenizer=prompt_tokenizer, sampling_defaults={})
+    return ServedModel("tiny", None, prompt_tokenizer, None, None, None, None)
 
 
 def ignored(dialect, fields):
