@@ -37,7 +37,7 @@ from decode_service.kernels.cpu.simd import (
     total,
 )
 from decode_service.kernels.cpu.tasks import claim_task, split_tasks
-from guiderail_shared.jit import Floats, Ints, int64, kernel
+from guiderail_shared.jit import Floats, Ints, inline_kernel, int64, kernel
 
 QUERIES = 48  # The most in a tile, unless one row has more.
 _PANEL = 4 * LANES  # A head's width is a multiple of this.
@@ -229,7 +229,7 @@ def _attend_span(
                 )
 
 
-@kernel(_nrt=False, forceinline=True)
+@inline_kernel
 def _gather(own: _Scratch, keys: Ints, values: Ints, count: int) -> None:
     """Lay a chunk's keys and values out as panels, and start fetching the next chunk's."""
     pairs = keys.shape[1]
@@ -248,7 +248,7 @@ def _gather(own: _Scratch, keys: Ints, values: Ints, count: int) -> None:
                 prefetch(values, ahead)
 
 
-@kernel(_nrt=False, forceinline=True)
+@inline_kernel
 def _softmax(own: _Scratch, row: int, query: int, count: int, low: int, high: int, cap: float, width: int) -> None:
     """Turn a query's scores for the tokens from `low` to `high` into weights, as one step of an online softmax."""
     at, padded = row * _CHUNK, count + -count % (2 * LANES)
