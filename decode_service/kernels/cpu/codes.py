@@ -3,7 +3,7 @@
 A vector of integers has the type that one of floats has. Its *halves* are its 16-bit parts, two to a word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -20,6 +20,13 @@ def emit_integer_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     products = builder.mul(*(builder.sext(builder.bitcast(one, _HALVES), _WIDE_HALVES) for one in (left, right)))
     even, odd = (builder.shuffle_vector(products, products, WORDS([*range(at, 2 * LANES, 2)])) for at in (0, 1))
     return builder.bitcast(builder.add(builder.bitcast(addend, WORDS), builder.add(even, odd)), FLOATS)
+
+
+def emit_fields(builder: Any, codes: Any, bits: int) -> Iterator[list[Any]]:
+    """Emit the unsigned integers of so many bits that each half has, two vectors of them at a time."""
+    halves = builder.bitcast(codes, _HALVES)
+    for first in range(0, 16, 2 * bits):
+        yield [builder.and_(builder.lshr(halves, _HALVES(at)), _HALVES(2**bits - 1)) for at in (first, first + bits)]
 
 
 def _on(kind: Any, emit: Callable[..., Any], *others: Any) -> Any:
@@ -57,10 +64,9 @@ def _emit_e4m3(builder: Any, words: Any, byte: Any) -> Any:
 
 
 field = _on(_HALVES, _emit_field, types.int32, types.int32)  # Of each half: the one with this index and so many bits.
-subtract = _on(_HALVES, ir.IRBuilder.sub, VECTOR)
 twice_e2m1 = _on(_HALVES, _emit_twice_e2m1)
 e4m3 = _on(WORDS, _emit_e4m3, types.int32)  # The float in this byte of each word.
 to_floats = _on(WORDS, lambda builder, words: builder.sitofp(words, FLOATS))
 # A word holds a scale, with a zero point in place of its last eight bits.
 scale_of = _on(WORDS, lambda builder, words: builder.and_(words, WORDS(-0x100)))
-zero_of = _on(WORDS, lambda builder, words: builder.mul(builder.and_(words, WORDS(0xFF)), WORDS(0x10001)))  # Twice.
+zero_of = _on(WORDS, lambda builder, words: builder.sitofp(builder.and_(words, WORDS(0xFF)), FLOATS))

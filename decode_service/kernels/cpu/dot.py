@@ -16,7 +16,7 @@ from guiderail_shared.jit import Floats, Ints, Longs, int64, kernel
 PANEL = 2 * LANES
 _BLOCK_ROWS = 96  # As many rows as stay in the level 2 cache while the panels pass by.
 
-_product = microkernel(TILE_ROWS, 2, prefetches=True)
+_product = microkernel(TILE_ROWS, 2, ahead=1)
 
 
 def pack(weights: torch.Tensor) -> Ints:

@@ -4,7 +4,7 @@ A row has one word for each step of the loop. A panel has, for each step, one wo
 word is a pair of adjacent inputs in bfloat16. Each output is summed in one fixed order, however many rows there are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numba import types
@@ -20,15 +20,19 @@ def microkernel(
     vectors: int,
     *,
     accumulates: bool = False,
-    prefetches: bool = False,
+    ahead: int = 0,
     emit_step: Callable[..., Any] = emit_dot,
+    emit_unpack: Callable[[Any, Any], Iterable[list[Any]]] | None = None,
+    steps: int = 1,
 ) -> Any:
     """Make the product of up to so many rows by a panel that is so many vectors wide.
 
     It is called as `product(rows, pairs, x, x_at, x_stride, panel, panel_at, out, out_at, out_stride)`, with flat
-    indexes. One that `accumulates` adds to `out`. One that `prefetches` fetches the next panel meanwhile.
-    `emit_step` adds the product of two vectors of words to a vector of sums.
+    indexes. One that `accumulates` adds to `out`. Meanwhile it fetches the panel that is so many `ahead`, if any.
+    `emit_step` adds the product of two vectors of words to a vector of sums. With `emit_unpack` a panel holds codes, and
+    that turns each vector of them into the columns of so many `steps`.
     """
+    width = 1 if emit_unpack else vectors
 
     def emit_rows(builder: Any, height: int, pairs: Any, x: Any, panel: Any, out: Any, strides: Any) -> None:
         index = pairs.type
@@ -43,16 +47,19 @@ def microkernel(
         ]
         firsts = (builder.load(place, align=4) if accumulates else FLOATS([0.0] * LANES) for place in places)
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-        with cgutils.for_range(builder, pairs) as loop:
-            line = builder.gep(panel, [builder.mul(loop.index, index(vectors))])
-            addresses = [builder.gep(line, [index(part)]) for part in range(vectors)]
-            columns = [builder.load(address, align=4) for address in addresses]
-            for address in addresses if prefetches else ():
-                emit_prefetch(builder, builder.gep(address, [builder.mul(pairs, index(vectors))]))
-            for row, source in enumerate(sources):
-                pair = emit_splat(builder, builder.load(builder.gep(source, [loop.index])))
-                for column, running in zip(columns, sums[row * vectors :], strict=False):
-                    builder.store(emit_step(builder, column, pair, builder.load(running)), running)
+        lines = builder.udiv(pairs, index(steps))
+        with cgutils.for_range(builder, lines) as loop:
+            line = builder.gep(panel, [builder.mul(loop.index, index(width))])
+            addresses = [builder.gep(line, [index(part)]) for part in range(width)]
+            loaded = [builder.load(address, align=4) for address in addresses]
+            for address in addresses if ahead else ():
+                emit_prefetch(builder, builder.gep(address, [builder.mul(lines, index(width * ahead))]))
+            for step, columns in enumerate(emit_unpack(builder, loaded[0]) if emit_unpack else [loaded]):
+                at = builder.add(builder.mul(loop.index, index(steps)), index(step))
+                for row, source in enumerate(sources):
+                    pair = emit_splat(builder, builder.load(builder.gep(source, [at])))
+                    for column, running in zip(columns, sums[row * vectors :], strict=False):
+                        builder.store(emit_step(builder, column, pair, builder.load(running)), running)
         for running, place in zip(sums, places, strict=True):
             builder.store(builder.load(running), place, align=4)
 

@@ -1,14 +1,18 @@
-"""Multiplies rows by weights that stay quantized, and are unpacked a chunk at a time into the level 1 cache.
+"""Multiplies rows by weights that stay quantized, and are unpacked a chunk at a time.
 
 A *chunk* is a run of inputs within one group. Integer and FP4 codes are unpacked to 16-bit integers, and each chunk of
 a row is rounded to those too, under a scale of its own. Their dot products are exact, and take half the time of
 float32's. FP8 has too wide a range for that, and is multiplied in float32. No row's result depends on its batch.
+
+Integers are unpacked in the product's own loop, so that reading memory overlaps the arithmetic. Codes that take more
+work, or that many rows share, are unpacked into the level 1 cache first.
 
 Weights are packed in panels of `PANEL` outputs. Each word's low half belongs to an even input and its high half to the
 odd one after it. A half has the code of an output in the panel's first vector, and then of one in its second. With four
 bits, it then has the same for the next two inputs.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +21,7 @@ from numba import prange
 from torch.nn import functional
 
 from decode_service.kernels.cpu import codes
-from decode_service.kernels.cpu.codes import e4m3, field, scale_of, subtract, to_floats, twice_e2m1, zero_of
+from decode_service.kernels.cpu.codes import e4m3, field, scale_of, to_floats, twice_e2m1, zero_of
 from decode_service.kernels.cpu.microkernel import microkernel
 from decode_service.kernels.cpu.simd import (
     LANES,
@@ -39,12 +43,15 @@ from guiderail_shared.jit import Floats, Ints, Longs, inline_kernel, int64, kern
 
 PANEL = 2 * LANES
 _BLOCK_ROWS = 96
-_MOST_CHUNK = 256  # So many products of a 16-bit and a 9-bit integer cannot overflow 32 bits.
+_MOST_CHUNK = 256  # So many products of a 16-bit and an 8-bit integer cannot overflow 32 bits.
 _MOST_HALF = 32_767
 _AHEAD = 1_024  # How many words ahead of their use codes are fetched.
 _UINT8, _UINT4, _E4M3, _E2M1 = map(int, Code)
 
-_integer_product = microkernel(TILE_ROWS, 2, emit_step=codes.emit_integer_dot)
+_integer_kernel = partial(microkernel, TILE_ROWS, 2, emit_step=codes.emit_integer_dot)
+_byte_product = _integer_kernel(emit_unpack=partial(codes.emit_fields, bits=8), ahead=2)
+_nibble_product = _integer_kernel(emit_unpack=partial(codes.emit_fields, bits=4), ahead=4, steps=2)
+_integer_product = _integer_kernel()
 _float_product = microkernel(TILE_ROWS, 2, emit_step=emit_fma)
 
 
@@ -92,7 +99,7 @@ def multiply(
 ) -> None:
     """Compute `out = x @ weight.T` for each group of rows, from the fields of `Panels`."""
     rows = np.empty((len(starts) - 1, len(x), chunk if code == _E4M3 else chunk // 2), np.int32)
-    row_scales = np.empty((len(starts) - 1, len(x)), np.float32)
+    row_scales = np.empty((len(starts) - 1, len(x), 2), np.float32)
     for index in prange(len(starts) - 1):
         _prepare_chunk(x, starts[index], starts[index + 1], code == _E4M3, rows[index], row_scales[index])
     blocks = row_blocks(ends, _BLOCK_ROWS)
@@ -103,7 +110,10 @@ def multiply(
 
 @kernel(fastmath={"nsz", "arcp"})
 def _prepare_chunk(x: Floats, start: int, end: int, stays_float: bool, rows: Ints, scales: Floats) -> None:
-    """Copy one chunk of every row to `rows`, padded with zeros, and rounded to 16 bits unless it `stays_float`."""
+    """Copy one chunk of every row to `rows`, padded with zeros, and rounded to 16 bits unless it `stays_float`.
+
+    `scales` gets each row's scale, and the sum of its integers, which a zero point multiplies.
+    """
     floats, halves = rows.view(np.float32), rows.view(np.int16)
     padded = np.zeros(floats.shape[1] if stays_float else halves.shape[1], np.float32)
     for row in range(len(x)):
@@ -111,17 +121,19 @@ def _prepare_chunk(x: Floats, start: int, end: int, stays_float: bool, rows: Int
         for index in range(len(own)):
             padded[index] = own[index]
         if stays_float:
-            scales[row] = 1
+            scales[row, 0], scales[row, 1] = 1, 0
             for index in range(len(padded)):
                 floats[row, index] = padded[index]
             continue
         peaks = splat(1e-30)
         for index in range(0, len(padded), LANES):
             peaks = maximum(peaks, maximum(load(padded, index), splat(0) - load(padded, index)))
-        scales[row] = greatest(peaks) / _MOST_HALF
-        factor = np.float32(1) / scales[row]
+        scales[row, 0] = greatest(peaks) / _MOST_HALF
+        factor, total = np.float32(1) / scales[row, 0], 0
         for index in range(len(padded)):
-            halves[row, index] = np.int32(np.rint(padded[index] * factor))
+            halves[row, index] = rounded = np.int32(np.rint(padded[index] * factor))
+            total += rounded
+        scales[row, 1] = total
 
 
 @kernel()
@@ -143,13 +155,18 @@ def _run_tasks(
     while task >= 0:
         block, panel = divmod(task, panels)
         first, count, corner = blocks[block, 0], blocks[block, 1], (blocks[block, 2] * panels + panel) * chunks
-        sums[: count * PANEL] = 0
+        sums[: count * PANEL], tiles = 0, -(-count // TILE_ROWS)
+        unpacks = code in (_E4M3, _E2M1) or (code == _UINT4 and tiles > 2)
         for chunk in range(chunks):
+            start, source = (corner + chunk) * size, chunk * rows.shape[1] + first
             prefetch(scales, (corner + chunk + 8) * PANEL)
-            low, high = load(scales, (corner + chunk) * PANEL), load(scales, (corner + chunk) * PANEL + LANES)
-            _unpack(code, words, (corner + chunk) * size, size, zero_of(low), zero_of(high), unpacked)
-            at = chunk * rows.shape[1] + first
-            _add_chunk(code, rows, row_scales, at, count, unpacked, scale_of(low), scale_of(high), tile, sums)
+            if unpacks:
+                _unpack(code, words, start, size, unpacked)
+            for part in range(tiles):  # Even tiles, since one of few rows would wait for its sums.
+                row = count * part // tiles
+                height = count * (part + 1) // tiles - row
+                _multiply_tile(code, unpacks, height, rows, source + row, words, start, unpacked, tile)
+                _add_tile(code, height, tile, row_scales, source + row, scales, corner + chunk, sums, row)
         for row in range(count):
             at = (first + row) * out.shape[1] + panel * PANEL
             store(out, at, load(sums, row * PANEL))
@@ -158,18 +175,14 @@ def _run_tasks(
 
 
 @inline_kernel
-def _unpack(code: int, words: Ints, start: int, size: int, low_zeros: Floats, high_zeros: Floats, out: Floats) -> None:
+def _unpack(code: int, words: Ints, start: int, size: int, out: Floats) -> None:
     """Unpack one chunk of a panel into the words that a microkernel reads."""
     for index in range(0, size, LANES):
         prefetch(words, start + index + _AHEAD)
         packed = load(words, start + index)
-        if code == _UINT8:
-            store(out, 2 * index, subtract(field(packed, 0, 8), low_zeros))
-            store(out, 2 * index + LANES, subtract(field(packed, 1, 8), high_zeros))
-        elif code == _UINT4:
+        if code == _UINT4:
             for part in range(4):
-                zeros = high_zeros if part % 2 else low_zeros
-                store(out, 4 * index + part * LANES, subtract(field(packed, part, 4), zeros))
+                store(out, 4 * index + part * LANES, field(packed, part, 4))
         elif code == _E2M1:
             for part in range(4):
                 store(out, 4 * index + part * LANES, twice_e2m1(field(packed, part, 4)))
@@ -179,30 +192,39 @@ def _unpack(code: int, words: Ints, start: int, size: int, low_zeros: Floats, hi
 
 
 @inline_kernel
-def _add_chunk(
+def _multiply_tile(
     code: int,
+    is_unpacked: bool,
+    height: int,
     rows: Ints,
-    row_scales: Floats,
-    first: int,
-    count: int,
+    row: int,
+    words: Ints,
+    start: int,
     unpacked: Floats,
-    low_scales: Floats,
-    high_scales: Floats,
     tile: Floats,
-    sums: Floats,
 ) -> None:
-    """Multiply one chunk of so many rows by that of a panel, and add the scaled results to `sums`."""
+    """Multiply one chunk of so many rows by that of a panel: its `words` from `start` on, or else those `unpacked`."""
     steps = rows.shape[2]
-    for row in range(0, count, TILE_ROWS):
-        height, at = min(count - row, TILE_ROWS), (first + row) * steps
-        if code == _E4M3:
-            _float_product(height, steps, rows, at, steps, unpacked, 0, tile, 0, PANEL)
-        else:
-            _integer_product(height, steps, rows, at, steps, unpacked, 0, tile, 0, PANEL)
+    if code == _E4M3:
+        _float_product(height, steps, rows, row * steps, steps, unpacked, 0, tile, 0, PANEL)
+    elif is_unpacked:
+        _integer_product(height, steps, rows, row * steps, steps, unpacked, 0, tile, 0, PANEL)
+    elif code == _UINT4:
+        _nibble_product(height, steps, rows, row * steps, steps, words, start, tile, 0, PANEL)
+    else:
+        _byte_product(height, steps, rows, row * steps, steps, words, start, tile, 0, PANEL)
+
+
+@inline_kernel
+def _add_tile(
+    code: int, height: int, tile: Floats, row_scales: Floats, row: int, scales: Ints, chunk: int, sums: Floats, at: int
+) -> None:
+    """Apply a chunk's zero points and scales to a tile, and add it to the rows of `sums` from `at` on."""
+    for half in (0, LANES):
+        marked = load(scales, chunk * PANEL + half)
+        scale, minus_zero = scale_of(marked), splat(0) - zero_of(marked)
         for line in range(height):
-            low, high = load(tile, line * PANEL), load(tile, line * PANEL + LANES)
+            product, place = load(tile, line * PANEL + half), (at + line) * PANEL + half
             if code != _E4M3:
-                low, high = to_floats(low), to_floats(high)
-            scale, at = broadcast(row_scales, first + row + line), (row + line) * PANEL
-            store(sums, at, fma(low, low_scales * scale, load(sums, at)))
-            store(sums, at + LANES, fma(high, high_scales * scale, load(sums, at + LANES)))
+                product = fma(minus_zero, broadcast(row_scales, 2 * (row + line) + 1), to_floats(product))
+            store(sums, place, fma(product, scale * broadcast(row_scales, 2 * (row + line)), load(sums, place)))
