@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from decode_service.batch import ForwardBatch
-from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
 from decode_service.engine.executor import ForwardPass
@@ -20,7 +19,7 @@ from decode_service.engine.scheduling.overlap import OverlapPolicy
 from decode_service.engine.structured.grammar import plain_encoder
 from decode_service.engine.structured.mask_pool import MaskPool
 from decode_service.kernels.gpu.backend import TritonKernels
-from decode_service.layers.kv_pool import KVPool
+from decode_service.layers.kv_pool import Heads, KVPool
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.device_executor import DeviceExecutor
 from guiderail_shared import Vocabulary
@@ -42,7 +41,8 @@ class StandIn:
         self._texts = np.zeros((len(texts), capacity.max_model_len + 1), np.int32)
         for row, text in zip(self._texts, texts, strict=True):
             row[: len(text)] = text[: len(row)]
-        self._pool = KVPool(ModelDimensions(1, 0, 0, 32, 8, 128, 0, (None,)), TritonKernels(_CPU, torch.bfloat16))
+        self._pool = KVPool(TritonKernels(_CPU, torch.bfloat16))
+        self._pool.add_layer(Heads(32, 8, 128))
         self._page_table = DeviceTable(int(np.prod(capacity.page_table_shape)), _CPU)
         self._buffer, self._stored = torch.zeros(1 << 20, dtype=torch.int32), np.zeros(capacity.slots, np.int32)
         self._executor = DeviceExecutor(cast(Any, self._run), cast(Any, _Sampler), self.masks, capacity)

@@ -1,14 +1,18 @@
 """The input of one forward pass: rows from many requests, packed end to end."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from guiderail_shared.jit import Ints
 
+RING = 32  # How many inputs of a recurrent layer a sequence keeps, beyond its state.
+NO_STATE = -1
+
 _EMPTY: Ints = np.zeros(0, np.int32)
+T = TypeVar("T")
 
 
 class HostLogits(Protocol):
@@ -25,6 +29,23 @@ class SequenceRows(NamedTuple):
     wanted: Sequence[int]  # Which of the rows need logits.
 
 
+class Scan(NamedTuple, Generic[T]):
+    """One sequence's way through a recurrent layer: from a state, over inputs that wait in its ring, and over its rows.
+
+    The input of a token is kept at its position in the ring, modulo `RING`.
+    """
+
+    first: T  # Its first row,
+    rows: T  # and how many it has.
+    replayed: T  # How many inputs come from the ring before those,
+    replayed_at: T  # and how many the scans before it replay.
+    final: T  # After so many inputs, the state goes to `target`. Those of the rows that follow go to the ring.
+    source: T  # The state to start from, or `NO_STATE` for zeros.
+    target: T  # With `NO_STATE`, neither a state nor the ring is written.
+    ring: T
+    position: T  # That of its first input.
+
+
 class ForwardBatch(NamedTuple):
     """The rows of one forward pass, as flat arrays. A row is one token."""
 
@@ -37,6 +58,8 @@ class ForwardBatch(NamedTuple):
     wanted: Ints  # The rows that need logits.
     adapters: Ints = _EMPTY  # Each row's adapter slot, from 1, or 0 for the base model. It is empty if all are that.
     resident: Ints = _EMPTY  # The number of the adapter that each of those slots must hold, or 0.
+    scans: Ints = _EMPTY  # The fields of each sequence's `Scan`, end to end, if the model is recurrent.
+    saves: Ints = _EMPTY  # For each row, the state in which a copy of the one after it is saved, or `NO_STATE`.
     narrow: Mapping[int, Ints] = {}  # By index into `wanted`: the only tokens whose logits matter.
 
     @classmethod

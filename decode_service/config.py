@@ -46,6 +46,12 @@ class Capacity:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     grammar_cache_bytes: int = _GRAMMAR_CACHE_BYTES
+    saved_states: int = 0  # How many the prefix cache keeps. It is 0 unless the model is recurrent.
+
+    @property
+    def states(self) -> int:
+        """How many recurrent states there are in all: one for each running sequence, and the saved ones."""
+        return self.page_table_shape[0] + self.saved_states
 
     @property
     def page_table_shape(self) -> tuple[int, int]:

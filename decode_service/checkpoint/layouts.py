@@ -69,6 +69,17 @@ def read_weight(
     return QuantizedWeight.of(code, codes[rows, columns], scales[rows], zeros[rows], groups[columns])
 
 
+def read_mxfp4_expert(
+    weights: Weights, name: str, expert: int, shape: tuple[int, int, int], rows: Tensor, columns: slice
+) -> QuantizedWeight:
+    """Read some of the rows and columns of one expert, from a stack of that `shape` as gpt-oss stores it."""
+    (count, outputs, inputs), part = shape, (slice(expert, expert + 1),)
+    blocks = weights.get(f"{name}_blocks", count, outputs, inputs // 32, 16, part=part, types=("U8",))
+    exponents = weights.get(f"{name}_scales", count, outputs, inputs // 32, part=part, types=("U8",))
+    code, codes, scales, zeros, groups = _from_mxfp4(blocks[0, rows].flatten(1), exponents[0, rows])
+    return QuantizedWeight.of(code, codes[:, columns], scales, zeros, groups[columns])
+
+
 def _bytes(module: _Module) -> _Parts:
     """Read FP8 or int8, which every layout stores as a plain `[output, input]`."""
     weight = module.get("weight", ("F8_E4M3", "I8"), module.outputs, module.inputs)
@@ -91,10 +102,13 @@ def _packed_integers(module: _Module) -> _Parts:
 
 def _mxfp4(module: _Module) -> _Parts:
     """Read FP4 with a power of two for each 32 inputs."""
-    codes = _unpack(module.get("weight_packed", ("U8",), module.outputs, module.inputs // 2), 4, module.inputs)
-    exponents = module.get("weight_scale", ("U8",), module.outputs, -(-module.inputs // 32))
-    scales = torch.exp2(exponents.float() - 127)
-    return _Parts(Code.E2M1, codes, scales, torch.zeros_like(exponents), torch.arange(module.inputs) // 32)
+    pairs = module.get("weight_packed", ("U8",), module.outputs, module.inputs // 2)
+    return _from_mxfp4(pairs, module.get("weight_scale", ("U8",), module.outputs, -(-module.inputs // 32)))
+
+
+def _from_mxfp4(pairs: Tensor, exponents: Tensor) -> _Parts:
+    inputs, scales = 2 * pairs.shape[1], torch.exp2(exponents.float() - 127)
+    return _Parts(Code.E2M1, _unpack(pairs, 4, inputs), scales, torch.zeros_like(exponents), torch.arange(inputs) // 32)
 
 
 def _awq(module: _Module) -> _Parts:

@@ -11,6 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from decode_service.checkpoint.multimodal import text_name
+
 FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -32,8 +34,8 @@ def read_adapter(folder: Path, shapes: Shapes, most_rank: int) -> dict[str, Tens
             raise ValueError(f"it has no {name}{hint}")
     settings, pairs = _read_settings(folder / _CONFIG), _read_pairs(folder / _WEIGHTS, shapes, most_rank)
     tensors: dict[str, Tensor] = {}
-    for module, (a, b) in sorted(pairs.items()):
-        scaling = _alpha(settings, module) / (math.sqrt(len(a)) if settings.get("use_rslora") else len(a))
+    for module, (saved_as, a, b) in sorted(pairs.items()):
+        scaling = _alpha(settings, saved_as) / (math.sqrt(len(a)) if settings.get("use_rslora") else len(a))
         tensors |= {f"{module}.a": a.float(), f"{module}.b": b.float() * scaling}
     if large := [name for name, tensor in tensors.items() if not tensor.abs().max() <= _GREATEST]:
         raise ValueError(f"{large[0][:-2]} has weights that are not numbers, or beyond {_GREATEST:,.0f}")
@@ -60,21 +62,25 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _read_pairs(path: Path, shapes: Shapes, most_rank: int) -> dict[str, tuple[Tensor, Tensor]]:
-    """Check the tensors' names and shapes, and only then read them."""
+def _read_pairs(path: Path, shapes: Shapes, most_rank: int) -> dict[str, tuple[str, Tensor, Tensor]]:
+    """Check the tensors' names and shapes, and only then read them. Each module gets its name in PEFT, A and B."""
     try:
         with safe_open(path, "pt") as file:
             names: dict[str, dict[str, str]] = {}
             for name in file.offset_keys():
                 if not (found := _TENSOR.fullmatch(name)):
                     raise ValueError(f"it holds {name}, which is not the A or B of a linear layer")
-                names.setdefault(found[1], {})[found[2]] = name
+                if module := text_name(found[1]):  # What changes only the sight of images changes no reply.
+                    names.setdefault(module, {})[found[2]] = name
             if not names:
-                raise ValueError("it holds no tensors")
+                raise ValueError("it holds no tensors for the text model")
             for module, own in names.items():
                 stored = {part: file.get_slice(name).get_shape() for part, name in own.items()}
                 _check_fit(module, stored, shapes, most_rank)
-            return {module: (file.get_tensor(own["A"]), file.get_tensor(own["B"])) for module, own in names.items()}
+            return {
+                module: (_TENSOR.sub(r"\1", own["A"]), file.get_tensor(own["A"]), file.get_tensor(own["B"]))
+                for module, own in names.items()
+            }
     except (OSError, SafetensorError) as error:
         raise ValueError(f"its {_WEIGHTS} cannot be read: {error}") from None
 

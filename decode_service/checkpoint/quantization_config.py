@@ -119,4 +119,5 @@ _READERS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": lambda _: Scheme("mxfp4"),
 }

@@ -6,7 +6,7 @@ are rotated once, and then shared through the prefix cache.
 
 from typing import Any
 
-_STATIC = ("default", "linear", "llama3", "yarn", "longrope")  # Longrope is so once it has been pinned.
+_STATIC = ("default", "linear", "llama3", "yarn", "proportional", "longrope")  # Longrope is so once it has been pinned.
 
 
 def check_rope(config: Any) -> None:

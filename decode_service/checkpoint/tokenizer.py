@@ -31,7 +31,9 @@ def load_tokenizer(folder: Path) -> Any:
         # The class that the files name would order the merges by id and not by score, and split runs of spaces wrongly.
         adds_first = _settings(folder / _CONFIG).get("add_bos_token", True)
         return PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=adds_first)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    tokenizer.chat_template = tokenizer.chat_template or _own_template(folder)  # A multimodal model may keep it apart.
+    return tokenizer
 
 
 def check_round_trip(tokenizer: Any, vocabulary: Vocabulary) -> None:

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from decode_service.checkpoint.multimodal import text_name
 from decode_service.checkpoint.quantization_config import Scheme
 from guiderail_shared.runtime.errors import StartupError
 
@@ -44,7 +45,7 @@ def check_all_used(unread: Iterable[str]) -> None:
 
 
 class Weights:
-    """The tensors in a folder's safetensors files, by name. `unread` names those that nobody has asked for."""
+    """The text model's tensors in a folder's safetensors files. `unread` names those that nobody has asked for."""
 
     def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
         self.scheme, self._folder = scheme, folder
@@ -52,9 +53,10 @@ class Weights:
         for path in sorted(path for pattern in weight_patterns(folder) for path in folder.glob(pattern)):
             try:
                 with safe_open(path, "pt") as tensors:
-                    for name in tensors.offset_keys():
-                        header = tensors.get_slice(name)
-                        self._tensors[name] = _Stored(path, header.get_dtype(), tuple(header.get_shape()))
+                    for key in tensors.offset_keys():
+                        if name := text_name(key):
+                            header = tensors.get_slice(key)
+                            self._tensors[name] = _Stored(path, key, header.get_dtype(), tuple(header.get_shape()))
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
         for name, stored in () if scheme else self._tensors.items():
@@ -68,12 +70,12 @@ class Weights:
         """Return a tensor's type, as safetensors names it, and its shape."""
         if name not in self._tensors:
             raise StartupError(f"no model*.safetensors in {self._folder} holds {name}")
-        return self._tensors[name][1:]
+        return self._tensors[name][2:]
 
     def peek(self, name: str) -> Tensor:
         """Map a tensor from its file, unchecked. It does not count as read."""
         with safe_open(self._tensors[name].path, "pt") as tensors:
-            mapped: Tensor = tensors.get_tensor(name)
+            mapped: Tensor = tensors.get_tensor(self._tensors[name].key)
         return mapped
 
     def get(self, name: str, *shape: int, part: tuple[slice, ...] = (), types: Sequence[str] = FLOATS) -> Tensor:
@@ -90,6 +92,7 @@ class Weights:
 
 class _Stored(NamedTuple):
     path: Path
+    key: str
     dtype: str
     shape: tuple[int, ...]
 

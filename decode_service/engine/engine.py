@@ -26,6 +26,7 @@ from cachetools import LRUCache
 
 from decode_service.config import Capacity
 from decode_service.engine.cache.radix import Lease
+from decode_service.engine.cache.states import LONGEST_DRAFT
 from decode_service.engine.executor import Executor, ForwardPass
 from decode_service.engine.messages import (
     MODES,
@@ -42,7 +43,7 @@ from decode_service.engine.scheduling.overlap import OverlapPolicy
 from decode_service.engine.scheduling.scheduler import Scheduler
 from decode_service.engine.scheduling.throttle import GrammarThrottle, own_time
 from decode_service.engine.sequence import Sequence
-from decode_service.engine.speculation.drafter import Drafter
+from decode_service.engine.speculation.drafter import MOST_DRAFTED, Drafter
 from decode_service.engine.speculation.guesses import empty_sources
 from decode_service.engine.step.packing import Step, pack
 from decode_service.engine.step.preparing import SamplingPreparer
@@ -93,7 +94,8 @@ class Engine:
         self._batch = PersistentBatch(capacity, len(vocabulary), self._transitions)
         self.scheduler = Scheduler(capacity, self._batch, max_loras)
         sources = empty_sources(vocabulary, capacity)
-        self._drafter = Drafter(self._batch, sources, free_rows, self._throttle, self._counts)
+        longest = LONGEST_DRAFT if capacity.saved_states else MOST_DRAFTED
+        self._drafter = Drafter(self._batch, sources, free_rows, longest, self._throttle, self._counts)
         self._preparer = SamplingPreparer(self._batch, self._throttle, self._counts)
         self._settler = Settler(self._batch, self._drafter, self._isolating, self._counts)
         self._grammars: LRUCache[str, EngineGrammar] = LRUCache(
@@ -186,7 +188,7 @@ class Engine:
         for mode, rows in zip(MODES, step.rows_by_mode.tolist(), strict=True):
             self._counts[f"{mode}_rows"] += rows
         self._counts["steps"] += 1
-        return self._executor.launch(self.scheduler.adapters.mark(step.batch))
+        return self._executor.launch(self.scheduler.mark(step.batch))
 
     def _settle(self, in_flight: _StepInFlight) -> None:
         with self._overlap.waiting(in_flight.time):

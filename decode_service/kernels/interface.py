@@ -14,6 +14,7 @@ from guiderail_shared.jit import Ints
 NO_SINK = -1e30
 NO_TOKEN = -1  # What sampling gives if the logits are not finite, or the mask is empty.
 GREEDY_BELOW = 1e-5
+L2_EPSILON = 1e-6  # Added to the square of a query's or a key's length, in a delta rule.
 FP8_GREATEST = torch.finfo(torch.float8_e4m3fn).max
 
 MatMul = Callable[[Tensor], Tensor]
@@ -53,6 +54,22 @@ class Scoring(NamedTuple):
     sinks: Tensor  # For each head, a score that has no value, in float32.
 
 
+class Scans(NamedTuple):
+    """Which states the recurrent layers of one pass read and write."""
+
+    table: Tensor  # The fields of each sequence's `Scan`. One that has no rows is padding.
+    saves: Tensor  # As in `ForwardBatch`.
+    replayed: int  # No less than the inputs that all of them replay.
+
+
+class DeltaRule(NamedTuple):
+    """One layer's gated delta rule. A head's state decays by `exp(-rate * softplus(a + bias))` at each token."""
+
+    key_heads: int  # Each serves so many value heads in a row.
+    rates: Tensor
+    biases: Tensor
+
+
 class LowRank(Protocol):
     """The LoRA terms of one product, whose outputs come in parts. It has slots from 1 on, each for one adapter."""
 
@@ -68,9 +85,7 @@ class Kernels(Protocol):
 
     device: torch.device
     dtype: torch.dtype  # Of a product's factors.
-    pool_dtype: (
-        torch.dtype
-    )  # The same, or FP8. That has no scale, so its keys and values are clamped to `FP8_GREATEST`.
+    pool_dtype: torch.dtype  # The same, or FP8, which has no scale and is clamped to `FP8_GREATEST`.
     activation_dtype: torch.dtype  # Of what the kernels take and return.
 
     @property
@@ -123,6 +138,21 @@ class Kernels(Protocol):
         """Compute causal attention over the KV pool.
 
         Queries and the result are `[row, head, width]`. Keys and values are `[kv head, slot, width]`.
+        """
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, rings: Tensor, scans: Scans) -> Tensor:
+        """Convolve each channel of each scan's inputs with a causal float32 `weight`, which is `[tap, channel]`.
+
+        Returns the outputs of the rows, and after them those of the replayed inputs. `tails` are the states' last
+        inputs, `[state, tap - 1, channel]`, and `rings` are `[ring, RING, channel]`. Both are written as the scans say.
+        """
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, matrices: Tensor, scans: Scans) -> Tensor:
+        """Run a gated delta rule over what `convolve` returns, and return each row's `[head, value]`.
+
+        An input holds the queries, the keys and the values, all yet to pass SiLU, and then each head's b and a. With
+        q and k of length 1, a head's matrix S decays, gains `k ⊗ sigmoid(b) * (v - k @ S)`, and gives `q @ S` over the
+        root of a key's size. `matrices` are `[state, head, key, value]` in float32, and are written as the scans say.
         """
 
 

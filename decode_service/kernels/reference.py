@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from decode_service.kernels import recurrent
 from decode_service.kernels.interface import (
     FP8_GREATEST,
     GREEDY_BELOW,
     NO_TOKEN,
     Activation,
+    DeltaRule,
     GroupedMatMul,
     LowRank,
     MatMul,
     RowContexts,
+    Scans,
     Scoring,
 )
 from decode_service.kernels.low_rank import MaskedLowRank
@@ -65,9 +68,8 @@ class TorchKernels:
     def rotate_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        kv_heads, cos, sin = len(keys), cos[:, None], sin[:, None]
-        low, high, rest = qkv[:, :-kv_heads].tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2).to(qkv.dtype)
+        kv_heads = len(keys)
+        rotated = rotate(qkv[:, :-kv_heads], cos, sin)
         for layer, source in ((keys, rotated), (values, qkv)):
             own = source[:, -kv_heads:].transpose(0, 1)
             layer[:, slots] = own.clamp(-FP8_GREATEST, FP8_GREATEST).to(layer.dtype) if layer.itemsize == 1 else own
@@ -104,6 +106,12 @@ class TorchKernels:
             out[first:end] = torch.einsum("rkgt,ktd->rkgd", weights, values[:, slots].float()).flatten(1, 2)
         return out
 
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, rings: Tensor, scans: Scans) -> Tensor:
+        return recurrent.convolve(x, weight, tails, rings, scans)
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, matrices: Tensor, scans: Scans) -> Tensor:
+        return recurrent.delta_rule(x, rule, matrices, scans)
+
     def penalize(self, logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
         penalize(logits, history, rows, spans, strengths)
 
@@ -131,6 +139,13 @@ class TorchKernels:
         drawn = torch.maximum((is_reached * ids).amax(1, keepdim=True), first)
         token = torch.where(temperature < GREEDY_BELOW, best, drawn).masked_fill(~peak.isfinite(), NO_TOKEN)
         return torch.stack([token[:, 0], ending, unmasked]).int()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE to `[row, head, size]`."""
+    cos, sin = cos[:, None], sin[:, None]
+    low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2).to(x.dtype)
 
 
 def grouped_matmul(weights: Tensor) -> GroupedMatMul:

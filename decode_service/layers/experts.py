@@ -11,6 +11,7 @@ With three rows and two experts each:
 Every rank has a part of each expert's inner width, as it has of a dense MLP's.
 """
 
+from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -18,12 +19,14 @@ import torch
 from torch import Tensor
 
 from decode_service.checkpoint.layouts import ALL
-from decode_service.kernels.interface import Activation
+from decode_service.kernels.interface import Activation, Kernels
 from decode_service.layers.linear import Linear, load_columns, load_rows, on_its_inputs
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import USUAL_NAMES, Projections
 from decode_service.quantization.weight import Weight, are_alike, join
 from guiderail_shared.runtime.errors import StartupError
+
+Router = Callable[[Tensor], tuple[Tensor, Tensor]]  # It gives the weights and the numbers of each row's experts.
 
 
 class ExpertWeights(NamedTuple):
@@ -46,47 +49,60 @@ class ExpertWeights(NamedTuple):
 
     @classmethod
     def stacked(cls, loader: Loader, count: int, gate_up_tensor: str, down_tensor: str) -> Self:
-        """Load experts from two tensors, of which the first has each one's gate and then its up."""
-        hidden, names = loader.sizes.hidden, Projections(gate_up_tensor, gate_up_tensor, down_tensor)
-        gate_up, down = names.shard(loader, loader.sizes.expert_inner)
-        halves = [loader.get(name, count, size, hidden, part=(ALL, own)) for name, size, own in gate_up]
-        downs = loader.get(down.name, count, hidden, down.size, part=(ALL, ALL, down.own))
-        return cls(loader.rounded(torch.cat(halves, 1)), loader.rounded(downs))
+        """Load experts from two tensors, of which the first has each one's gate and then its up.
+
+        Qwen3-VL stores them transposed, which shows in their shapes.
+        """
+        hidden, inner = loader.sizes.hidden, loader.sizes.expert_inner
+        gate_up, down = Projections(gate_up_tensor, gate_up_tensor, down_tensor).shard(loader, inner)
+        shapes = [loader.weights.stored(loader.prefix + name)[1][1:] for name in (gate_up_tensor, down_tensor)]
+        is_transposed = shapes == [(hidden, 2 * inner), (inner, hidden)]
+
+        def get(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Tensor:
+            if is_transposed:
+                return loader.get(name, count, inputs, outputs, part=(ALL, columns, rows)).mT.contiguous()
+            return loader.get(name, count, outputs, inputs, part=(ALL, rows, columns))
+
+        gates_and_ups = loader.rounded(torch.cat([get(name, size, hidden, own, ALL) for name, size, own in gate_up], 1))
+        return cls(gates_and_ups, loader.rounded(get(down.name, hidden, down.size, ALL, down.own)))
 
 
-class Experts:
-    """Computes what this rank adds to the mixture, for the `top_k` experts that the module `router` scores highest.
+class SoftmaxRouter:
+    """Picks the `top_k` of so many experts that the module `name` scores highest.
 
-    An expert's weight is its softmax among those if the layer `renormalizes`, and otherwise among all.
+    An expert's weight is its softmax among those if the router `renormalizes`, and otherwise among all.
     """
 
     def __init__(
-        self,
-        loader: Loader,
-        router: str,
-        weights: ExpertWeights,
-        top_k: int,
-        activation: Activation,
-        *,
-        renormalizes: bool = True,
+        self, loader: Loader, name: str, count: int, top_k: int, *, renormalizes: bool = True, has_bias: bool = False
     ) -> None:
-        kernels, count = loader.kernels, weights.down.shape[0]
-        self._kernels, self._top_k, self._activation, self._renormalizes = kernels, top_k, activation, renormalizes
-        self._router = Linear(kernels, [loader.weight(router, count, loader.sizes.hidden)])
-        self._gate_up, self._down = (on_its_inputs(kernels.grouped_matmul(one), one, kernels) for one in weights)
-        self._experts = torch.arange(count, device=kernels.device)
+        bias = loader.get(f"{name}.bias", count) if has_bias else None
+        self._scores = Linear(loader.kernels, [loader.weight(name, count, loader.sizes.hidden)], bias)
+        self._top_k, self._renormalizes = top_k, renormalizes
 
-    def __call__(self, x: Tensor, _adapters: Tensor | None) -> Tensor:
-        shares, chosen = self._route(x)
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._scores(x).float()
+        best, chosen = logits.topk(self._top_k)
+        return best.softmax(1) if self._renormalizes else logits.softmax(1).gather(1, chosen), chosen
+
+
+class Experts:
+    """Computes what this rank adds to the mixture."""
+
+    def __init__(self, kernels: Kernels, router: Router, weights: ExpertWeights, activation: Activation) -> None:
+        self._kernels, self._router, self._activation = kernels, router, activation
+        self._gate_up, self._down = (on_its_inputs(kernels.grouped_matmul(one), one, kernels) for one in weights)
+        self._experts = torch.arange(weights.down.shape[0], device=kernels.device)
+
+    def __call__(self, x: Tensor, _adapters: Tensor | None, routed_by: Tensor | None = None) -> Tensor:
+        """Mix the experts' outputs for each row. The router sees the same rows, unless it is given others."""
+        shares, chosen = self._router(x if routed_by is None else routed_by)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, self._experts, right=True, out_int32=True)
-        gate_up = self._gate_up(x.index_select(0, order // self._top_k), ends)
-        outputs = self._down(self._kernels.act_and_mul(gate_up, self._activation), ends)
+        outputs = self.apply(x.index_select(0, order // chosen.shape[1]), ends, experts)
         by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
         return torch.bmm(shares.to(x.dtype)[:, None], by_row)[:, 0]
 
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights and the numbers of each row's experts."""
-        logits = self._router(x).float()
-        best, chosen = logits.topk(self._top_k)
-        return best.softmax(1) if self._renormalizes else logits.softmax(1).gather(1, chosen), chosen
+    def apply(self, copies: Tensor, ends: Tensor, _experts: Tensor) -> Tensor:
+        """Pass each of the sorted copies through its expert."""
+        return self._down(self._kernels.act_and_mul(self._gate_up(copies, ends), self._activation), ends)

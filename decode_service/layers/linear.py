@@ -19,7 +19,7 @@ from decode_service.checkpoint.layouts import ALL
 from decode_service.kernels.interface import Activation, Kernels, LowRank, MatMul
 from decode_service.layers.loader import Loader
 from decode_service.layers.lora import Target
-from decode_service.quantization.weight import QuantizedWeight, Weight, are_alike, join
+from decode_service.quantization.weight import QuantizedWeight, Weight, join_runs
 
 
 class Sharded(NamedTuple):
@@ -51,8 +51,7 @@ class Linear:
         self, kernels: Kernels, weights: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
     ) -> None:
         self._low_rank = low_rank
-        weights = [join(weights)] if len(weights) > 1 and are_alike(weights) else weights
-        products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in weights]
+        products = [on_its_inputs(kernels.matmul(weight), weight, kernels) for weight in join_runs(weights)]
         self._matmul = products[0] if len(products) == 1 else partial(_side_by_side, products)
         self._bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
 
@@ -70,6 +69,13 @@ class ColumnParallelLinear(Linear):
         bias = _load_bias(loader, layers) if has_bias else None
         low_rank = loader.adaptable([Target(name, size, inputs, own, ALL) for name, size, own in layers])
         super().__init__(loader.kernels, load_columns(loader, inputs, layers), bias, low_rank)
+
+
+class ReplicatedLinear(ColumnParallelLinear):
+    """Computes all outputs of a small layer, on every rank."""
+
+    def __init__(self, loader: Loader, name: str, outputs: int, inputs: int) -> None:
+        super().__init__(loader, inputs, [Sharded.of(name, outputs, range(outputs))])
 
 
 class GatedLinear:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from decode_service.checkpoint.dimensions import ModelDimensions
@@ -21,7 +22,7 @@ class Loader:
     """Reads the tensors under one prefix. `loader / "mlp"` reads those of a module inside."""
 
     config: Any
-    sizes: ModelDimensions  # Of the whole model. The pool has those of this rank's shard.
+    sizes: ModelDimensions  # Of the whole model, not of this rank's shard, and in this layer.
     weights: Weights
     pool: KVPool
     tp_group: TensorParallelGroup
@@ -39,9 +40,22 @@ class Loader:
     def kernels(self) -> Kernels:
         return self.pool.kernels
 
+    def layer(self, index: int) -> Self:
+        """Return the loader of one of the model's layers."""
+        return replace(self / "model.layers" / index, sizes=ModelDimensions.of(self.config, index))
+
     def get(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
         """Read a tensor, which must have this shape, or only a part of it."""
         return self.weights.get(self.prefix + name, *shape, part=part)
+
+    def vector(self, name: str, size: int, part: slice = ALL) -> Tensor:
+        """Read a vector, or a part of it, to the device in float32."""
+        return self.get(name, size, part=(part,)).to(self.kernels.device, torch.float32)
+
+    def skip(self, *modules: str) -> None:
+        """Let the checkpoint hold tensors of these modules, though the model has no use for them."""
+        prefixes = tuple(f"{self.prefix}{module}." for module in modules)
+        self.weights.unread -= {name for name in self.weights.unread if name.startswith(prefixes)}
 
     def weight(self, module: str, outputs: int, inputs: int, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """Read some of the rows and columns of a linear module, quantized if it is stored so."""

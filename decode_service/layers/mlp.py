@@ -25,7 +25,7 @@ class Projections(NamedTuple):
         return fused(self.gate, [gate, up]) if self.gate == self.up else [gate, up], down
 
 
-USUAL_NAMES = Projections()
+USUAL_NAMES, NUMBERED_NAMES = Projections(), Projections(gate="w1", up="w3", down="w2")
 
 
 class MLP:

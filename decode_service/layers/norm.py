@@ -12,10 +12,10 @@ class RMSNorm:
     That sum is kept in float32, since 16 bits would round most of a small weight away.
     """
 
-    def __init__(self, loader: Loader, size: int | None = None, *, offset: float = 0) -> None:
-        self._kernels, self._epsilon = loader.kernels, loader.sizes.epsilon
+    def __init__(self, loader: Loader, size: int | None = None, *, offset: float = 0, has_weight: bool = True) -> None:
+        self._kernels, self._epsilon, size = loader.kernels, loader.sizes.epsilon, size or loader.sizes.hidden
         self.weight = (
-            loader.get("weight", size or loader.sizes.hidden).to(loader.kernels.device, torch.float32) + offset
+            loader.vector("weight", size) + offset if has_weight else torch.ones(size, device=loader.kernels.device)
         )
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -78,9 +78,10 @@ class TensorParallelGroup:
 
         return finish
 
-    def reserve(self, size: int, device: torch.device) -> None:
-        """Set aside bytes for the largest sum, with which a rank that has no memory left can still take part."""
+    def reserve(self, sums: Sequence[AllReduce], device: torch.device) -> None:
+        """Set aside bytes for the largest of these sums, so that a rank with no memory left can still take part."""
         if self.size > 1:
+            size = max(numbers * dtype.itemsize for numbers, dtype in sums)
             self._spare = torch.empty(size, dtype=torch.uint8, device=device)
 
     @contextmanager

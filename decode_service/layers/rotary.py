@@ -1,5 +1,6 @@
 """Rotary position embedding: the angles by which each position turns queries and keys."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -41,3 +42,6 @@ class RotaryEmbedding:
     def __call__(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
         return Rotation(angles.cos() * self._scale, angles.sin() * self._scale)
+
+
+Rotate = Callable[[RotaryEmbedding], Rotation]  # For the rows of one pass.

@@ -1,13 +1,11 @@
 """Gemma 2, and Gemma 3's text model."""
 
-from functools import cached_property
 from typing import Any
 
 from decode_service.layers.attention import Attention
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import MLP
 from decode_service.layers.norm import RMSNorm
-from decode_service.layers.rotary import RotaryEmbedding
 from decode_service.models.decoder import DecoderLayer, DecoderModel, Scales
 
 
@@ -32,7 +30,7 @@ class Gemma2Model(DecoderModel):
 
     def attention(self, loader: Loader, index: int) -> Attention:
         """Load a layer's attention."""
-        return Attention(loader, index, self.rope, cap=self.config.attn_logit_softcapping, **self._attention_options)
+        return Attention(loader, self.rope, cap=self.config.attn_logit_softcapping, **self._attention_options)
 
     def norm(self, loader: Loader, size: int | None = None) -> RMSNorm:
         return RMSNorm(loader, size, offset=1)
@@ -50,10 +48,5 @@ class Gemma3Model(Gemma2Model):
     """A Gemma 2 that normalizes queries and keys in place of capping scores. Windowed layers have their own RoPE."""
 
     def attention(self, loader: Loader, index: int) -> Attention:
-        rope, size = self._ropes_by_type[self.config.layer_types[index]], loader.sizes.head
-        norms = self.norm(loader / "q_norm", size), self.norm(loader / "k_norm", size)
-        return Attention(loader, index, rope, head_norms=norms, **self._attention_options)
-
-    @cached_property
-    def _ropes_by_type(self) -> dict[str, RotaryEmbedding]:
-        return {kind: RotaryEmbedding.of(self.loader, kind) for kind in set(self.config.layer_types)}
+        norms = [self.norm(loader / name, loader.sizes.head) for name in ("q_norm", "k_norm")]
+        return Attention(loader, self.rope_of(loader, index), head_norms=norms, **self._attention_options)

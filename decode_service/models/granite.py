@@ -5,7 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from decode_service.layers.attention import Attention
-from decode_service.layers.experts import Experts, ExpertWeights
+from decode_service.layers.experts import Experts, ExpertWeights, SoftmaxRouter
 from decode_service.layers.loader import Loader
 from decode_service.layers.mlp import MLP, Projections
 from decode_service.layers.rotary import RotaryEmbedding
@@ -23,7 +23,7 @@ class GraniteModel(LlamaModel):
 
     def attention(self, loader: Loader, index: int) -> Attention:
         has_bias, scale = self.config.attention_bias, self.config.attention_multiplier
-        return Attention(loader, index, self.rope, qkv_bias=has_bias, out_bias=has_bias, scale=scale)
+        return Attention(loader, self.rope, qkv_bias=has_bias, out_bias=has_bias, scale=scale)
 
     def scales(self) -> Scales:
         return Scales(embedding=self.config.embedding_multiplier, logits=1 / self.config.logits_scaling)
@@ -42,7 +42,8 @@ class GraniteMoeModel(GraniteModel):
         else:
             router = "router.layer"
             weights = ExpertWeights.stacked(block, count, "input_linear.weight", "output_linear.weight")
-        return Experts(block, router, weights, self.config.num_experts_per_tok, self.activation)
+        route = SoftmaxRouter(block, router, count, self.config.num_experts_per_tok)
+        return Experts(layer.kernels, route, weights, self.activation)
 
 
 class Granite4Model(GraniteMoeModel):

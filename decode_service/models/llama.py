@@ -20,7 +20,7 @@ class LlamaModel(DecoderModel):
     def attention(self, loader: Loader, index: int) -> Attention:
         """Load a layer's attention."""
         has_bias = getattr(self.config, "attention_bias", False)
-        return Attention(loader, index, self.rope, qkv_bias=has_bias, out_bias=has_bias)
+        return Attention(loader, self.rope, qkv_bias=has_bias, out_bias=has_bias)
 
     def mlp(self, layer: Loader, index: int) -> FeedForward:
         """Load what follows attention in a layer."""

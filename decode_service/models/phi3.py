@@ -15,7 +15,7 @@ class Phi3Model(LlamaModel):
     has_partial_rope = True
 
     def attention(self, loader: Loader, index: int) -> Attention:
-        return Attention(loader, index, self.rope, fused_as="qkv_proj")
+        return Attention(loader, self.rope, fused_as="qkv_proj")
 
     def mlp(self, layer: Loader, index: int) -> FeedForward:
         return MLP(layer / "mlp", layer.sizes.inner, self.activation, _NAMES)

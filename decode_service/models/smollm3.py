@@ -13,7 +13,7 @@ class SmolLM3Model(LlamaModel):
 
     def attention(self, loader: Loader, index: int) -> Attention:
         rope = self.rope if self.config.no_rope_layers[index] else self._no_rope  # Despite the name, 1 means RoPE.
-        return Attention(loader, index, rope, qkv_bias=self.config.attention_bias, out_bias=self.config.attention_bias)
+        return Attention(loader, rope, qkv_bias=self.config.attention_bias, out_bias=self.config.attention_bias)
 
     @cached_property
     def _no_rope(self) -> RotaryEmbedding:

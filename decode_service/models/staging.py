@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decode_service.batch import ForwardBatch
+from decode_service.kernels.interface import Scans
 from decode_service.layers.inputs import ModelInputs
 from decode_service.layers.kv_pool import KVPool
 from guiderail_shared.jit import Ints
@@ -62,10 +63,12 @@ def stage(
 ) -> tuple[ModelInputs, Tensor]:
     """Put a batch on the pool's device. Returns the model's inputs, and the rows that need logits.
 
-    Without a `page_table` there, the batch's own is sent whole.
+    Without a `page_table` there, the batch's own is sent whole. `into` is a graph's buffer.
     """
     device, (context, *metadata) = pool.kernels.device, pool.attention_metadata(batch)
     table = page_table.update(context, batch.changed) if page_table else upload([context], device)[0]
-    arrays = batch.tokens, batch.positions, batch.slots, *metadata, batch.adapters, batch.wanted
+    scans, replayed = pool.states.metadata(batch, is_padded=into is not None)
+    arrays = batch.tokens, batch.positions, batch.slots, *scans, *metadata, batch.adapters, batch.wanted
     tokens, positions, slots, *staged, adapters, wanted = upload(arrays, device, into)
-    return ModelInputs(tokens, positions, slots, [table, *staged], adapters if len(adapters) else None), wanted
+    inputs = ModelInputs(tokens, positions, slots, [table, *staged[len(scans) :]], adapters if len(adapters) else None)
+    return inputs._replace(scans=Scans(staged[0], staged[1], replayed)) if scans else inputs, wanted

@@ -14,10 +14,11 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from decode_service.batch import ForwardBatch, HostLogits, SequenceRows
 from decode_service.checkpoint.checkpoint import Checkpoint, first_line
+from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.checkpoint.weights import check_all_used
 from decode_service.kernels.interface import Kernels
 from decode_service.layers.inputs import ModelInputs
-from decode_service.layers.kv_pool import KVPool
+from decode_service.layers.kv_pool import Heads, KVPool
 from decode_service.layers.linear import Linear
 from decode_service.layers.parallel import AllReduce
 from decode_service.models.staging import stage
@@ -34,6 +35,9 @@ class TransformersModel:
 
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, pool: KVPool) -> None:
         self.pool, self._vocabulary_size, kernels = pool, vocabulary_size, pool.kernels
+        for layer in range(checkpoint.config.num_hidden_layers):
+            sizes = ModelDimensions.of(checkpoint.config, layer)
+            pool.add_layer(Heads(sizes.heads, sizes.kv_heads, sizes.head), sizes.window)
         try:
             self._model = _load(checkpoint, kernels.activation_dtype).to(kernels.device)
             probes = torch.randint(vocabulary_size, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
@@ -96,22 +100,17 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any) -> tuple[Tensor, None]:
     """Compute paged attention in place of transformers' own, which passes tensors as `[1, head, row, size]`."""
     pool, inputs = options["paging"]
-    sizes, layer = pool.sizes, module.layer_idx
-    expected = [(1, heads, len(inputs.slots), sizes.head) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+    layer, kernels = pool.layers[module.layer_idx], pool.kernels
+    heads, kv_heads, size = layer.heads
+    expected = [(1, count, len(inputs.slots), size) for count in (heads, kv_heads, kv_heads)]
     if [query.shape, key.shape, value.shape] != expected:  # Kernels trust shapes.
         raise ValueError("its attention heads are not of the sizes that config.json implies")
-    query, key, value = (nn.functional.pad(part[0], (0, pool.width - sizes.head)) for part in (query, key, value))
-    query, key, value = (
-        query.to(pool.kernels.activation_dtype),
-        key.to(pool.kernels.dtype),
-        value.to(pool.kernels.dtype),
-    )
-    pool.keys[layer][:, inputs.slots], pool.values[layer][:, inputs.slots] = key, value
-    sinks = None if options.get("s_aux") is None else options["s_aux"].view(sizes.heads).float()
-    scale, cap = options.get("scaling") or sizes.head**-0.5, options.get("softcap") or 0
-    return pool.attend(layer, query.transpose(0, 1).contiguous(), inputs.attention_metadata, scale, cap, sinks)[
-        None
-    ], None
+    query, key, value = (nn.functional.pad(part[0], (0, layer.width - size)) for part in (query, key, value))
+    layer.keys[:, inputs.slots], layer.values[:, inputs.slots] = key.to(kernels.dtype), value.to(kernels.dtype)
+    queries = query.to(kernels.activation_dtype).transpose(0, 1).contiguous()
+    sinks = None if options.get("s_aux") is None else options["s_aux"].view(heads).float()
+    scale, cap = options.get("scaling") or size**-0.5, options.get("softcap") or 0
+    return layer.attend(queries, inputs.attention_metadata, scale, cap, sinks)[None], None
 
 
 AttentionInterface.register(_NAME, _attend)

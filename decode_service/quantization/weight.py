@@ -7,6 +7,7 @@ group, and an entry's value is `(code - zero) * scale`. A scale for a whole tens
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import groupby
 from typing import Self
 
 import torch
@@ -89,13 +90,7 @@ Weight = Tensor | QuantizedWeight
 
 def are_alike(weights: Sequence[Weight]) -> bool:
     """Tell whether one product can take all of these weights, so that they may be joined or stacked."""
-
-    def form(weight: Weight) -> object:
-        if isinstance(weight, Tensor):
-            return None
-        return weight.code, weight.group, None if weight.order is None else weight.order.tolist()
-
-    return all(form(weight) == form(weights[0]) for weight in weights[1:])
+    return all(_form(weight) == _form(weights[0]) for weight in weights[1:])
 
 
 def join(weights: Sequence[Weight], *, stacks: bool = False) -> Weight:
@@ -106,3 +101,15 @@ def join(weights: Sequence[Weight], *, stacks: bool = False) -> Weight:
         return combine([weight for weight in weights if isinstance(weight, Tensor)])
     codes, scales, zeros = (combine([getattr(one, part) for one in quantized]) for part in ("codes", "scales", "zeros"))
     return replace(quantized[0], codes=codes, scales=scales, zeros=zeros)
+
+
+def join_runs(weights: Sequence[Weight]) -> list[Weight]:
+    """Join each run of weights that are alike."""
+    runs = ([*run] for _, run in groupby(weights, _form))
+    return [join(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _form(weight: Weight) -> object:
+    if isinstance(weight, Tensor):
+        return None
+    return weight.code, weight.group, None if weight.order is None else weight.order.tolist()

@@ -94,7 +94,10 @@ class CudaGraphs:
         most = min(capacity.max_num_batched_tokens, capacity.slots)
         self.buckets = sorted({min(rows, most) for rows in BUCKETS})
         largest = probe(self.buckets[-1], capacity.max_model_len)
-        size = sum(array.size + 4 for array in model.pool.attention_metadata(largest)) + 5 * (len(largest.tokens) + 4)
+        scans, _ = model.pool.states.metadata(largest, is_padded=True)
+        size = sum(array.size + 4 for array in model.pool.attention_metadata(largest) + scans) + 5 * (
+            len(largest.tokens) + 4
+        )
         with tp_group.together():
             buffer = torch.zeros(size, dtype=torch.int32, device=model.pool.kernels.device)
         # With the largest first, the others fit in its memory.

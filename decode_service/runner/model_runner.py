@@ -18,7 +18,7 @@ from decode_service.models.interface import CausalLM
 from decode_service.models.staging import DeviceTable, stage
 from decode_service.runner.cuda_graphs import CudaGraphs
 
-_HEADER = 10  # The size of the page table, and the lengths of the arrays that follow.
+_HEADER = len(ForwardBatch._fields)  # The size of the page table, and the lengths of the arrays that follow.
 _IDLE = datetime.timedelta(days=3650)  # A rank waits for its next batch for as long as the service has no work.
 
 

@@ -1,19 +1,26 @@
 """Made-up work for start-up, and the checks that a device's fast path must pass on it before it serves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from decode_service.batch import ForwardBatch, SequenceRows
+from decode_service.batch import NO_STATE, RING, ForwardBatch, Scan, SequenceRows
 from decode_service.checkpoint.dimensions import ModelDimensions
-from decode_service.kernels.interface import NO_SINK, Activation, DeviceKernels, RowContexts, Scoring
+from decode_service.kernels.interface import NO_SINK, Activation, DeltaRule, DeviceKernels, RowContexts, Scans, Scoring
 from decode_service.runner.logits import in_float32
 
 _TOLERANCES = {4: 1e-4, 2: 3e-2, 1: 0.13}  # As a share of the largest value, by the bytes of a number.
 _SETTINGS = ((0, 0, 1, 0), (0.7, 0, 1, 0), (1, 5, 1, 0), (0.5, 0, 0.8, 0), (1, 0, 1, 0.2), (1.5, 20, 0.9, 0.01))
 _GROUP_ENDS = ((0, 1, 1, 20), (70, 70, 75, 150))  # Few rows for each expert and many, and some experts with none.
+_SCANS = (
+    Scan(0, 40, 0, 0, 39, NO_STATE, 0, 0, 0),  # A prompt.
+    Scan(40, 1, 0, 0, 0, 5, 1, 1, 70),  # The last token of one, after a saved state.
+    Scan(41, 5, 4, 0, 4, 2, 2, 2, 3 * RING - 2),  # A draft, after one that stood.
+    Scan(46, 1, 9, 4, 1, 3, 3, 3, 1),  # A row that runs ahead of a draft.
+    Scan(0, 0, 0, 0, 0, 0, 0, 0, 0),  # Padding.
+)
 _NUDGES = ((-2e-5, -2e-5), (-2e-5, 2e-5), (2e-5, -2e-5), (2e-5, 2e-5))  # To top_p and to the noise.
 
 
@@ -83,6 +90,25 @@ def _results(kernels: DeviceKernels, sizes: ModelDimensions) -> dict[str, Tensor
         ends = torch.tensor(_GROUP_ENDS, dtype=torch.int32, device=kernels.device)
         outputs = [product(normal(int(own[-1]), sizes.expert_inner), own) for own in ends]
         results["the experts' product"] = torch.cat(outputs)
+    return results | (_recurrent_results(kernels, sizes, normal) if sizes.taps else {})
+
+
+def _recurrent_results(
+    kernels: DeviceKernels, sizes: ModelDimensions, normal: Callable[..., Tensor]
+) -> dict[str, Tensor]:
+    """Run the kernels of a recurrent layer, with two key heads that serve two value heads each."""
+    (key, value), rows, device = sizes.state, sum(scan.rows for scan in _SCANS), kernels.device
+    saves = torch.full([rows], NO_STATE, dtype=torch.int32, device=device)
+    saves[1], saves[17] = 6, 7
+    scans = Scans(torch.tensor(_SCANS, dtype=torch.int32, device=device), saves, sum(scan.replayed for scan in _SCANS))
+    channels = 4 * (key + value + 2) if key else sizes.hidden
+    tails, rings, weight = normal(8, sizes.taps - 1, channels), normal(4, RING, channels), normal(sizes.taps, channels)
+    convolved = kernels.convolve(normal(rows, channels), weight.float(), tails, rings, scans)
+    results = {"the convolution": convolved, "its states": tails, "its rings": rings}
+    if key:
+        rates, biases, matrices = (normal(*shape, dtype=torch.float32) for shape in ([4], [4], [8, 4, key, value]))
+        out = kernels.delta_rule(normal(*convolved.shape), DeltaRule(2, rates.abs() / 4, biases), matrices, scans)
+        results |= {"the delta rule": out, "its matrices": matrices}
     return results
 
 

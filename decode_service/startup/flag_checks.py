@@ -9,12 +9,13 @@ import torch
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.dimensions import ModelDimensions
+from decode_service.checkpoint.model_config import needs_own_code
 from decode_service.config import HardwareConfig
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.models.registry import family_of
 from guiderail_shared.runtime.errors import StartupError
 
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")  # Their activations pass 65,504.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # Their activations pass 65,504.
 _ONLY_DTYPE = {"widening": "float32", "torch": "float32", "dot": "bfloat16"}  # By --cpu-matmul.
 
 
@@ -25,6 +26,8 @@ def overflows_float16(model_type: str) -> bool:
 def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: frozenset[str]) -> None:
     """Raise a `StartupError` for the first flag that cannot be met. `required` holds the features that flags name."""
     family = checkpoint.config.model_type
+    if needs_own_code(checkpoint.config) and not family_of(checkpoint.config):
+        raise StartupError(f"this {family} has an activation, a RoPE or a kind of attention that is not supported")
     for flag, is_given in (
         ("--tp", hardware.tensor_parallel_size > 1),
         ("--enable-cuda-graphs", "cuda_graphs" in required),
@@ -34,7 +37,10 @@ def check_flags(checkpoint: Checkpoint, hardware: HardwareConfig, required: froz
     ):
         if is_given and not family_of(checkpoint.config):
             raise StartupError(f"{flag} needs Guiderail's own model code, and this {family} runs on transformers'")
-    TensorParallelGroup(size=hardware.tensor_parallel_size).shard(ModelDimensions.of(checkpoint.config))
+    for sizes in ModelDimensions.distinct(checkpoint.config):
+        TensorParallelGroup(size=hardware.tensor_parallel_size).shard(sizes)
+    if (most := getattr(checkpoint.config, "linear_num_key_heads", None)) and hardware.tensor_parallel_size > most:
+        raise StartupError(f"--tp {hardware.tensor_parallel_size} cannot share out the {most} key heads of a delta net")
     if hardware.dtype == "float16" and overflows_float16(family):
         raise StartupError(f"a {family} overflows in --dtype float16; use bfloat16 or float32")
     if hardware.kernels == "numba" and hardware.dtype == "float16":

@@ -58,8 +58,9 @@ def choose_kernels(
     def triton_kernels() -> TorchKernels:
         from decode_service.kernels.gpu.backend import TritonKernels
 
-        kernels, sizes = TritonKernels(device, dtype, pool_dtype), ModelDimensions.of(config)
-        check_kernels(kernels, reference, tp_group.own_sizes(sizes), vocabulary_size)
+        kernels = TritonKernels(device, dtype, pool_dtype)
+        for sizes in ModelDimensions.distinct(config):
+            check_kernels(kernels, reference, tp_group.own_sizes(sizes), vocabulary_size)
         return kernels
 
     instead = "torch's, which are much slower" if name == "auto" else None

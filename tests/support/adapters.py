@@ -9,7 +9,11 @@ from tests.support.logits import reference_model
 
 # They differ in rank, in their scaling, and in the modules and layers that they change.
 SETTINGS = (
-    {"r": 16, "lora_alpha": 32, "target_modules": r".*(self_attn|mlp)\.\w+_proj"},
+    {
+        "r": 16,
+        "lora_alpha": 32,
+        "target_modules": r".*(self_attn|mlp|linear_attn)\.(\w+_proj|in_proj_\w+)|.*per_layer_(input_gate|projection)",
+    },
     {"r": 3, "use_rslora": True, "target_modules": r".*\.(q|v|qkv)_proj"},
     {
         "r": 8,

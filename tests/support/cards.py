@@ -24,5 +24,6 @@ def most_shared_bytes(card, model, dtype):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     names = "_add_and_normalize _act_and_mul _rotate_and_store _attend_tile _attend _merge _penalize _summarize _choose"
     names += " _multiply_groups" + " _round_rows _rescale" * (CARDS[card].capability >= 89)
+    names += " _convolve _delta_rule" * (model == "llama")
     assert {kernel["name"] for kernel in kernels if kernel["cubin"]} == set(names.split())
     return max(kernel["shared"] for kernel in kernels)

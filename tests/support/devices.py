@@ -12,7 +12,7 @@ from decode_service.runner.cuda_graphs import CudaGraphs, cuda_capture
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.engines import as_bytes
 from tests.support.interpreter import patch_once_a_launch, round_to_fp8_as_a_card_does
-from tests.support.models import runner_of
+from tests.support.models import runner_of, with_states
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with NumPy, which has no bfloat16, and nor has a T4.
@@ -32,6 +32,7 @@ def capture_again(run):
 def device_engine(checkpoint, kernels, *, graphs=False, capacity=None, lora=None, **options):
     (_, vocabulary), capacity = checkpoint.tokenizer(), capacity or Capacity(100, 300, max_num_batched_tokens=32)
     runner = runner_of(checkpoint, len(vocabulary), capacity.slots, kernels, lora)
+    capacity = with_states(runner, capacity)
     page_table = runner.allocate_page_table(capacity)
     executor = DeviceExecutor(runner, kernels, MaskPool(len(vocabulary)), capacity)
     if graphs:

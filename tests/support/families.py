@@ -30,6 +30,33 @@ GRANITE4 = GRANITE | {"layer_types": ["attention"] * 2, "shared_intermediate_siz
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
 IN_MEMORY = {"save_original_format": False}  # Transformers' own names for the experts, and not the published ones.
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+THREE_AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
+QWEN35 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 20,
+    "head_dim": 24,
+    "rope_parameters": THREE_AXES | {"partial_rotary_factor": 0.5},
+}
+LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 9,
+    "global_head_dim": 40,
+    "final_logit_softcapping": 9.0,
+}
+GPT_OSS = EXPERTS | {"sliding_window": 11, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}}
+
+
+def around(model_type, vision, **settings):
+    return {"wrapper": {"model_type": model_type, "vision_config": vision, **settings}}
+
 
 # By the family, and after a space what sets a second case apart.
 CASES = {
@@ -68,6 +95,45 @@ CASES = {
         "original_max_position_embeddings": 128,
     },
     "smollm3": {"pad_token_id": None, "no_rope_layer_interval": 2},
+    "gemma3_text wrapped": {"sliding_window": 9, **around("gemma3", VISION)},
+    "mistral wrapped": around("mistral3", VISION | {"model_type": "pixtral"}, tie_word_embeddings=False),
+    "ministral3 wrapped": {
+        "rope_parameters": YARN
+        | {
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.3,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        **around("mistral3", VISION | {"model_type": "pixtral"}),
+    },
+    "qwen3_vl_text": {"rope_parameters": THREE_AXES, **around("qwen3_vl", QWEN_VISION, tie_word_embeddings=True)},
+    "qwen3_vl_moe_text": QWEN_EXPERTS | {"rope_parameters": THREE_AXES, **around("qwen3_vl_moe", QWEN_VISION)},
+    "qwen3_5_text": QWEN35 | around("qwen3_5", QWEN_VISION, tie_word_embeddings=True),
+    "qwen3_5_text alone": QWEN35 | {"attention_bias": True, "linear_conv_kernel_dim": 2},
+    "qwen3_5_moe_text": QWEN35
+    | QWEN_EXPERTS
+    | {"shared_expert_intermediate_size": 30}
+    | around("qwen3_5_moe", QWEN_VISION),
+    "lfm2": LFM | {"block_multiple_of": 16, "conv_bias": True},
+    "lfm2_moe": LFM | QWEN_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": LFM
+    | {"layer_types": ["conv", "sliding_attention", "full_attention"], "sliding_window": 9, "pad_token_id": None},
+    "gemma4_text": GEMMA4
+    | {
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 288,
+    }
+    | around("gemma4", None),
+    "gemma4_text with experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22}
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | around("gemma4", VISION),
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True} | around("gemma4_unified", {}, audio_config={}),
+    "gpt_oss": GPT_OSS,
 }
 
 

@@ -1,17 +1,20 @@
 """Compares logits with those of transformers in float32, by every route that the engine can take to them."""
 
+from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from compiler_service import compile_grammar
 from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import Capacity, ModelOptions
-from decode_service.engine.messages import EngineRequest, KeyedSnapshot, SamplingParams
+from decode_service.engine.messages import EngineRequest, KeyedSnapshot, SamplingParams, TokenOrigin
 from tests.support.engines import engine_of
-from tests.support.models import runner_of
+from tests.support.models import runner_of, with_states
 
 TOLERANCE = 1e-3  # Absolute, on logits that reach about 30.
 QUANTIZED_TOLERANCE = 1e-2  # A CPU rounds the inputs of a quantized weight to 16 bits.
@@ -20,7 +23,10 @@ NARROW_TOLERANCE = 0.03  # For bfloat16, as a share of the logits' range.
 
 def reference_model(folder):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager)
+    is_wrapped = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+    return (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32, **eager
+    )
 
 
 def assert_logits_match(name, kernels=None, decoded=None, **options):
@@ -33,40 +39,48 @@ def assert_logits_match(name, kernels=None, decoded=None, **options):
         stored[batch.slots], logits = batch.tokens, runner.rows(batch)
         for index, row in enumerate(batch.wanted):
             context = stored[batch.context[batch.starts[row] :][: batch.positions[row] + 1]]
-            seen.append((context.tolist(), np.asarray(logits[index]).copy(), batch.narrow.get(index, slice(None))))
+            seen.append(
+                (tuple(context.tolist()), np.asarray(logits[index]).copy(), batch.narrow.get(index, slice(None)))
+            )
         return logits
 
-    engine = engine_of(model, vocabulary, Capacity(100, 200, max_num_batched_tokens=32))
+    capacity = with_states(runner, Capacity(100, 200, 8, 32))
+    engine, counts = engine_of(model, vocabulary, capacity), Counter()
 
     def tokens(count):
         return [random.randrange(20, 250) for _ in range(count)]
 
-    def run(*prompts, snapshot=None):
+    def run(*prompts, snapshot=None, max_tokens=3):
         for number, prompt in enumerate(prompts):
-            engine.add(EngineRequest(number, prompt, SamplingParams(max_tokens=3), snapshot if number % 2 else None))
+            engine.add(EngineRequest(number, prompt, SamplingParams(max_tokens), snapshot if number % 2 else None))
         reports = []
         while not engine.is_idle:
             reports.append(engine.step())
+            counts.update(reports[-1].counts)
+            counts.update(token.origin for event in reports[-1].events for token in event.tokens)
         return [report.counts["plain_rows"] for report in reports]
 
     prefix = tokens(30)
     assert run(prefix) == [30, 1, 1]  # cold
+    if capacity.saved_states:  # This shows where to save a state.
+        assert run(prefix[:25] + tokens(4)) == [29, 1, 1]
     assert run(prefix[:25] + tokens(4)) == [4, 1, 1]  # from a cached prefix
     assert run(tokens(70)) == [32, 32, 6, 1, 1]  # chunked
     digits, cold = KeyedSnapshot("digits", compile_grammar("[0-9]+x", "regex").to_bytes()), tokens(12)
     assert run(cold, cold + tokens(3), tokens(1), tokens(50), prefix, snapshot=digits)[:2] == [32, 32]  # mixed
     run(tokens(90), tokens(60))
     assert 1 < run(prefix + tokens(2))[0] <= 32  # after evictions
-    reference = reference_model(decoded or checkpoint.folder)
-    with torch.no_grad():
-        for context, logits, kept in seen:
-            expected = reference(torch.tensor([context]), logits_to_keep=1).logits[0, -1, : len(vocabulary)]
-            is_narrow = runner.model.pool.kernels.dtype == torch.bfloat16
-            tolerance = (
-                NARROW_TOLERANCE * np.ptp(expected.numpy())
-                if is_narrow
-                else QUANTIZED_TOLERANCE
-                if decoded
-                else TOLERANCE
-            )
-            np.testing.assert_allclose(logits[kept], expected.numpy()[kept], rtol=0, atol=tolerance)
+    engine = engine_of(model, vocabulary, replace(capacity, slots=24, max_model_len=24), free_rows=1e6)
+    run([50, 51, 52] * 3, tokens(3) * 3, max_tokens=7)
+    assert counts["preemptions"] and counts["guesses"] > counts[TokenOrigin.DRAFTED]  # and after rejected drafts
+    reference, known = reference_model(decoded or checkpoint.folder).requires_grad_(False), {}
+    has_delta_net = any(ModelDimensions.of(checkpoint.config).state)
+    for context, logits, kept in sorted(seen, key=lambda one: -len(one[0])):
+        if context not in known:  # One pass serves all that this context starts with.
+            rows = reference(torch.tensor([context])).logits[0, :, : len(vocabulary)].numpy()
+            known |= {context[:end]: row for end, row in enumerate(rows, 1)}
+        expected, tolerance = known[context], QUANTIZED_TOLERANCE if decoded else TOLERANCE
+        if runner.model.pool.kernels.dtype == torch.bfloat16:
+            # A delta net normalizes outputs that may nearly cancel. Transformers' own bfloat16 is off by more.
+            tolerance = NARROW_TOLERANCE * np.ptp(expected) * (2 if has_delta_net else 1)
+        np.testing.assert_allclose(logits[kept], expected[kept], rtol=0, atol=tolerance)

@@ -13,7 +13,7 @@ Say that the tree has the tokens `a b c` in slots 0 to 2, and a request comes fo
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,6 +56,7 @@ class RadixCache:
         self.capacity = capacity
         self.free = capacity
         self.evictable = 0
+        self.on_evict: Callable[[Ints], None] | None = None
         self._stack = np.arange(capacity, dtype=np.int32)[::-1].copy()  # The first `free` of these are free.
         self._root = RadixNode("", _NO_SLOTS, _NO_SLOTS, None)
         self._released: OrderedDict[RadixNode, None] = OrderedDict()
@@ -88,13 +89,14 @@ class RadixCache:
 
     def match(self, salt: str, tokens: Ints) -> int:
         """Count how many of these tokens, from the start, the tree has."""
-        node, count = self._root, 0
-        while count < len(tokens) and (child := node.children.get((salt, tokens.item(count)))):
-            same = common_length(child.tokens, tokens[count:])
-            node, count = child, count + same
-            if same < len(child.tokens):
-                break
-        return count
+        return sum(map(len, self._walk(salt, tokens)))
+
+    def find(self, salt: str, tokens: Ints) -> Ints:
+        """Return the slots of as many of these tokens, from the start, as the tree has."""
+        return np.concatenate([_NO_SLOTS, *self._walk(salt, tokens)])
+
+    def cached_slots(self) -> Ints:
+        return np.concatenate([_NO_SLOTS, *(node.slots for node in self._nodes())])
 
     def share(self, lease: Lease, tokens: Ints) -> None:
         """Use the tree's slots for as many of the lease's tokens as it has, and hand it those that it lacks.
@@ -127,15 +129,28 @@ class RadixCache:
 
     def audit(self, leases: Sequence[Lease]) -> None:
         """Recount everything, given all live leases, and raise if the books do not balance."""
-        nodes = list(self._root.children.values())
-        for node in nodes:
-            nodes += node.children.values()
-        held = [node for lease in leases for node in _path(lease.node)]
+        nodes, held = self._nodes(), [node for lease in leases for node in _path(lease.node)]
         assert all(node.holders == held.count(node) for node in nodes)
         assert set(self._released) == set(nodes) - set(held)
         assert self.evictable == sum(len(node.slots) for node in self._released)
         owned = [node.slots for node in nodes] + [lease.slots[lease.shared :] for lease in leases]
         assert sorted(np.concatenate([self._stack[: self.free], *owned])) == list(range(self.capacity))
+
+    def _nodes(self) -> list[RadixNode]:
+        nodes = list(self._root.children.values())
+        for node in nodes:
+            nodes += node.children.values()
+        return nodes
+
+    def _walk(self, salt: str, tokens: Ints) -> Iterator[Ints]:
+        """Yield, node by node, the slots of the tokens that the tree has."""
+        node, count = self._root, 0
+        while count < len(tokens) and (child := node.children.get((salt, tokens.item(count)))):
+            same = common_length(child.tokens, tokens[count:])
+            yield child.slots[:same]
+            node, count = child, count + same
+            if same < len(child.tokens):
+                break
 
     def _common_part(self, node: RadixNode, tokens: Ints) -> RadixNode:
         """Return the node, or split a parent off it, so as to have just the tokens that both start with."""
@@ -159,6 +174,8 @@ class RadixCache:
         leaf = next(iter(self._released))
         freed = leaf.slots[-count:]
         self.give_back(freed)
+        if self.on_evict:
+            self.on_evict(freed)
         self.evictable -= len(freed)
         if count < len(leaf.slots):
             leaf.tokens, leaf.slots = leaf.tokens[:-count], leaf.slots[:-count]

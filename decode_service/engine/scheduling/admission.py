@@ -11,7 +11,9 @@ from collections import Counter
 
 import numpy as np
 
+from decode_service.config import Capacity
 from decode_service.engine.cache.radix import Lease, RadixCache
+from decode_service.engine.cache.states import StateCache
 from decode_service.engine.messages import Owner
 from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.scheduling.waiting import WaitingQueue
@@ -23,8 +25,9 @@ PATIENCE = 32  # How many later arrivals may be admitted before a request.
 class Admission:
     """Moves sequences between `waiting` and `running`, which is in the order of admission."""
 
-    def __init__(self, cache: RadixCache, batch: PersistentBatch) -> None:
-        self.cache, self.batch = cache, batch
+    def __init__(self, capacity: Capacity, batch: PersistentBatch) -> None:
+        self._capacity, self.batch = capacity, batch
+        self.empty_cache()
         self.running: list[Sequence] = []
         self.prefilling: list[Sequence] = []  # Those of them that are not yet decoding.
         self.waiting = WaitingQueue()
@@ -33,13 +36,18 @@ class Admission:
         self._arrivals = itertools.count()
         self._are_leases_current = False
 
+    def empty_cache(self) -> None:
+        """Start with nothing cached. No sequence may be running."""
+        self.cache = RadixCache(self._capacity.slots)
+        self.states = StateCache(self._capacity, self.cache, self.batch.seats) if self._capacity.saved_states else None
+
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch or the queue. Its tokens stay in the cache."""
-        if sequence.seat is None:
+        if (seat := sequence.seat) is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
@@ -48,6 +56,8 @@ class Admission:
         self._count(sequence.owner, -1)
         computed = self.batch.unseat(sequence)
         self.cache.share(sequence.lease, sequence.tokens[:computed])
+        if self.states:
+            self.states.leave(seat, sequence.lease)
         self.cache.release(sequence.lease)
 
     def preempt(self, sequence: Sequence) -> None:
@@ -68,7 +78,11 @@ class Admission:
 
     def catch_up(self, sequence: Sequence) -> None:
         """Extend a sequence's lease over as much of its prompt as the cache has."""
-        if not sequence.is_decoding and sequence.computed < len(sequence.request.prompt):
+        if sequence.is_decoding or sequence.computed >= len(sequence.request.prompt):
+            return
+        if self.states:
+            self.states.catch_up(sequence)
+        else:
             self.cache.share(sequence.lease, sequence.tokens[:-1])
 
     def leases(self) -> list[Lease]:
@@ -142,6 +156,8 @@ class Admission:
             return True
         victims = dict.fromkeys(self._giving_way(sequence.owner))
         if not (victims and self._fits(sequence, [one for one in self.running if one not in victims], places)):
+            if self.states:
+                self.states.release(sequence.lease)
             self.cache.release(sequence.lease)
             return False
         for victim in victims:

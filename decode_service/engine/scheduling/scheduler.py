@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from decode_service.batch import ForwardBatch
 from decode_service.config import Capacity
 from decode_service.engine.arrays import Record, Records
-from decode_service.engine.cache.radix import RadixCache
 from decode_service.engine.messages import Owner
 from decode_service.engine.persistent_batch import PersistentBatch
 from decode_service.engine.scheduling.adapters import AdapterTurns
@@ -32,8 +32,8 @@ class Scheduler(Admission):
     """Shares each step's budget of rows among decoding, drafts and chunked prefill."""
 
     def __init__(self, capacity: Capacity, batch: PersistentBatch, max_loras: int = 0) -> None:
-        super().__init__(RadixCache(capacity.slots), batch)
-        self._capacity, self.adapters = capacity, AdapterTurns(max_loras, capacity)
+        super().__init__(capacity, batch)
+        self.adapters = AdapterTurns(max_loras, capacity)
         self._rows, self._calm_steps = capacity.max_num_batched_tokens, 0
 
     def remove(self, sequence: Sequence) -> None:
@@ -46,7 +46,7 @@ class Scheduler(Admission):
         """Empty the batch and the cache after a failed step. Later steps have at most `rows` rows, unless that is 0."""
         while self.running:
             self.preempt(self.running[-1])
-        self.cache = RadixCache(self._capacity.slots)
+        self.empty_cache()
         self.batch.seats.synced[:] = 0  # The failed step's changes to the page table may not have arrived.
         self._rows, self._calm_steps = rows or self._capacity.max_num_batched_tokens, 0
 
@@ -73,8 +73,15 @@ class Scheduler(Admission):
             left -= self._schedule_chunk(one, share)
         for served, prompts in enumerate(sorted(long.values(), key=_pending)):
             left -= self._schedule_prompts(prompts, -(-left // (len(long) - served)))
+        if self.states:
+            self.states.end_step(self.prefilling)
         chunked = [one.seat for prompts in (short, *long.values()) for one in prompts if one.is_decoding]
         return np.concatenate([own_slots, draft_slots, self._draft(np.array(chunked, np.int64), left, propose)])
+
+    def mark(self, batch: ForwardBatch) -> ForwardBatch:
+        """Add the adapters and the recurrent states to the batch that has been scheduled."""
+        batch = self.adapters.mark(batch)
+        return self.states.mark(batch) if self.states else batch
 
     def free_void_slots(self) -> None:
         """Take back the slots of wrong guesses."""
@@ -115,10 +122,18 @@ class Scheduler(Admission):
         start, prompt = sequence.computed, len(sequence.request.prompt)
         if not (count := min(sequence.pending, rows, self.cache.available)):
             return 0
-        samples = count == sequence.pending
+        samples, shares = count == sequence.pending, start < prompt and not sequence.is_decoding
+        if self.states:
+            if shares and (slot := self.states.last_in_progress(sequence)) is not None:
+                if self.states.save(slot):
+                    return 0  # It starts from that state in the next step.
+                shares = False  # No two rows of a step may have one slot.
+            self.states.begin_chunk(sequence, start)
         self.cache.grow(sequence.lease, count)
-        if start < prompt and not sequence.is_decoding:
-            # Sharing before computing lets a later request in this same step skip these tokens.
+        # Sharing before computing lets a later request in this same step skip these tokens.
+        if shares and self.states:
+            self.states.share_chunk(sequence, start, start + count - samples)
+        elif shares:
             self.cache.share(sequence.lease, sequence.tokens[: start + count - samples])
         sequence.computed_in_all += count
         if samples and sequence.cached_tokens is None:

@@ -26,8 +26,8 @@ from guiderail_shared.jit import Longs, bare_kernel, inline_kernel
 
 # The kinds of a draft's tokens. A forced one needs no logits before it.
 GUESSED, FORCED = (kind_of(origin, ReplyPart.STRUCTURE) for origin in (TokenOrigin.DRAFTED, TokenOrigin.FORCED))
+MOST_DRAFTED = 48
 
-_MOST_TOKENS = 48
 _LOGIT_ROWS = 0.3  # What a row's logits cost, in rows.
 _DONE, _NEEDS_MASKS = -2, -1  # Why a draft has stopped growing, unless it needs the edge of a token.
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 class Drafter:
     """Adds drafts to the rows that seats have been given.
 
-    `free_rows` is the fixed cost of a step, in rows. With 0, nothing is guessed.
+    `free_rows` is the fixed cost of a step, in rows. With 0, nothing is guessed. A draft has up to `longest` tokens.
     """
 
     def __init__(
@@ -44,20 +44,22 @@ class Drafter:
         batch: PersistentBatch,
         sources: Sources,
         free_rows: float,
+        longest: int,
         throttle: GrammarThrottle,
         counts: Counter[str],
     ) -> None:
         self.sources, self.learns = sources, bool(free_rows)
         self._batch, self._free_rows, self._throttle, self._counts = batch, free_rows, throttle, counts
         self._misses = np.zeros((2, len(batch.seats.records)), np.int64)
-        self._failures = 0
+        self._longest, self._failures = longest, 0
 
     def propose(self, order: Longs, rows: int, neighbours: int) -> int:
         """Draft for these seats in turn, and return how many of `rows` that took. `neighbours` share the step."""
-        batch, left = self._batch, rows - _begin_drafts(self._batch.seats.records, order, rows)
+        batch, left = self._batch, rows - _begin_drafts(self._batch.seats.records, order, rows, self._longest)
         while self._free_rows and len(order):
             arrays = self.sources, batch.transitions.arrays, batch.seats
-            left, guesses, missed = _extend_drafts(*arrays, order, left, self._free_rows / neighbours, self._misses)
+            saving = self._free_rows / neighbours
+            left, guesses, missed = _extend_drafts(*arrays, order, left, self._longest, saving, self._misses)
             self._counts["guesses"] += guesses
             misses = self._misses[:, :missed].T.tolist()
             order = np.array([index for index, need in misses if self._supply(index, need)], np.int64)
@@ -95,14 +97,14 @@ class Drafter:
 
 
 @bare_kernel
-def _begin_drafts(records: Records, order: Longs, rows: int) -> int:
+def _begin_drafts(records: Records, order: Longs, rows: int, longest: int) -> int:
     """Start each draft with the tokens that wait for their log-probabilities. Returns the rows that those take."""
     left = rows
     for index in order:
         seat: Record = records[index]
         if seat.start < seat.end == seat.length and not seat.awaited:
             # The last token of a finished reply is scored by the row before it, and need not be run.
-            due = min(seat.decided - (seat.limit == seat.decided) - seat.length, _MOST_TOKENS, left)
+            due = min(seat.decided - (seat.limit == seat.decided) - seat.length, longest, left)
             seat.end, left = seat.end + max(due, 0), left - max(due, 0)
         # A step that runs ahead of a draft gets none. Ahead of a lone sample, its placeholder is the first guess.
         follows = seat.start if seat.awaited else seat.end
@@ -113,7 +115,14 @@ def _begin_drafts(records: Records, order: Longs, rows: int) -> int:
 
 @bare_kernel
 def _extend_drafts(
-    sources: Sources, table: Transitions, seats: Seats, order: Longs, rows: int, saving: float, misses: Longs
+    sources: Sources,
+    table: Transitions,
+    seats: Seats,
+    order: Longs,
+    rows: int,
+    longest: int,
+    saving: float,
+    misses: Longs,
 ) -> tuple[int, int, int]:
     """Extend drafts as far as the tables go. Returns the rows left, the guesses made, and how many seats missed.
 
@@ -126,8 +135,8 @@ def _extend_drafts(
     for index in order:
         seat: Record = seats.records[index]
         if seat.chance:
-            end = seat.end
-            need, count = _extend_draft(sources, table, seats, index, end + rows, saving)
+            end, most = seat.end, min(seat.end + rows, seat.limit - 1, seat.length + longest)
+            need, count = _extend_draft(sources, table, seats, index, most, saving)
             rows, guesses = rows - (seat.end - end), guesses + count
             if need != _DONE:
                 misses[0, missed], misses[1, missed] = index, need
@@ -144,7 +153,6 @@ def _extend_draft(
     Returns why it stopped, and how many guesses it added.
     """
     seat, tokens, guesses = seats.records[index], seats.tokens[index], 0
-    most = min(most, seat.limit - 1, seat.length + _MOST_TOKENS)
     ending = index_text(sources.lookup, seats, index)
     for position in range(seat.decided, seat.drafted):
         ending = with_token(sources.lookup, ending, tokens[position])

@@ -6,9 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, rotary, shared_prefix
+from decode_service.kernels.cpu import attention, flash_attention, linear, pointwise, recurrent, rotary, shared_prefix
 from decode_service.kernels.cpu.low_rank import TiledLowRank
-from decode_service.kernels.interface import Activation, GroupedMatMul, LowRank, MatMul, RowContexts, Scoring
+from decode_service.kernels.interface import (
+    Activation,
+    DeltaRule,
+    GroupedMatMul,
+    LowRank,
+    MatMul,
+    RowContexts,
+    Scans,
+    Scoring,
+)
 from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
 
@@ -88,6 +97,18 @@ class NumbaKernels:
         context, starts, positions, tiles = (tensor.numpy() for tensor in metadata)
         arrays = queries.numpy(), _words(keys), _words(values), context, starts, positions, tiles, scoring.sinks.numpy()
         self._attend(*arrays, scoring.scale, scoring.cap, scoring.window, torch.get_num_threads(), out.numpy())
+        return out
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, rings: Tensor, scans: Scans) -> Tensor:
+        out = torch.empty(len(x) + scans.replayed, x.shape[1])
+        arrays = x.numpy(), weight.numpy(), tails.numpy(), rings.numpy(), scans.table.numpy(), scans.saves.numpy()
+        recurrent.convolve(*arrays, out.numpy(), torch.get_num_threads())
+        return out
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, matrices: Tensor, scans: Scans) -> Tensor:
+        out = torch.empty(len(scans.saves), matrices.shape[1], matrices.shape[3])
+        arrays = rule.rates.numpy(), rule.biases.numpy(), matrices.numpy(), scans.table.numpy(), scans.saves.numpy()
+        recurrent.delta_rule(x.numpy(), rule.key_heads, *arrays, out.numpy(), torch.get_num_threads())
         return out
 
 

@@ -29,8 +29,8 @@ def microkernel(
 
     It is called as `product(rows, pairs, x, x_at, x_stride, panel, panel_at, out, out_at, out_stride)`, with flat
     indexes. One that `accumulates` adds to `out`. Meanwhile it fetches the panel that is so many `ahead`, if any.
-    `emit_step` adds the product of two vectors of words to a vector of sums. With `emit_unpack` a panel holds codes, and
-    that turns each vector of them into the columns of so many `steps`.
+    `emit_step` adds the product of two vectors of words to a vector of sums. With `emit_unpack` a panel holds codes,
+    and that turns each vector of them into the columns of so many `steps`.
     """
     width = 1 if emit_unpack else vectors
 

@@ -132,7 +132,7 @@ def _prepare_chunk(x: Floats, start: int, end: int, stays_float: bool, rows: Int
         factor, total = np.float32(1) / scales[row, 0], 0
         for index in range(len(padded)):
             halves[row, index] = rounded = np.int32(np.rint(padded[index] * factor))
-            total += rounded
+            total += int(rounded)
         scales[row, 1] = total
 
 

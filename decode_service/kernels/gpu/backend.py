@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from decode_service.kernels.gpu import attention, grouped, penalties, pointwise, rotary, sampling
+from decode_service.kernels.gpu import attention, grouped, penalties, pointwise, recurrent, rotary, sampling
 from decode_service.kernels.gpu.quantized import QuantizedProducts
 from decode_service.kernels.gpu.shapes import card_of, shape_of
-from decode_service.kernels.interface import Activation, GroupedMatMul, MatMul, RowContexts, Scoring
+from decode_service.kernels.interface import Activation, DeltaRule, GroupedMatMul, MatMul, RowContexts, Scans, Scoring
 from decode_service.kernels.reference import TorchKernels
 from decode_service.quantization.weight import QuantizedWeight, Weight
 from guiderail_shared.jit import Ints
@@ -54,6 +54,12 @@ class TritonKernels(TorchKernels):
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: Sequence[Tensor], scoring: Scoring
     ) -> Tensor:
         return attention.attend(queries, keys, values, metadata, scoring)
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, rings: Tensor, scans: Scans) -> Tensor:
+        return recurrent.convolve(x, weight, tails, rings, scans)
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, matrices: Tensor, scans: Scans) -> Tensor:
+        return recurrent.delta_rule(x, rule, matrices, scans)
 
     def penalize(self, logits: Tensor, history: Tensor, rows: Tensor, spans: Tensor, strengths: Tensor) -> None:
         penalties.penalize(logits, history, rows, spans, strengths)

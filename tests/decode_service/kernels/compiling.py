@@ -24,8 +24,10 @@ from decode_service.runner.probes import _results, _sampling_cases
 from tests.support.cards import CARDS
 
 MODELS = {
-    "llama": ModelDimensions(1, 4096, 14336, 32, 8, 128, 1e-5, (), expert_inner=768),
-    "gemma": ModelDimensions(1, 3584, 14336, 16, 8, 256, 1e-6, (), rotary_share=0.75, expert_inner=512),
+    # With experts, and the recurrent layers of Qwen3.5.
+    "llama": ModelDimensions(1, 4096, 14336, 32, 8, 128, 1e-5, expert_inner=768, taps=4, state=(128, 128)),
+    "gemma": ModelDimensions(1, 3584, 14336, 16, 8, 256, 1e-6, rotary_share=0.75, expert_inner=512),
+    "gemma4": ModelDimensions(1, 5376, 21504, 32, 4, 512, 1e-6, expert_inner=704),
 }
 
 card, sizes, dtype = CARDS[sys.argv[1]], MODELS[sys.argv[2]], getattr(torch, sys.argv[3])

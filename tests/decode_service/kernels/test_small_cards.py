@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
         ("A10", "gemma", "bfloat16"),
         ("A10", "gemma", "float32"),
         ("L4", "llama", "bfloat16"),
+        ("L4", "gemma4", "bfloat16"),
     ],
 )
 def test_the_kernels_fit_in_the_shared_memory_of_a_small_card(card, model, dtype):

@@ -14,7 +14,7 @@ from tests.support.devices import DEVICE, HALF
 from tests.support.kernels import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("poisoned")
-SIZES = ModelDimensions(1, 48, 100, 4, 2, 12, 1e-5, (None,), expert_inner=20)
+SIZES = ModelDimensions(1, 48, 100, 4, 2, 12, 1e-5, expert_inner=20, taps=4, state=(12, 40))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 100), (3, 2500)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.kernels.interface import Scans
 from decode_service.kernels.reference import TorchKernels
 from decode_service.layers.inputs import ModelInputs
 from decode_service.models.registry import FAMILIES
@@ -22,6 +23,12 @@ class Shapes(TorchKernels):
     def attend(self, queries, *_):
         return queries
 
+    def convolve(self, x, *_):
+        return x
+
+    def delta_rule(self, x, rule, matrices, scans):
+        return x.new_empty(len(x), matrices.shape[1], matrices.shape[3])
+
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
@@ -34,7 +41,7 @@ def test_a_pass_reads_no_value_on_the_host_so_that_a_graph_can_replay_it(case, f
         Checkpoint.find(str(folders[case])), TOKENS, 16, Shapes(torch.device("meta"), torch.bfloat16)
     ).model
     rows = torch.empty(5, dtype=torch.int32, device="meta")
-    logits = model.compute_logits(model.forward(ModelInputs(rows, rows, rows, []), None))
+    logits = model.compute_logits(model.forward(ModelInputs(rows, rows, rows, [], scans=Scans(rows, rows, 0)), None))
     assert (logits.shape, logits.dtype) == ((5, TOKENS), torch.bfloat16)
 
 

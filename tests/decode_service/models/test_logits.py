@@ -44,8 +44,9 @@ def test_each_family(case, tmp_path):
     assert family_of(config)
     for kernels in WIDE:
         assert_logits_match(tmp_path, kernels)
-    if "num_experts_per_tok" in CASES[case]:  # Rounding would decide a near tie between two experts, so all are used.
-        save_case(tmp_path, case, num_experts_per_tok=config.num_local_experts)
+    # Rounding would decide a near tie between two experts, so all are used.
+    if top_k := CASES[case].keys() & {"num_experts_per_tok", "top_k_experts"}:
+        save_case(tmp_path, case, **dict.fromkeys(top_k, 5))
     assert_logits_match(tmp_path, NARROW)
 
 
@@ -55,7 +56,7 @@ def test_each_family(case, tmp_path):
         ("llama", {"hidden_act": "gelu"}),
         ("gemma2", CASES["gemma2"] | {"hidden_activation": "relu"}),
         ("gpt2", {"num_key_value_heads": 4}),
-        ("gpt_oss", {"sliding_window": 25, "num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("gpt_oss", CASES["gpt_oss"] | {"hidden_act": "gelu"}),
         ("olmo2", {"sliding_window": 16}),
     ],
 )
@@ -70,7 +71,8 @@ def test_models_that_run_on_transformers_layers(family, options, tmp_path):
     [
         ({"model_type": "t5"}, "t5, is not a text-only decoder"),
         ({"model_type": "mamba"}, "mamba, does not use"),
-        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "lfm2, has conv layers"),
+        ({"layer_types": ["conv", "full_attention"]}, "llama, has conv layers"),
+        ({"model_type": "paligemma"}, "paligemma, is not a text-only decoder"),
         ({"model_type": "olmo2"}, "olmo2 .* do not hold"),
         ({"model_type": "gemma2"}, "holds model.layers.0.pre_feedforward_layernorm"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),

@@ -22,7 +22,7 @@ from tests.support.devices import DEVICE, device_engine
 from tests.support.engines import Always, engine_of, finish, tokens_of
 from tests.support.families import save_case
 from tests.support.logits import NARROW_TOLERANCE, QUANTIZED_TOLERANCE, TOLERANCE
-from tests.support.models import TOKENS, runner_of
+from tests.support.models import TOKENS, runner_of, with_states
 from tests.support.quantized import FORMATS
 from tests.support.ranks import run_on_two_ranks
 
@@ -59,7 +59,8 @@ def assert_adapters_match(folder, store, kernels=None, slots=3, tolerance=TOLERA
         batches.append(set(batch.resident[batch.adapters[batch.adapters > 0] - 1]))
         return runner.rows(batch)
 
-    engine = engine_of(model, checkpoint.tokenizer()[1], Capacity(100, 500, max_num_batched_tokens=32), max_loras=slots)
+    capacity = with_states(runner, Capacity(100, 500, max_num_batched_tokens=32))
+    engine = engine_of(model, checkpoint.tokenizer()[1], capacity, max_loras=slots)
     assert_pefts_logprobs(engine, requests_for([1, 0, 2, 3, 1]), models, tolerance)  # Cold, and chunked.
     assert_pefts_logprobs(engine, requests_for([3, 2, 0, 1], [*PROMPT, 7]), models, tolerance)  # Cached.
     assert max(map(len, batches)) == slots
@@ -67,7 +68,7 @@ def assert_adapters_match(folder, store, kernels=None, slots=3, tolerance=TOLERA
     assert all((one - first[0]).abs().max() > 2 * tolerance for one in first[1:])
 
 
-@pytest.mark.parametrize("case", ["llama biased", "phi3", "gemma2"])
+@pytest.mark.parametrize("case", ["llama biased", "phi3", "gemma2", "qwen3_5_text", "gemma4_text"])
 def test_three_adapters_and_the_base_model_in_one_batch(case, tmp_path):
     assert_adapters_match(save_case(tmp_path / "model", case), tmp_path)
 

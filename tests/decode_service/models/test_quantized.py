@@ -55,7 +55,7 @@ def test_a_quantized_model_on_the_triton_kernels(name, folders):
     torch.testing.assert_close(logits, logits_of(folders[name] / "decoded"), rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("case", ["llama biased", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("case", ["llama biased", "granitemoe", "qwen3_moe", "gpt_oss", "lfm2_moe"])
 def test_weights_are_rounded_as_they_load(case, tmp_path):
     folder = save_case(tmp_path, case, num_experts_per_tok=5)  # All of them, since rounding would decide near ties.
     plain = logits_of(folder)

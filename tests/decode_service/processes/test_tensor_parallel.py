@@ -19,7 +19,7 @@ from tests.support.ranks import run_on_two_ranks
 
 
 def sizes_of(heads, kv_heads):
-    return ModelDimensions(1, 64, 101, heads, kv_heads, 8, 0, (None,))
+    return ModelDimensions(1, 64, 101, heads, kv_heads, 8, 0)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "count"), [(32, 8, 1), (32, 8, 8), (9, 3, 2), (14, 2, 4), (8, 1, 3)])

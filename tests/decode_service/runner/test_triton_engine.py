@@ -18,6 +18,7 @@ from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.devices import DEVICE, HALF, capture_again, device_engine
 from tests.support.engines import Always, compiled, engine_of, finish, tokens_of
+from tests.support.families import save_case
 from tests.support.models import runner_of, save_tiny_model
 
 TRITON, TORCH = TritonKernels(DEVICE, torch.float32), TorchKernels(DEVICE, torch.float32)
@@ -76,6 +77,18 @@ def test_triton_graphs_drafts_and_overlap_change_no_token_and_upload_each_mask_o
     assert {token.origin for own in events.values() for token in tokens_of(own)} == set(TokenOrigin)
     assert len(replays) > 1
     assert 0 < executor.uploaded_masks <= executor.masks.serials.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["qwen3_5_text alone", "lfm2", "gemma4_text"])
+def test_states_and_several_shapes_of_attention_work_under_graphs_drafts_and_overlap(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (4, 16))
+    checkpoint = Checkpoint.find(str(save_case(tmp_path, case)))
+    requests = traffic(checkpoint.tokenizer()[1])[1:]
+    engine, _ = device_engine(checkpoint, TRITON, graphs=True, overlap=Always(), free_rows=500)
+    assert_same(
+        finish(engine, *requests), finish(device_engine(checkpoint, TORCH, shares_prefixes=False)[0], *requests)
+    )
 
 
 def test_triton_graphs_that_miss_their_inputs_fail_their_check(tiny_model, monkeypatch):
