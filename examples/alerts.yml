@@ -1,6 +1,7 @@
-# Prometheus alert rules for a decoder's four metrics. Each of those is 0 while there is nothing to count, so a rule
-# that fires on a low value also asks for traffic. The thresholds are starting points.
+# Prometheus alert rules for Guiderail's decoders. The thresholds are starting points.
 groups:
+  # Each gauge of the last five minutes is 0 while there is nothing to count, so a rule that fires on a low value also
+  # asks for traffic.
   - name: guiderail
     rules:
       - alert: GuiderailPlansMissing
@@ -51,3 +52,35 @@ groups:
         annotations:
           summary: One {{ $labels.mode }} request in twenty on {{ $labels.instance }} takes over 30 seconds.
           description: If guiderail_requests_waiting is high too, add a decoder.
+
+  # Each rule holds a version, on all decoders together, to its subject's share over the day that ended an hour ago. It
+  # fires at ten points more, given over 50 replies in ten minutes.
+  - name: guiderail-rollouts
+    rules:
+      - alert: GuiderailVersionClosedEarly
+        expr: >
+          sum by (subject, version) (rate(guiderail_version_requests_closed_early_total{subject!=""}[10m]))
+            / sum by (subject, version) (rate(guiderail_version_requests_total[10m]))
+          > on (subject) group_left () 0.1
+            + sum by (subject) (increase(guiderail_version_requests_closed_early_total[1d] offset 1h))
+            / sum by (subject) (increase(guiderail_version_requests_total[1d] offset 1h))
+          and sum by (subject, version) (increase(guiderail_version_requests_total[10m])) > 50
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Replies under {{ $labels.subject }}/{{ $labels.version }} run out of tokens more often than usual.
+          description: The version may ask for more than max_tokens holds. Raise that, or move the label back.
+
+      - alert: GuiderailVersionOverrules
+        expr: >
+          sum by (subject, version) (rate(guiderail_version_requests_overruled_total{subject!=""}[10m]))
+            / sum by (subject, version) (rate(guiderail_version_requests_total[10m]))
+          > on (subject) group_left () 0.1
+            + sum by (subject) (increase(guiderail_version_requests_overruled_total[1d] offset 1h))
+            / sum by (subject) (increase(guiderail_version_requests_total[1d] offset 1h))
+          and sum by (subject, version) (increase(guiderail_version_requests_total[10m])) > 50
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The schema {{ $labels.subject }}/{{ $labels.version }} overrules the model more often than usual.
+          description: A bound may be too tight. Read guiderail.overruled_fields in its replies, or move the label back.

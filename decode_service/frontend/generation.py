@@ -53,6 +53,9 @@ class Generation:
                         engine.abort(unfinished.pop(event.id).engine_request.id)
                         tally.finished[choice.engine_request.mode, delta.finish_reason] += 1
                         tally.closed += delta.details["closed_early"]
+                        if (grammar := delta.details["grammar"]) and "subject" in grammar:
+                            counts = tally.versions[grammar["subject"], grammar["version"]]
+                            counts.count_choice(delta.finish_reason, delta.details, time.monotonic() - self._arrived)
                         if not unfinished:
                             self._count_request()
                     yield delta

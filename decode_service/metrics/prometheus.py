@@ -3,16 +3,15 @@
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from decode_service.engine.messages import MODES, Mode, StepOutput, TokenOrigin
 from decode_service.metrics.recent import RecentCounts, RecentSamples
-from decode_service.metrics.tally import BOUNDS, Buckets, Tally
+from decode_service.metrics.tally import Buckets, Tally
+from decode_service.metrics.versions import VersionMetrics
 
 _CACHES = ("plan", "state")  # As the label was released: `plan` is the cache of snapshots.
 
@@ -31,8 +30,7 @@ class _Histogram(Collector):
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(self._name, self._meaning, labels=["mode"])
         for mode, (buckets, created) in self._totals.items():
-            counts = zip(map(floatToGoString, BOUNDS), accumulate(buckets.counts), strict=True)
-            family.add_metric([mode], list(counts), buckets.sum)
+            family.add_metric([mode], buckets.cumulative(), buckets.sum)
             family.add_sample(f"{self._name}_created", {"mode": mode}, created)
         yield family
 
@@ -73,6 +71,8 @@ class Metrics:
         }
         self._recent, self._latencies = RecentCounts(), {mode: RecentSamples() for mode in MODES}
         self._add_recent_gauges()
+        self._versions = VersionMetrics()
+        self.registry.register(self._versions)
 
     def count_step(self, output: StepOutput) -> None:
         """Record the counts of one engine step, and the state that it leaves."""
@@ -88,6 +88,7 @@ class Metrics:
             self._requests.labels(*labels).inc(count)
         for origin, count in tally.generated_tokens.items():
             self._generated_tokens.labels(origin).inc(count)
+        self._versions.add(tally.versions)
         self._closed.inc(tally.closed)
         self._prompt_tokens.inc(tally.prompt_tokens)
         self._cached_tokens.inc(tally.cached_tokens)

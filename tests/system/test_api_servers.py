@@ -7,10 +7,13 @@ import httpx2
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.cluster import completion, registered, schema_of
+from guiderail.exchanges import subject_url
+from tests.support.monitoring import example_queries
 from tests.support.schemas import is_valid
-from tests.support.services import serve
+from tests.support.services import get, serve
 
 A, B, WRITER = "key-of-alice", "key-of-bob", "key-of-the-writer"
 SECONDARY, ENGINE = "decode_service.servers.secondary", "decode_service.processes.rank"
@@ -100,6 +103,47 @@ def test_every_process_reports_the_metrics_of_all(served, clients):
     added = 3, sum(usage.completion_tokens for usage in usages), 3, sum(usage.prompt_tokens for usage in usages)
     for name, was, more in zip(names, before, added, strict=True):
         assert [served.metric(name) for _ in range(3)] == [was + more] * 3  # Three connections, one to each.
+
+
+def test_a_versions_metrics_are_what_its_replies_report_through_all(served, clients):
+    subject, words = 'a "b"\\{c}', {"type": "string", "minLength": 3, "maxLength": 3}
+    for longest in (3, 900):
+        properties = {"a": words | {"maxLength": longest}, "b": words}
+        schema = {"type": "object", "properties": properties, "required": ["a", "b"]}
+        change(served, "POST", subject_url("", subject) + "/versions", {"schema": schema})
+    for version in (1, 2):
+        body = completion(registered(f"{subject}/{version}"), n=2, max_tokens=40, seed=1)
+        details = [choice.guiderail for client in clients for choice in complete(client, body).choices]
+        expected = {
+            "requests_total": 6,
+            "request_latency_seconds_count": 6,
+            "requests_closed_early_total": sum(one["closed_early"] for one in details),
+            "requests_overruled_total": sum(bool(one["overruled_fields"]) for one in details),
+            "closed_fields_total": sum(len(one["closed_fields"]) for one in details),
+            "overruled_fields_total": sum(len(one["overruled_fields"]) for one in details),
+        }
+        assert expected["overruled_fields_total" if version == 1 else "closed_fields_total"] > 0
+        labels = {"subject": subject, "version": str(version)}
+        assert {name: served.metric(f"version_{name}", **labels) for name in expected} == expected
+    counted = served.metric("version_requests_total")
+    for schema in (None, schema_of(1)):
+        complete(clients[0], completion(schema))
+    assert served.metric("version_requests_total") == counted
+
+
+def test_the_alerts_and_the_dashboard_query_only_metrics_and_labels_that_exist(served, clients):
+    change(served, "POST", "/subjects/watched/versions", {"schema": schema_of(1)})
+    for body in (completion(registered("watched/1")), completion(None, max_tokens=3)):
+        complete(clients[0], body)
+    families = text_string_to_metric_families(get(f"{served.url}/metrics", A))
+    samples = [sample for family in families for sample in family.samples]
+    queries = example_queries()
+    assert len(queries) > 20
+    for query in queries:
+        labels = {label for sample in samples if sample.name in dict(query.selectors) for label in sample.labels}
+        assert query.selectors and query.labels <= labels | {"instance"}, query  # Prometheus adds that one.
+        for name, wanted in query.selectors:
+            assert any(sample.name == name and wanted.items() <= sample.labels.items() for sample in samples), query
 
 
 def test_the_queue_and_its_fair_shares_count_the_requests_of_all(served, clients):

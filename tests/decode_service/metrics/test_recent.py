@@ -1,8 +1,4 @@
-import re
-
-from decode_service.metrics.prometheus import Metrics
 from decode_service.metrics.recent import RecentCounts, RecentSamples
-from tests.support.paths import EXAMPLES
 
 
 def test_figures_cover_the_last_five_minutes_only():
@@ -19,11 +15,3 @@ def test_figures_cover_the_last_five_minutes_only():
     for now[0] in (299, 301, 501):
         figures.append((counts.share("hit", "hit", "miss"), samples.p95()))
     assert figures == [(0.25, 500), (1, 95), (0, 0)]
-
-
-def test_the_alert_rules_name_only_metrics_that_exist():
-    rules = (EXAMPLES / "alerts.yml").read_text()
-    families = list(Metrics().registry.collect())
-    names = {sample.name for family in families for sample in family.samples}
-    assert len(used := set(re.findall(r"guiderail_\w+", rules))) >= 4
-    assert used <= names
