@@ -25,6 +25,7 @@ _DELETED, _PERMANENT = {"deleted": "boolean"}, {"permanent": "boolean"}
 _PAGE = {"offset": "integer", "limit": "integer"}
 _LISTING = {**_DELETED, "deletedOnly": "boolean", **_PAGE}
 _POSTED = {"normalize": "boolean", "schemaType": "string"}
+_TESTING = {"verbose": "boolean", "level": "string"}
 
 
 class ConfluentRoutes:
@@ -46,7 +47,7 @@ class ConfluentRoutes:
         yield Route("GET", "/schemas/ids/{id}/subjects", self._users, "List the subjects that have it", query=_LISTING)
         yield Route("GET", "/schemas/ids/{id}/versions", self._uses, "List the versions that have it", query=_LISTING)
         for path in (f"/compatibility{SUBJECT}/versions", f"/compatibility{VERSION}"):
-            yield Route("POST", path, self._test, "Test compatibility", SchemaBody, _POSTED | {"verbose": "boolean"})
+            yield Route("POST", path, self._test, "Test compatibility", SchemaBody, _POSTED | _TESTING)
         for path in ("/config", "/config/{subject:[^/]+}"):
             yield Route("GET", path, self._level, "Get the compatibility level", query={"defaultToGlobal": "boolean"})
 
@@ -127,7 +128,7 @@ class ConfluentRoutes:
 
     async def _test(self, request: web.Request) -> web.Response:
         subject, is_verbose = params.subject(request), params.flag(request, "verbose")
-        level, previous = await self._store.read(Queries.baseline, subject)
+        level, previous = await self._store.read(Queries.baseline, subject, params.level(request))
         if "version" in request.match_info:
             is_first = params.address(request)[1] == LATEST and not await self._store.read(Queries.newest, subject, 1)
             previous = [] if is_first else [await self._addressed(request)]

@@ -9,23 +9,25 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from compiler_service.analysis.inspection import inspect
 from compiler_service.api import params
-from compiler_service.api.bodies import Check, Labelling, SchemaCheck
+from compiler_service.api.bodies import Check, Labelling, SchemaBody, SchemaCheck
 from compiler_service.api.params import SUBJECT, VERSION
 from compiler_service.api.responses import reply
 from compiler_service.registry import roster
 from compiler_service.registry.budget import Budget
 from compiler_service.registry.catalog import Catalog
 from compiler_service.registry.change import Change, Content
-from compiler_service.registry.diffs import diff
+from compiler_service.registry.diffs import Side, diff
 from compiler_service.registry.errors import Code
 from compiler_service.registry.names import label_of, selector_of
 from compiler_service.registry.queries import Queries
 from compiler_service.registry.registrar import Registrar
 from guiderail_shared.grammar.source import CompileOptions, Version
+from guiderail_shared.http.access import may_write
 from guiderail_shared.http.openapi import Route
 from guiderail_shared.http.serving import release
 
 _LABEL, _BUDGET = SUBJECT + "/labels/{label}", SUBJECT + "/budget"
+_TYPED = {"schemaType": "string"}
 
 
 class ExtensionRoutes:
@@ -39,6 +41,7 @@ class ExtensionRoutes:
         yield Route("GET", _BUDGET, self._budget, "Get a subject's width budget")
         yield Route("GET", f"{VERSION}/report", self._report, "Get a version's width report")
         yield Route("GET", f"{VERSION}/diff", self._diff, "Compare it with another version", query={"from": "string"})
+        yield Route("POST", f"{VERSION}/diff", self._diff_schema, "Compare a schema with it", SchemaBody, _TYPED)
         yield Route("GET", f"{VERSION}/decoders", self._decoders, "Say which decoders hold a version")
         yield Route("POST", f"{VERSION}/check", self._check_version, "Match a text, and draw samples", Check)
         yield Route("POST", "/check", self._check_schema, "The same for a schema that is not stored", SchemaCheck)
@@ -60,8 +63,8 @@ class ExtensionRoutes:
             raise web.HTTPServiceUnavailable(text="the registry's database does not answer") from None
         return web.Response()
 
-    async def _about(self, _request: web.Request) -> web.Response:
-        return reply(self._info)
+    async def _about(self, request: web.Request) -> web.Response:
+        return reply({**self._info, "may_write": may_write(request)})
 
     async def _labels(self, request: web.Request) -> web.Response:
         await self._store.read(Queries.require, subject := params.subject(request))
@@ -97,9 +100,18 @@ class ExtensionRoutes:
     async def _diff(self, request: web.Request) -> web.Response:
         new = await self._addressed(request)
         old = await self._store.read(Queries.version, new.subject, selector_of(request.query.get("from", "")))
-        sources = [(await self._store.read(Queries.schema, one.digest)).source for one in (old, new)]
-        lines = await self._catalog.pool.call(diff, *sources, old.reference, new.reference)
+        lines = await self._changes(old, await self._catalog.content(new), new.reference)
         return reply({"from": old.version, "to": new.version, "diff": lines})
+
+    async def _diff_schema(self, request: web.Request) -> web.Response:
+        old = await self._addressed(request)
+        body, source = await params.schema(request, SchemaBody, self._catalog.pool)
+        new = await Registrar(self._catalog).resolve_references(source, body.references or ())
+        return reply({"from": old.version, "diff": await self._changes(old, new, "the new schema")})
+
+    async def _changes(self, old: Version, new: Content, new_name: str) -> list[str]:
+        sides = _side(old.reference, await self._catalog.content(old)), _side(new_name, new)
+        return await self._catalog.pool.call(diff, *sides)
 
     async def _decoders(self, request: web.Request) -> web.Response:
         digest = (await self._addressed(request)).digest if "version" in request.match_info else None
@@ -122,3 +134,7 @@ class ExtensionRoutes:
     async def _addressed(self, request: web.Request) -> Version:
         """Find the live version that a request's path names."""
         return await self._store.read(Queries.version, *params.address(request))
+
+
+def _side(name: str, content: Content) -> Side:
+    return Side(name, content.source, {one.name: one.target.reference for one in content.references if one.is_declared})

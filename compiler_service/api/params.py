@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
-from compiler_service.api.bodies import SchemaBody
+from compiler_service.api.bodies import Config, SchemaBody
 from compiler_service.frontends.sources import may_be_yaml, read_content, read_source
 from compiler_service.registry import names
 from compiler_service.registry.errors import Code, RegistryError
@@ -36,6 +36,13 @@ def flag(request: web.Request, name: str) -> bool:
     if value not in ("true", "false"):
         raise RegistryError(Code.BAD_REQUEST, f"{name} must be true or false")
     return value == "true"
+
+
+def level(request: web.Request) -> str | None:
+    """Return the compatibility level that a request's `level` parameter names, if it has one."""
+    if "level" not in request.query:
+        return None
+    return _validated(Config, {"compatibility": request.query["level"]}, Code.INVALID_LEVEL).compatibility
 
 
 def visibility(request: web.Request) -> Visibility:

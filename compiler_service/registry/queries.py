@@ -149,9 +149,9 @@ class Queries:
         """Return the compatibility level in force: the subject's own, else the global one, else `NONE`."""
         return self.setting(subject, "compatibility") or self.setting(GLOBAL, "compatibility") or "NONE"
 
-    def baseline(self, subject: str) -> tuple[str, list[Version]]:
-        """Return the subject's compatibility level, and the versions that a new one must be compatible with."""
-        level = self.level(subject)
+    def baseline(self, subject: str, level: str | None = None) -> tuple[str, list[Version]]:
+        """Return a compatibility level, by default the subject's, and the versions that it holds a new one to."""
+        level = level or self.level(subject)
         return level, [] if level == "NONE" else self.newest(subject, None if level.endswith("TRANSITIVE") else 1)
 
     def snapshot(self, key: str) -> bytes | None:

@@ -81,6 +81,11 @@ def protect(
     app.on_response_prepare.append(add_headers)
 
 
+def may_write(request: web.Request) -> bool:
+    """Tell whether a request that `protect` has let in has a register key, or needs none."""
+    return bool(request.get(CALLER, _WRITER).startswith(_WRITER))
+
+
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -332,6 +332,28 @@ async def test_a_check_stores_nothing_and_needs_only_a_read_key(http):
     assert (await fetch(http, "/info"))["inference_url"] == "http://localhost:1"
 
 
+async def test_a_diff_shows_a_moved_reference_and_takes_a_schema_that_is_not_stored(http):
+    for number in (1, 2):
+        await register(http, "part", {"const": number})
+        body = {"schema": {"$ref": "p.json"}, "references": [{"name": "p.json", "subject": "part", "version": number}]}
+        await call(http, "POST", "/subjects/whole/versions", body)
+    stored = await fetch(http, "/subjects/whole/versions/2/diff?from=1")
+    posted = await call(http, "POST", "/subjects/whole/versions/1/diff", body)
+    assert stored["diff"][-2:] == ["-reference p.json: part/1", "+reference p.json: part/2"]
+    assert (posted["from"], posted["diff"][2:]) == (1, stored["diff"][2:])
+
+
+async def test_compatibility_is_tested_at_any_level_and_a_caller_learns_whether_it_may_write(http):
+    await register(http, "tested", {"enum": [1, 2]})
+    path, body = "/compatibility/subjects/tested/versions", {"schema": {"const": 1}}
+    found = [await call(http, "POST", path + query, body) for query in ("", "?level=FORWARD", "?level=BACKWARD")]
+    assert [one["is_compatible"] for one in found] == [True, True, False]
+    assert await call(http, "POST", f"{path}/1?level=SOME", body) == 42203
+    for key in ("reader", "writer"):
+        info = await (await http.get("/info", headers={"Authorization": f"Bearer {key}"})).json()
+        assert info["may_write"] == (key == "writer")
+
+
 async def test_every_route_needs_a_key_and_every_change_a_register_key(http):
     changes = 0
     for path, methods in (await fetch(http, "/openapi.json"))["paths"].items():
