@@ -14,25 +14,43 @@ export function h(tag, attributes, ...children) {
 }
 
 export function fill(node, ...children) {
-  node.replaceChildren();
-  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  const fragment = document.createDocumentFragment();
+  for (const child of children.flat(Infinity)) if (child) fragment.append(child);
+  node.replaceChildren(fragment);
   return node;
 }
 
-export function figures(pairs) {
-  return h("p", { class: "figures" }, pairs.map(([value, name]) => h("span", {}, h("b", {}, String(value)), ` ${name}`)));
+// Fills a node that is refreshed while it is in use. What is unchanged keeps its selection, and the focus stays on the
+// control that has the same id or address.
+export function update(node, ...children) {
+  const next = fill(node.cloneNode(), children);
+  if (next.isEqualNode(node)) return node;
+  const focused = node.contains(document.activeElement) && document.activeElement;
+  fill(node, [...next.childNodes]);
+  if (focused) {
+    const twin = [...node.querySelectorAll("a, button, select")].find((one) => one.id === focused.id && one.hash === focused.hash);
+    (twin ?? node.closest("main"))?.focus({ preventScroll: true });
+  }
+  return node;
 }
 
-export function widthReport(report) {
-  const findings = (list, style) =>
-    list.map(({ place, message }) => h("li", { class: style }, h("code", {}, place), `: ${message}`));
-  return [
-    figures([
-      [report.states.toLocaleString(), "states"],
-      [report.snapshot_bytes.toLocaleString(), "bytes"],
-      [`${Math.round(1000 * report.compile_seconds)} ms`, "to compile"],
-      [`${Math.round(100 * report.forced_share)}%`, "forced"],
-    ]),
-    h("ul", {}, findings(report.warnings, "warning"), findings(report.wide, "faint")),
-  ];
+// A button that is switched off in this way keeps the focus, which `disabled` would drop.
+export function enable(button, isEnabled) {
+  button.ariaDisabled = String(!isEnabled);
+}
+
+export const isEnabled = (button) => button.ariaDisabled !== "true";
+export const note = (style, ...children) => h("p", { class: style }, children);
+export const percent = (share) => `${Math.round(100 * share)}%`;
+
+// A message that starts with a name from the API, or with an address, keeps its case.
+export const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase()).replace(/(?<![.?])$/, ".");
+
+export function figures(pairs) {
+  return note("figures", pairs.map(([value, name]) => h("span", {}, h("b", {}, String(value)), ` ${name}`)));
+}
+
+export function table(headings, rows) {
+  const row = (tag, cells) => h("tr", {}, cells.map((cell) => h(tag, {}, cell)));
+  return h("table", {}, h("thead", {}, row("th", headings)), h("tbody", {}, rows.map((cells) => row("td", cells))));
 }

@@ -1,72 +1,116 @@
-// Charts of a decoder's metrics, over the last minutes for which this page has been open.
+// The metrics' page: charts of one decoder over the last minutes for which the page was open, and its versions.
 
-import { inference } from "./api.js";
-import { byId, fill, h } from "./dom.js";
+import { decoderUrl, inference } from "./api.js";
+import { SECONDS, chart } from "./chart.js";
+import { byId, h, note, percent, table, update } from "./dom.js";
+import { versionLink } from "./views.js";
 
-const [SECONDS, WIDTH, HEIGHT, LEFT, TOP] = [180, 340, 120, 44, 8];
-const percent = (value) => `${Math.round(100 * value)}%`;
+const ORIGINS = { sampled: "sampled", drafted: "drafted", forced: "forced" };
+const MODES = { strict: "first", relaxed: "second", plain: "third" };
+const FIVE_MINUTES = "Each point covers the five minutes before it.";
+const [NO_REQUESTS, NO_GRAMMARS] = ["No requests in the last five minutes.", "No constrained requests in the last five minutes."];
+let scrapes = [];
+
 const short = (value) => Number(value.toPrecision(3)).toLocaleString();
-const gauge = (name) => (now) => now[name] ?? {};
-const rise = (now, before, name, label = "") => Math.max((now[name]?.[label] ?? 0) - (before[name]?.[label] ?? 0), 0);
+const each = (styles, read) => Object.fromEntries(Object.keys(styles).map((label) => [label, read(label)]));
+const total = (scrape, name, labels = {}) =>
+  (scrape.samples[name] ?? []).reduce((sum, one) => sum + (Object.keys(labels).every((key) => one[key] === labels[key]) ? one.value : 0), 0);
+const rise = (now, before, ...metric) => Math.max(total(now, ...metric) - total(before, ...metric), 0);
+
+// A decoder's gauges are 0 while there is nothing to count. The batch mix tells that apart from a true 0.
+const hasTraffic = (now, ...modes) => modes.some((mode) => total(now, "constrained_batch_mix", { mode }) > 0);
+const ifConstrained = (now, value) => (value > 0 || hasTraffic(now, "strict", "relaxed") ? value : NaN);
 
 const CHARTS = [
   {
     title: "Tokens a second",
+    meaning: "The model picked the sampled ones. It also picked the drafted ones, which the server had guessed. The server supplied the forced ones. Each point covers the time since the last.",
+    idle: "Waiting for a second reading.",
     format: short,
-    read: (now, before) =>
-      Object.fromEntries(
-        ["sampled", "forced", "drafted"].map((one) => [one, rise(now, before, "generation_tokens_total", one) / (now.time - before.time)]),
-      ),
+    styles: ORIGINS,
+    read: (now, before) => each(ORIGINS, (origin) => rise(now, before, "generation_tokens_total", { origin }) / (now.time - before.time)),
+  },
+  {
+    title: "P95 latency in seconds",
+    meaning: `19 requests in 20 took no longer. A strict request has a grammar, a relaxed one also a relaxed tail, and a plain one neither. ${FIVE_MINUTES}`,
+    idle: NO_REQUESTS,
+    format: short,
+    styles: MODES,
+    read: (now) => each(MODES, (mode) => total(now, "tail_p95_seconds", { mode }) || NaN),
+  },
+  {
+    title: "Batch mix",
+    meaning: `How the computed tokens divide among the three kinds of request. ${FIVE_MINUTES}`,
+    idle: NO_REQUESTS,
+    format: percent,
+    styles: MODES,
+    read: (now) => each(MODES, (mode) => (hasTraffic(now, ...Object.keys(MODES)) ? total(now, "constrained_batch_mix", { mode }) : NaN)),
   },
   {
     title: "Prompt tokens from the prefix cache",
+    meaning: "The share that needed no computing, because an earlier prompt began in the same way. Each point covers the time since the chart's first.",
+    idle: "No request has finished in this chart's time.",
     format: percent,
-    read: (now, before) => ({ "": rise(now, before, "prompt_tokens_cached_total") / rise(now, before, "prompt_tokens_total") }),
+    styles: { cached: "only" },
+    read: (now) => ({ cached: rise(now, scrapes[0], "prompt_tokens_cached_total") / rise(now, scrapes[0], "prompt_tokens_total") }),
   },
-  { title: "Grammar cache hit rate", format: percent, read: gauge("grammar_cache_hit_rate") },
-  { title: "Masked share of the vocabulary", format: percent, read: gauge("masked_vocab_ratio") },
-  { title: "Batch mix", format: percent, read: gauge("constrained_batch_mix") },
-  { title: "P95 latency in seconds", format: short, read: gauge("tail_p95_seconds") },
+  {
+    title: "Grammar cache hit rate",
+    meaning: `How often a grammar was found already compiled, and a mask, the set of tokens that it allows next, already built. ${FIVE_MINUTES}`,
+    idle: NO_GRAMMARS,
+    format: percent,
+    styles: { grammars: "only", masks: "other" },
+    read: (now) => {
+      const rate = (cache) => ifConstrained(now, total(now, "grammar_cache_hit_rate", { cache }));
+      return { grammars: rate("plan"), masks: rate("state") };
+    },
+  },
+  {
+    title: "Masked share of the vocabulary",
+    meaning: `The share of the model's tokens that a grammar banned at a step, on average. Free text bans few. ${FIVE_MINUTES}`,
+    idle: NO_GRAMMARS,
+    format: percent,
+    styles: { banned: "only" },
+    read: (now) => ({ banned: ifConstrained(now, total(now, "masked_vocab_ratio")) }),
+  },
 ];
-let scrapes = [];
 
-// By name, and then by the value of the first label.
+// Reads Prometheus's text format into the samples of each name, with their labels beside their `value`.
 function parse(text) {
-  const scrape = { time: performance.now() / 1000 };
-  for (const [, name, label = "", value] of text.matchAll(/^guiderail_(\w+)(?:\{\w+="([^"]*)".*\})? (\S+)$/gm)) {
-    (scrape[name] ??= {})[label] = Number(value);
+  const samples = {};
+  for (const [, name, labels = "", value] of text.matchAll(/^guiderail_(\w+)(?<!_bucket)(?:\{(.*)\})? (\S+)$/gm)) {
+    const pairs = [...labels.matchAll(/(\w+)="((?:[^"\\]|\\.)*)"/g)].map(([, label, own]) => [label, own.replace(/\\(.)/g, "$1")]);
+    (samples[name] ??= []).push({ ...Object.fromEntries(pairs), value: Number(value) });
   }
-  return scrape;
+  return { time: performance.now() / 1000, samples };
 }
 
-function chart({ title, format, read }) {
-  const end = scrapes.at(-1).time;
-  const points = scrapes.map((now, index) => [now.time, read(now, scrapes[Math.max(index - 1, 0)])]);
-  const series = Object.keys(points.at(-1)[1]).map((label) => ({
-    label,
-    line: points.map(([time, values]) => [time, values[label]]).filter(([, value]) => Number.isFinite(value)),
-  }));
-  const most = format === percent ? 1 : Math.max(...series.flatMap(({ line }) => line.map(([, value]) => value)), 0) || 1;
-  const x = (time) => LEFT + (WIDTH - LEFT - 2) * (1 - (end - time) / SECONDS);
-  const y = (value) => TOP + (HEIGHT - TOP) * (1 - value / most);
-  const grid = [0, most / 2, most].map((value) => [
-    h("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
-    h("text", { x: LEFT - 6, y: y(value) + 3, "text-anchor": "end" }, format(value)),
-  ]);
-  const times = [h("text", { x: LEFT, y: HEIGHT + 14 }, `${SECONDS / 60} minutes ago`), h("text", { x: WIDTH, y: HEIGHT + 14, "text-anchor": "end" }, "now")];
-  const lines = series.map(({ line }, index) => {
-    const steps = line.map(([time, value]) => `${x(time)} ${y(value)}`);
-    return steps.length > 0 && h("path", { class: `series-${index}`, d: `M${steps[0]}L${steps.join("L")}` });
-  });
-  const latest = series.map(({ label, line }, index) =>
-    h("span", { class: `series-${index}` }, h("b", {}, line.length ? format(line.at(-1)[1]) : "–"), ` ${label}`),
+function versions(scrape) {
+  const counted = scrape.samples.version_request_latency_seconds_count ?? [];
+  const rows = counted
+    .toSorted((one, other) => one.subject.localeCompare(other.subject) || one.version - other.version)
+    .map(({ subject, version, value: replies }) => {
+      const mean = (name) => total(scrape, `version_${name}`, { subject, version }) / replies;
+      const shares = ["requests_closed_early_total", "requests_overruled_total"].map((name) => percent(mean(name)));
+      return [subject ? versionLink({ subject, version }) : "Others", replies.toLocaleString(), short(mean("request_latency_seconds_sum")), ...shares];
+    });
+  return h(
+    "section",
+    { id: "rollouts", class: "wide" },
+    h("h2", {}, "Registered versions"),
+    rows.length > 0 ? table(["Version", "Replies", "Mean seconds", "Closed early", "Overruled"], rows) : note("", "No request has named a version."),
+    note("faint", "Since the decoder started. A reply is closed early if it runs out of tokens, and overruled if the schema ends or bends a value."),
   );
-  const picture = h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT + 18}`, role: "img", "aria-label": title }, grid, times, lines);
-  return h("section", {}, h("h2", {}, title), h("p", { class: "figures" }, latest), picture);
 }
+
+export function open() {}
 
 export async function refresh() {
-  const scrape = parse(await (await inference("metrics")).text());
-  scrapes = [...scrapes.filter((one) => one.time > scrape.time - SECONDS), scrape];
-  fill(byId("metrics"), CHARTS.map(chart));
+  const [url, scrape] = [await decoderUrl(), parse(await (await inference("metrics")).text())];
+  return () => {
+    scrapes = [...scrapes.filter((one) => one.time > scrape.time - SECONDS), scrape];
+    const points = ({ read }) => scrapes.map((now, index) => [now.time, read(now, scrapes[Math.max(index - 1, 0)])]);
+    const lead = note("faint wide", `The decoder at ${url}, read every two seconds while this page is open.`);
+    update(byId("metrics"), lead, CHARTS.map((one) => chart(one, points(one))), versions(scrape));
+  };
 }

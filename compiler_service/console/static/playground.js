@@ -1,99 +1,135 @@
-// Edit a grammar, see where it is wrong, and watch a reply arrive token by token.
+// The playground's page. Its address names a version, or nothing for the scratch pad. Each address has its own draft,
+// which lasts as long as the tab, so opening one never replaces another's edits.
 
-import { events, inference, registry } from "./api.js";
-import { byId, figures, fill, h, widthReport } from "./dom.js";
-import { locate } from "./json.js";
+import { address, find, pathOf, registry } from "./api.js";
+import { saveVersion } from "./changes.js";
+import { byId, enable, h, isEnabled, note, update } from "./dom.js";
+import * as editor from "./editor.js";
+import { withRegistryUris } from "./json.js";
+import * as reply from "./reply.js";
+import { referenceList, sourceOf, versionLink } from "./views.js";
 
-const TYPING_PAUSE = 350;
-const ONLY_JSON = "A request takes its schema as JSON. Register this YAML, and open it from the registry.";
-const [source, kind] = [byId("source"), byId("kind")];
-let [timer, running, checks] = [null, null, 0];
+const [source, kind, form] = ["source", "kind", "request"].map(byId);
+const SCRATCH = address("playground");
+const EXAMPLE = { schema: source.defaultValue, schemaType: "JSON" };
+const drafts = new Map(JSON.parse(sessionStorage.getItem("drafts") ?? "[]")); // By address.
 
-function rangeOf(error, text) {
-  if (error.line) {
-    const lines = text.split("\n");
-    const before = [...(lines[error.line - 1] ?? "")].slice(0, error.column - 1).join("");
-    const start = Math.min([...lines.slice(0, error.line - 1), before].join("\n").length, text.length);
-    return [start, start + (/^\w+/.exec(text.slice(start))?.[0].length ?? 1)];
-  }
-  return error.pointer != null && /^\s*\{/.test(text) ? locate(text, error.pointer) : [];
+// `base` is what the address names: undefined until it has loaded, and null if the registry does not have it.
+let [here, wanted, base, references] = [null, null, undefined, []];
+
+// A text area has no carriage returns.
+const isEdited = () => source.value !== base?.schema.replace(/\r\n?/g, "\n") || kind.value !== base.schemaType;
+const content = () => ({ schema: source.value, schemaType: kind.value, references: kind.value === "JSON" ? references : [] });
+
+export function open(subject, selector = "latest") {
+  const next = subject ? address("playground", subject, selector) : SCRATCH;
+  if (next === here) return;
+  [here, wanted, base] = [next, subject && { subject, version: selector }, subject ? undefined : EXAMPLE];
+  load(drafts.get(here) ?? base);
 }
 
-function mark(start, end) {
-  const text = `${source.value} \n`;
-  const parts = start === undefined ? text : [text.slice(0, start), h("mark", {}, text.slice(start, end)), text.slice(end)];
-  fill(byId("marks"), parts);
+export async function refresh() {
+  const version = wanted ? await find(pathOf("subjects", wanted.subject, "versions", wanted.version)) : await registry("info");
+  return () => {
+    editor.retry();
+    if (!wanted) return;
+    // A label may move, and a draft must keep its base.
+    if (version && `${version.version}` !== wanted.version) return location.replace(address("playground", wanted.subject, version.version));
+    base = version && { ...version, schema: sourceOf(version) };
+    if (source.readOnly && base) load(base);
+    else describe();
+  };
 }
 
-export async function show() {
-  const [text, turn] = [source.value, ++checks];
-  mark();
-  try {
-    const { report, samples } = await registry("check", { schema: text, schemaType: kind.value, samples: 1 });
-    if (kind.value === "JSON" && !/^\s*(\{|true)/.test(text)) throw new Error(ONLY_JSON);
-    const sample = samples.map((one) => h("p", { class: "faint" }, "A random text: ", h("code", {}, one)));
-    if (turn === checks) fill(byId("verdict"), widthReport(report), sample);
-  } catch (error) {
-    if (turn !== checks) return;
-    fill(byId("verdict"), h("p", { class: "bad" }, error.message));
-    mark(...rangeOf(error, text));
-  }
-}
-
-export function load(schemaType, text) {
-  [kind.value, source.value, location.hash] = [schemaType, text, "#playground"];
+function load(grammar) {
+  [source.value, kind.value, references] = [grammar?.schema ?? "", grammar?.schemaType ?? "JSON", grammar?.references ?? []];
+  source.readOnly = kind.disabled = !grammar;
+  byId("editor").scrollTop = 0;
+  editor.changed(grammar && content());
+  reply.clear();
+  describe();
 }
 
 function edited() {
-  checks += 1;
-  mark();
-  clearTimeout(timer);
-  timer = setTimeout(show, TYPING_PAUSE);
+  keep(isEdited() && { label: labelOf(wanted), ...content(), references });
+  editor.changed(content());
+  reply.clear();
+  describe();
 }
 
-function summary(details, seconds) {
-  const counts = ["sampled", "forced", "drafted"].map((origin) => [details[`${origin}_tokens`], origin]);
-  const closed = `The budget closed the reply early. ${details.closed_fields.join(", ")}`;
-  return [
-    figures([...counts, [seconds.toFixed(2), "seconds"]]),
-    details.closed_early && h("p", { class: "warning" }, closed),
-    (details.overruled_fields ?? []).map(({ field, keyword }) =>
-      h("p", { class: "warning" }, `The schema's ${keyword} overruled the model at ${field || "the whole value"}.`),
-    ),
-    details.relaxed_violations.map((one) => h("p", { class: "warning" }, `${one.field} breaks its ${one.keyword}.`)),
-  ];
+// Stores the draft for this address, or removes it.
+function keep(draft) {
+  if (draft) drafts.set(here, draft);
+  else drafts.delete(here);
+  store("drafts", [...drafts]);
 }
 
-async function generate() {
-  if (running) return running.abort();
-  running = new AbortController();
-  const [reply, start] = [fill(byId("reply")), performance.now()];
-  const relaxation = kind.value === "JSON" ? { task_kind: "mixed" } : { tail: "text" };
-  const body = {
-    messages: [{ role: "user", content: byId("prompt").value }],
-    structured_outputs: { [kind.value.toLowerCase()]: source.value },
-    max_tokens: byId("budget").valueAsNumber,
-    temperature: byId("temperature").valueAsNumber,
-    stream: true,
-    stream_options: { include_tokens: true },
-    ...(byId("relaxed").checked && relaxation),
-  };
-  fill(byId("summary"));
-  fill(byId("run"), "Stop");
+function store(name, value) {
   try {
-    for await (const { choices: [choice] } of events(await inference("v1/chat/completions", body, running.signal))) {
-      for (const { text, origin, part } of choice.guiderail?.tokens ?? []) {
-        reply.append(h("span", { class: `${origin} ${part}`, title: `${origin}, ${part}` }, text));
-      }
-      if (choice.finish_reason) fill(byId("summary"), summary(choice.guiderail, (performance.now() - start) / 1000));
-    }
-  } catch (error) {
-    if (!running.signal.aborted) fill(byId("summary"), h("p", { class: "bad" }, error.message));
+    sessionStorage.setItem(name, JSON.stringify(value));
+    removeEventListener("beforeunload", askBeforeLeaving);
+  } catch {
+    addEventListener("beforeunload", askBeforeLeaving); // It is too large to survive a reload.
   }
-  running = null;
-  fill(byId("run"), "Generate");
 }
 
+const askBeforeLeaving = (event) => event.preventDefault();
+const labelOf = (version) => (version ? `${version.subject} v${version.version}` : "Scratch pad");
+
+// Shows which grammar this is, and the others that have edits.
+function describe() {
+  const labels = new Map([[SCRATCH, labelOf(null)], [here, labelOf(wanted)]]);
+  for (const [href, { label }] of drafts) labels.set(href, `${label} · edited`);
+  const chips = [...labels].sort().map(([href, label]) => h("a", { class: "chip", href, "aria-current": href === here }, label));
+  update(byId("drafts"), chips);
+  update(
+    byId("base"),
+    base === undefined && source.readOnly && note("faint", "Nothing has loaded yet."),
+    base === null && note("warning", `The registry has no ${labelOf(wanted)}. It may have been deleted.`),
+    wanted && base && note("faint", isEdited() ? "This is your edit of " : "This is the registered ", versionLink(base), "."),
+    referenceList(content().references),
+  );
+  byId("discard").hidden = !drafts.has(here);
+  enable(byId("save"), !source.readOnly);
+}
+
+// An unedited version is asked for by name, as an application would.
+function constraint() {
+  if (wanted && !isEdited()) return { registry: `${base.subject}/${base.version}` };
+  const hasNames = kind.value === "JSON" && references.length > 0;
+  return { [kind.value.toLowerCase()]: hasNames ? withRegistryUris(source.value, references) : source.value };
+}
+
+function discard() {
+  if (!confirm("Discard your edits to this grammar?")) return;
+  keep(null);
+  load(base);
+  source.focus();
+}
+
+function save({ target }) {
+  const from = here;
+  const forget = () => {
+    if (from === SCRATCH) return; // It is not the edit of a version, and may go on to become another.
+    drafts.delete(from);
+    store("drafts", [...drafts]);
+    here = null;
+  };
+  if (isEnabled(target)) saveVersion(content(), wanted?.subject ?? "", forget);
+}
+
+const settings = [...form.elements].filter(({ name }) => name);
+const stored = JSON.parse(sessionStorage.getItem("request") ?? "{}");
+const property = (control) => (control.type === "checkbox" ? "checked" : "value");
+for (const control of settings) {
+  control[property(control)] = stored[control.name] ?? control[property(control)];
+  control.addEventListener("input", () => store("request", Object.fromEntries(settings.map((one) => [one.name, one[property(one)]]))));
+}
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!source.readOnly) reply.generate(constraint(), kind.value === "JSON");
+});
 source.addEventListener("input", edited);
 kind.addEventListener("change", edited);
-byId("run").addEventListener("click", generate);
+byId("discard").addEventListener("click", discard);
+byId("save").addEventListener("click", save);

@@ -1,69 +1,128 @@
-// Subjects, their versions and labels, and the decoders. The address names what is shown.
+// The registry's page: subjects, their versions and labels, and the decoders. The address names what is shown.
 
-import { registry } from "./api.js";
-import { byId, fill, h, widthReport } from "./dom.js";
-import { indented } from "./json.js";
-import { load } from "./playground.js";
+import { address, diffOf, isMissing, pathOf, registry } from "./api.js";
+import { moveLabel } from "./changes.js";
+import { byId, h, note, sentence, update } from "./dom.js";
+import { diffLines, referenceList, sourceOf, widthReport } from "./views.js";
 
 const MOST_LISTED = 200;
-const DIFF_STYLES = { "+": "added", "-": "removed", "@": "faint" };
-let subjects = [];
-let shown;
+const seenDecoders = new Map(); // The registry forgets one that hangs or ends, which a user should not have to notice.
+let [wanted, subjects, shown, costly] = [{}, null, null, {}];
 
-const address = (...steps) => ["#registry", ...steps.map(encodeURIComponent)].join("/");
-
-function listSubjects() {
-  const wanted = byId("filter").value.toLowerCase();
-  const found = subjects.filter((name) => name.toLowerCase().includes(wanted));
-  const link = (name) => h("a", { href: address(name), "aria-current": name === shown }, name);
-  const more = found.length > MOST_LISTED && h("li", { class: "faint" }, `and ${found.length - MOST_LISTED} more`);
-  fill(byId("subjects"), found.slice(0, MOST_LISTED).map((name) => h("li", {}, link(name))), more);
-}
-
-async function versionView(subject, selector, against) {
-  const path = `subjects/${encodeURIComponent(subject)}`;
-  const [numbers, labels, version] = await Promise.all(
-    ["versions", "labels", `versions/${encodeURIComponent(selector)}`].map((end) => registry(`${path}/${end}`)),
-  );
-  const own = `${path}/versions/${version.version}`;
-  const [report, decoders] = await Promise.all([registry(`${own}/report`), registry(`${own}/decoders`)]);
-  const diff = against && (await registry(`${own}/diff?from=${encodeURIComponent(against)}`)).diff;
-  const source = version.schemaType === "JSON" ? indented(version.schema) : version.schema;
-  const chip = (number) => {
-    const names = Object.keys(labels).filter((name) => labels[name] === number);
-    const attributes = { class: "chip", href: address(subject, number), "aria-current": number === version.version };
-    return h("a", attributes, [`v${number}`, ...names].join(" · "));
-  };
-  const others = numbers.filter((number) => number !== version.version);
-  const compare = ({ target }) => (location.hash = address(subject, version.version, target.value));
-  const choices = others.map((number) => h("option", { value: number, selected: `${number}` === against }, `Changes from v${number}`));
-  const tryIt = h("button", { class: "primary", click: () => load(version.schemaType, source) }, "Try it");
-  return [
-    h("div", { class: "bar" }, h("h2", {}, subject), h("span", { class: "faint" }, version.schemaType), tryIt),
-    h("div", { class: "bar" }, numbers.map(chip)),
-    widthReport(report),
-    h("p", { class: "faint" }, `${decoders.filter((one) => one.holds).length} of ${decoders.length} decoders hold it.`),
-    others.length > 0 && h("div", {}, h("select", { "aria-label": "Compare", change: compare }, h("option", { value: "" }, "Source"), choices)),
-    h("pre", {}, diff ? diff.map((line) => h("div", { class: DIFF_STYLES[line[0]] ?? false }, line)) : source),
-  ];
-}
-
-export async function show(subject, selector = "latest", against = "") {
-  const here = location.hash;
-  subjects = await registry("subjects");
-  shown = subject ?? subjects[0];
-  listSubjects();
-  const empty = h("p", { class: "faint" }, "Nothing is registered. Run: ", h("code", {}, "guiderail schema register NAME FILE"));
-  const view = shown ? await versionView(shown, selector, against) : empty;
-  if (location.hash === here) fill(byId("version"), view);
+export function open(subject, selector = "latest", against = "") {
+  wanted = { subject, selector, against };
+  if (shown?.version.subject !== subject) showInstead(note("faint", "Nothing has loaded yet."));
+  else if (!against || selector !== `${shown.version.version}`) byId("version").ariaBusy = "true";
+  if (subjects) listSubjects();
 }
 
 export async function refresh() {
-  if (!shown) await show();
-  const decoders = await registry("decoders");
-  const state = (one) => h("b", { class: one.in_step ? "good" : "warning" }, one.in_step ? "in step" : "catching up");
-  const rows = decoders.map((one) => h("li", {}, state(one), ` ${one.model} `, h("span", { class: "faint" }, one.id)));
-  fill(byId("decoders"), rows.length ? rows : h("li", { class: "warning" }, "None is connected."));
+  const asked = wanted;
+  const [names, decoders, found] = await Promise.all([
+    registry("subjects"),
+    registry("decoders"),
+    asked.subject && fetchVersion(asked).catch((error) => (isMissing(error) || error.error_code === 42208 ? { error } : fail(error, asked))),
+  ]);
+  return () => {
+    subjects = names;
+    listSubjects();
+    listDecoders(decoders);
+    if (found?.error) showInstead(h("h2", {}, asked.subject), note("warning", `${sentence(found.error.message)} It may have been deleted.`));
+    else if (found) showVersion(found);
+    // With the subject in the address, one that is added later cannot take its place.
+    else if (names.length > 0) location.replace(address("registry", names[0]));
+    else showInstead(note("faint", "Nothing is registered. Save a grammar from the playground, or run ", h("code", {}, "guiderail schema register NAME FILE")));
+  };
+}
+
+// What was fetched for this address may stay, as stale. What was fetched for another may not.
+function fail(error, asked) {
+  if (asked === wanted && shown?.asked !== asked) showInstead(note("faint", "Nothing has loaded yet."));
+  throw error;
+}
+
+async function fetchVersion(asked) {
+  const get = (...steps) => registry(pathOf("subjects", asked.subject, ...steps));
+  const [numbers, labels, version, other] = await Promise.all([
+    get("versions"),
+    get("labels"),
+    get("versions", asked.selector),
+    asked.against && get("versions", asked.against),
+  ]);
+  // A report and a diff depend only on content, and a diff takes a compile worker.
+  const key = JSON.stringify([asked.subject, version.version, version.guid, other.version, other.guid]);
+  let own = costly;
+  if (own.key !== key) {
+    const changes = other && diffOf(asked.subject, version.version, other.version);
+    const [report, { diff }] = await Promise.all([get("versions", version.version, "report"), changes]);
+    costly = own = { key, report, diff };
+  }
+  return { ...own, asked, numbers, labels, version, other, holders: await get("versions", version.version, "decoders") };
+}
+
+function showInstead(...children) {
+  const hadFocus = byId("version").contains(document.activeElement);
+  [shown, byId("version").hidden] = [null, true];
+  update(byId("no-version"), children).hidden = false;
+  if (hadFocus) byId("registry").focus({ preventScroll: true });
+}
+
+function showVersion(found) {
+  const { numbers, labels, version, other, report, diff, holders } = (shown = found);
+  const { subject, version: own } = version;
+  const chip = (number) => {
+    const names = Object.keys(labels).filter((name) => labels[name] === number);
+    const attributes = { class: "chip", href: address("registry", subject, number), "aria-current": number === own };
+    return h("a", attributes, [`v${number}`, ...names].join(" · "));
+  };
+  const choices = numbers
+    .filter((number) => number !== own)
+    .map((number) => h("option", { value: number, selected: number === other.version }, `Changes from v${number}`));
+  update(byId("title"), h("h2", {}, subject), h("span", { class: "faint" }, `v${own} · ${version.schemaType}`));
+  update(byId("versions"), numbers.map(chip));
+  update(byId("facts"), widthReport(report), referenceList(version.references), holding(holders));
+  update(byId("comparison"), choices.length > 0 && h("select", { "aria-label": "Compare" }, h("option", { value: "" }, "Source"), choices));
+  update(byId("text"), diff ? diffLines(diff) : sourceOf(version));
+  byId("try").href = address("playground", subject, own);
+  [byId("no-version").hidden, byId("version").hidden, byId("version").ariaBusy] = [true, false, null];
+}
+
+function holding(decoders) {
+  const names = (holds) => decoders.filter((one) => one.holds === holds).map(({ id }) => id);
+  const [having, lacking] = [names(true), names(false)];
+  if (decoders.length === 0) return note("warning", "No decoder is connected.");
+  return [
+    note("faint", `${having.length} of ${decoders.length} connected decoders hold it${having.length > 0 ? ": " : ""}${having.join(", ")}.`),
+    lacking.length > 0 && note("warning", `Not yet on ${lacking.join(", ")}. A decoder fetches what it lacks on first use.`),
+  ];
+}
+
+function listSubjects() {
+  const text = byId("filter").value;
+  const found = (subjects ?? []).filter((name) => name.toLowerCase().includes(text.toLowerCase()));
+  const link = (name) => h("li", {}, h("a", { href: address("registry", name), "aria-current": name === wanted.subject }, name));
+  const remark =
+    found.length > MOST_LISTED ? `and ${found.length - MOST_LISTED} more` : found.length === 0 && (text ? `No subject matches “${text}”.` : "There are none.");
+  update(byId("subjects"), found.slice(0, MOST_LISTED).map(link), remark && h("li", { class: "faint" }, remark));
+}
+
+function listDecoders(connected) {
+  const now = new Date();
+  for (const decoder of connected) seenDecoders.set(decoder.id, { ...decoder, seen: now });
+  const row = ({ id, model, seen, in_step: isInStep }) => {
+    const [style, state, meaning] =
+      seen !== now
+        ? ["bad", "gone", `It has stopped or hangs. Last seen at ${seen.toLocaleTimeString()}.`]
+        : isInStep
+          ? ["good", "in step", "It has heard of every change."]
+          : ["warning", "behind", "It has yet to confirm a change."];
+    return h("li", {}, h("b", { class: style }, state), ` ${id}`, note("faint", model), note("faint", meaning));
+  };
+  update(byId("decoders"), seenDecoders.size > 0 ? [...seenDecoders.values()].map(row) : h("li", { class: "warning" }, "None is connected."));
 }
 
 byId("filter").addEventListener("input", listSubjects);
+byId("label").addEventListener("click", () => moveLabel(shown.version, Object.keys(shown.labels)));
+byId("comparison").addEventListener("change", ({ target }) => {
+  location.hash = address("registry", shown.version.subject, shown.version.version, target.value);
+});
