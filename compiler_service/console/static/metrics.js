@@ -94,13 +94,11 @@ function versions(scrape) {
       const shares = ["requests_closed_early_total", "requests_overruled_total"].map((name) => percent(mean(name)));
       return [subject ? versionLink({ subject, version }) : "Others", replies.toLocaleString(), short(mean("request_latency_seconds_sum")), ...shares];
     });
-  return h(
-    "section",
-    { id: "rollouts", class: "wide" },
+  return [
     h("h2", {}, "Registered versions"),
     rows.length > 0 ? table(["Version", "Replies", "Mean seconds", "Closed early", "Overruled"], rows) : note("", "No request has named a version."),
     note("faint", "Since the decoder started. A reply is closed early if it runs out of tokens, and overruled if the schema ends or bends a value."),
-  );
+  ];
 }
 
 export function open() {}
@@ -110,7 +108,8 @@ export async function refresh() {
   return () => {
     scrapes = [...scrapes.filter((one) => one.time > scrape.time - SECONDS), scrape];
     const points = ({ read }) => scrapes.map((now, index) => [now.time, read(now, scrapes[Math.max(index - 1, 0)])]);
-    const lead = note("faint wide", `The decoder at ${url}, read every two seconds while this page is open.`);
-    update(byId("metrics"), lead, CHARTS.map((one) => chart(one, points(one))), versions(scrape));
+    update(byId("decoder"), `The decoder at ${url}, read every two seconds while this page is open.`);
+    update(byId("charts"), CHARTS.map((one) => chart(one, points(one))));
+    update(byId("rollouts"), versions(scrape)).hidden = false;
   };
 }

@@ -12,7 +12,7 @@ let [wanted, subjects, shown, costly] = [{}, null, null, {}];
 export function open(subject, selector = "latest", against = "") {
   wanted = { subject, selector, against };
   if (shown?.version.subject !== subject) showInstead(note("faint", "Nothing has loaded yet."));
-  else if (!against || selector !== `${shown.version.version}`) byId("version").ariaBusy = "true";
+  else byId("version").ariaBusy = "true";
   if (subjects) listSubjects();
 }
 
@@ -116,7 +116,7 @@ function listDecoders(connected) {
         : isInStep
           ? ["good", "in step", "It has heard of every change."]
           : ["warning", "behind", "It has yet to confirm a change."];
-    return h("li", {}, h("b", { class: style }, state), ` ${id}`, note("faint", model), note("faint", meaning));
+    return h("li", {}, h("b", { class: style }, state), ` ${id}`, note("faint", `It serves ${model}. ${meaning}`));
   };
   update(byId("decoders"), seenDecoders.size > 0 ? [...seenDecoders.values()].map(row) : h("li", { class: "warning" }, "None is connected."));
 }

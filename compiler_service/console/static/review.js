@@ -66,6 +66,8 @@ name.addEventListener("input", () => {
   wait("Comparing…");
   timer = setTimeout(look, TYPING_PAUSE);
 });
+// An Enter that opened the dialog, and is still held, must not confirm what has yet to be read.
+name.addEventListener("keydown", (event) => event.key === "Enter" && event.repeat && event.preventDefault());
 dialog.addEventListener("submit", carryOut);
 dialog.addEventListener("close", () => dialog.open || wait(""));
 byId("review-cancel").addEventListener("click", () => dialog.close());

@@ -70,12 +70,12 @@ def test_a_decoder_that_hangs_is_named_on_every_page(fleet, page):
     go(page, "registry/late")
     with hanging(fleet.decoders[0]):
         fleet.register("late", {"const": "late"})
-        button(playground, "Generate").click()
         expect(page.locator("#facts")).to_contain_text(
             f"1 of 2 connected decoders hold it: {sound}.Not yet on {stuck}."
         )
         expect(page.locator("#decoders li", has_text=stuck)).to_contain_text("behind")
         look(page, "behind")
+        button(playground, "Generate").click()
         expect(playground.get_by_role("status")).to_contain_text("Nothing has come for 5 seconds")
         button(playground, "Stop").press("Enter")
         expect(playground.get_by_role("status")).to_have_text("Stopped before the first token.")
