@@ -118,6 +118,8 @@ def describe(setup: RankSetup, loaded: LoadedModel) -> str:
     if method := setup.checkpoint.quantization:
         parts.insert(2, f"weights in {method}")
     parts += ["keys and values in fp8"] * (kernels.pool_dtype != kernels.dtype)
+    if saved := loaded.capacity.saved_states:
+        parts.append(f"recurrent states for {loaded.capacity.max_num_seqs} running sequences and {saved} prefixes")
     return ", ".join(parts + ["CUDA graphs"] * bool(loaded.runner.graphs))
 
 
