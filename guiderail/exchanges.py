@@ -66,6 +66,11 @@ class Reply(Generic[T]):
         """A `field` and a `keyword` for each value that the schema ended or bent. It is valid, but may be wrong."""
         return self.details.get("overruled_fields") or []
 
+    @property
+    def confidence(self) -> dict[str, float]:
+        """With `field_confidence=True`, a number from 0 to 1 for each value, by its pointer. It is not calibrated."""
+        return dict(self.details.get("confidence", {}))
+
     @cached_property
     def value(self) -> T:
         """The text, parsed as the schema asks.

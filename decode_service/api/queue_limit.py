@@ -17,16 +17,16 @@ class QueueLimit:
     """Admits requests to a queue of `size` choices. An open request counts as at least one choice."""
 
     def __init__(self, size: int, ledger: Ledger) -> None:
-        self._size, self._ledger = size, ledger
+        self.size, self._ledger = size, ledger
 
     @contextmanager
     def admit(self, caller: str, choices: int) -> Iterator[Callable[[int], None]]:
         """Admit a request or refuse it. Yield a callback that takes how many of its choices are still live."""
-        if choices > (limit := min(MAX_CHOICES, self._size)):
+        if choices > (limit := min(MAX_CHOICES, self.size)):
             raise RequestError(f"a request may ask for at most {limit} choices in all", "n")
         ledger, row = self._ledger, self._ledger.row(caller)
         if not self._has_room_for(row, choices):
-            raise RequestError(f"the queue of {self._size} choices is full", code="queue_full")
+            raise RequestError(f"the queue of {self.size} choices is full", code="queue_full")
         ledger.choices.add(row, choices)
         ledger.requests.add(row, 1)
 
@@ -44,8 +44,8 @@ class QueueLimit:
 
     def _has_room_for(self, row: int, choices: int) -> bool:
         """Tell whether a request fits in the queue, or else in the fair share of its key or of itself."""
-        if self._ledger.choices.total() + choices <= self._size:
+        if self._ledger.choices.total() + choices <= self.size:
             return True
         requests, held = self._ledger.requests, self._ledger.choices[row] + choices
-        fair_share = self._size / max(requests.rows_in_use() + (not requests[row]), 1)
+        fair_share = self.size / max(requests.rows_in_use() + (not requests[row]), 1)
         return held <= fair_share or (choices <= fair_share / (requests[row] + 1) and held <= 2 * fair_share)

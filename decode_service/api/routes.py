@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import NamedTuple
@@ -15,19 +15,25 @@ from decode_service.api.adapters import adapter_routes
 from decode_service.api.body_reader import BodyReader, TakeBytes
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.dialects.completion import Completion
+from decode_service.api.dialects.decisions import Decisions
+from decode_service.api.dialects.decisions_body import DecisionsBody
 from decode_service.api.dialects.interface import Dialect
 from decode_service.api.dialects.responses import Responses
 from decode_service.api.dialects.responses_body import ResponsesBody
 from decode_service.api.dialects.sglang import Generate, GenerateBody
 from decode_service.api.errors import ErrorBody, as_openai_errors
+from decode_service.api.json_writing import write_json
 from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
 from decode_service.frontend.adapters import BASE_MODEL
 from decode_service.frontend.errors import EngineDeadError
 from decode_service.frontend.generation import Generation
-from decode_service.frontend.preparation import prepare
+from decode_service.frontend.lanes import Lane
+from decode_service.frontend.output.choice import ChoiceBuilder
+from decode_service.frontend.preparation import GenerationRequest, prepare
 from decode_service.frontend.request.bodies import ChatBody, CompletionBody
+from decode_service.frontend.scoring.probing import MOST_PROBES
 from decode_service.frontend.served_model import ServedModel
 from guiderail_shared.http.openapi import Route, add_routes
 from guiderail_shared.http.request_log import CALLER
@@ -69,6 +75,7 @@ class InferenceApi:
         yield Route("POST", "/v1/chat/completions", partial(generate, Chat), "Chat, as OpenAI does", ChatBody)
         yield Route("POST", "/v1/completions", partial(generate, Completion), "Continue a text", CompletionBody)
         yield Route("POST", "/v1/responses", partial(generate, Responses), "Respond, storing nothing", ResponsesBody)
+        yield Route("POST", "/v1/decisions", self._decide, "Weigh the options of some questions", DecisionsBody)
         yield Route("GET", "/v1/models", self._list_models, "List the served model and its adapters")
         yield Route("GET", "/v1/models/{name:.+}", self._get_model, "Describe the served model")
         yield Route("POST", "/tokenize", partial(tokenizing.tokenize, *bound), "Tokenize a prompt", TokenizeBody)
@@ -120,22 +127,46 @@ class InferenceApi:
 
     async def _serve(self, dialect_class: type[Dialect], http_request: web.Request) -> web.StreamResponse:
         """Serve a request for text in any dialect: read it, admit it, compile and tokenize it, then run it."""
-        arrived, model, caller = time.monotonic(), self._model, http_request.get(CALLER, "")
+        arrived = time.monotonic()
         async with AsyncExitStack() as stack:
             async with self._body_reader.receive(http_request) as (fields, lane):
-                dialect = await lane.run(dialect_class, model, fields)
-                body = dialect.requests[0].body
-                name = model.adapter_in(body.model)
-                adapter = BASE_MODEL if name is None else await stack.enter_async_context(model.adapters.use(name))
-                self._check_engine()
-                choice_count = sum(request.body.n for request in dialect.requests)
-                recount = stack.enter_context(self._queue_limit.admit(caller, choice_count))
-                cache_salt = f"{caller} {self._ledger.flushes[self._ledger.row(caller)]}"
-                choices = await prepare(model, dialect.requests, caller, cache_salt, adapter, lane)
-            generation = Generation(model, choices, arrived, recount)
-            if body.stream:
+                dialect = await lane.run(dialect_class, self._model, fields)
+                count = sum(request.body.n for request in dialect.requests)
+                choices, recount = await self._admit(stack, http_request, dialect.requests, count, lane)
+            generation = Generation(self._model, choices, arrived, recount)
+            if dialect.requests[0].body.stream:
                 return await delivery.stream(http_request, dialect, generation)
             return await delivery.respond(dialect, generation)
+
+    async def _decide(self, http_request: web.Request) -> web.Response:
+        arrived = time.monotonic()
+        async with AsyncExitStack() as stack:
+            async with self._body_reader.receive(http_request) as (fields, lane):
+                decisions = await lane.run(Decisions, self._model, fields)
+                count = min(len(decisions.requests), MOST_PROBES, self._queue_limit.size)
+                prompts, _ = await self._admit(stack, http_request, decisions.requests, count, lane)
+            response = await decisions.decide([one.engine_request for one in prompts], arrived)
+            return web.Response(body=write_json(response), content_type="application/json")
+
+    async def _admit(
+        self,
+        stack: AsyncExitStack,
+        http_request: web.Request,
+        requests: Sequence[GenerationRequest],
+        count: int,
+        lane: Lane,
+    ) -> tuple[list[ChoiceBuilder], Callable[[int], None]]:
+        """Hold a request's adapter and `count` places in the queue until the stack is left, and prepare its choices.
+
+        The callback takes how many of the places are still needed.
+        """
+        model, caller = self._model, http_request.get(CALLER, "")
+        name = model.adapter_in(requests[0].body.model)
+        adapter = BASE_MODEL if name is None else await stack.enter_async_context(model.adapters.use(name))
+        self._check_engine()
+        recount = stack.enter_context(self._queue_limit.admit(caller, count))
+        cache_salt = f"{caller} {self._ledger.flushes[self._ledger.row(caller)]}"
+        return await prepare(model, requests, caller, cache_salt, adapter, lane), recount
 
     def _check_engine(self) -> None:
         if not self._model.engine.is_alive:

@@ -1,13 +1,15 @@
 """Runs the choices of one API request through the engine, whatever route it came by."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from decode_service.engine.messages import ReplyPart, RequestFailure, RequestOutput
+from decode_service.engine.messages import FinishReason, ReplyPart, RequestFailure, RequestOutput
 from decode_service.frontend.errors import EngineDeadError, GenerationError
 from decode_service.frontend.output.choice import ChoiceBuilder, ChoiceDelta
+from decode_service.frontend.scoring.probing import weigh
 from decode_service.frontend.served_model import ServedModel
 
 
@@ -51,6 +53,8 @@ class Generation:
                     delta = await choice.advance(event)
                     if delta.finish_reason:
                         engine.abort(unfinished.pop(event.id).engine_request.id)
+                        if choice.scorer:
+                            await self._score(choice, delta)
                         tally.finished[choice.engine_request.mode, delta.finish_reason] += 1
                         tally.closed += delta.details["closed_early"]
                         if not unfinished:
@@ -79,6 +83,13 @@ class Generation:
             completion=sum(choice.completion_tokens for choice in self.choices),
             reasoning=sum(choice.reasoning_tokens for choice in self.choices),
         )
+
+    async def _score(self, choice: ChoiceBuilder, last: ChoiceDelta) -> None:
+        """Add the confidence of a finished choice's fields to its last delta."""
+        assert choice.scorer
+        is_cut = last.finish_reason == FinishReason.LENGTH and not last.details["closed_early"]
+        await weigh(self._model.engine, await asyncio.to_thread(choice.plan_scoring, self._model.tokenizer, is_cut))
+        last.details |= choice.scorer.report(last.details["closed_fields"], is_closed=last.details["closed_early"])
 
     def _count_output(self, output: RequestOutput) -> None:
         """Count one step's output for a choice, at the moment when it arrives."""

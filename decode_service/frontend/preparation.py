@@ -17,6 +17,7 @@ from decode_service.frontend.output.choice import ChoiceBuilder
 from decode_service.frontend.prompts.chat_template import schema_instruction
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.bodies import Body, ChatBody
+from decode_service.frontend.scoring.confidence import ALTERNATIVES
 from decode_service.frontend.served_model import ServedModel
 from decode_service.grammars.store import ResolvedGrammar
 
@@ -77,6 +78,8 @@ def _build_choices(
 ) -> Iterator[ChoiceBuilder]:
     """Yield a builder, with its engine request, for each choice of one prompt. Blocks."""
     body, tokenizer, grammar = request.body, model.tokenizer, constraints.grammar
+    if body.field_confidence and not grammar:
+        raise RequestError("field_confidence needs a constraint or tools", "field_confidence")
     sampling = _sampling_params(model, request, constraints, len(prompt))
     reasoning = None
     if isinstance(body, ChatBody):
@@ -193,5 +196,5 @@ def _sampling_params(
         repetition_penalty=body.repetition_penalty,
         logit_bias=body.logit_bias,
         stop_tokens=stop_tokens,
-        top_logprobs=request.top_logprobs,
+        top_logprobs=max(request.top_logprobs or 0, ALTERNATIVES) if body.field_confidence else request.top_logprobs,
     )

@@ -1,7 +1,8 @@
 """Writes a schema's outline: for each value that has been lowered, the keywords that limit it.
 
-A decoder reads it to name the keyword that overruled a model. It is a JSON list with an entry for each value, the root
-first. An entry lists alternatives in JSON Schema's own words, with the index of another entry in place of a subschema.
+A decoder reads it to name the keyword that overruled a model, and to weigh an enum's `values`. It is a JSON list with
+an entry for each value, the root first. An entry lists alternatives in JSON Schema's own words, with the index of
+another entry in place of a subschema.
 """
 
 import json
@@ -26,6 +27,7 @@ from guiderail_shared.grammar.bounds import UNBOUNDED
 
 Json = dict[str, Any]
 
+_MOST_LISTED = 1_024
 _TYPES = {str: "string", int: "number", float: "number", dict: "object", list: "array", bool: "boolean"}
 
 
@@ -60,10 +62,16 @@ def outline(values: SchemaLowering) -> str:
 
 
 def _constants(shapes: Shapes) -> Iterable[Json]:
-    kinds = [_TYPES.get(type(shape.value), "null") for shape in shapes if isinstance(shape, Constant)]
+    values = [shape.value for shape in shapes if isinstance(shape, Constant)]
+    kinds = [_TYPES.get(type(value), "null") for value in values]
     keyword = "const" if len(shapes) == 1 else "enum"
     whole = {"null", "boolean"} if kinds.count("boolean") == 2 else {"null"}
-    return ({"type": kind, **_that_hold({keyword: kind not in whole})} for kind in dict.fromkeys(kinds))
+    for kind in dict.fromkeys(kinds):
+        is_listed = kind not in ("object", "array") and len(values) <= _MOST_LISTED
+        listed = (
+            {"values": [value for value, its in zip(values, kinds, strict=True) if its == kind]} if is_listed else {}
+        )
+        yield {"type": kind, **_that_hold({keyword: kind not in whole}), **listed}
 
 
 def _number(shape: Number) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """The body of OpenAI's `/v1/responses`, and the chat request that it amounts to."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -156,7 +157,7 @@ class ResponsesBody(Conversation):
             raise RequestError(f"a request may have at most {MAX_TOOLS} tools, with those in its namespaces", "tools")
         choice, text_format = self.tool_choice, self.text.format
         translated: Json = {
-            "messages": self._messages(),
+            "messages": messages_of(self.input, self.instructions),
             "max_completion_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
             "tools": [one for tool in self.tools for one in tool.as_chat_tools()],
@@ -196,33 +197,34 @@ class ResponsesBody(Conversation):
             names |= dict.fromkeys(found)
         return [{"function": {"name": name}} for name in names]
 
-    def _messages(self) -> list[Json]:
-        """Convert the input to chat messages. An assistant's reasoning, text and calls merge into one turn."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            if item.type == "reasoning":
-                if reasoning := _text(item.content or item.summary):
-                    turn = _assistant_turn(messages, before=("content", "tool_calls"))
-                    turn["reasoning"] = "\n".join(filter(None, (turn.get("reasoning"), reasoning)))
-            elif item.type == "message" and item.role == "assistant":
-                _assistant_turn(messages, before=("content", "tool_calls"))["content"] = _text(item.content)
-            elif item.type == "message":
-                messages.append({"role": item.role, "content": _text(item.content)})
-            elif item.type.endswith("_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-            else:
-                kind = "function" if item.type == "function_call" else "custom"
-                called = {
-                    "name": _qualified_name(item.namespace, item.name),
-                    "arguments": item.arguments,
-                    "input": item.input,
-                }
-                _assistant_turn(messages).setdefault("tool_calls", []).append(
-                    {"id": item.call_id, "type": kind, kind: called}
-                )
-        if not messages:
-            raise RequestError("input has no message", "input")
-        return messages
+
+def messages_of(items: str | Sequence[Item], instructions: str | None = None) -> list[Json]:
+    """Convert an input to chat messages. An assistant's reasoning, text and calls merge into one turn."""
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    for item in [Item(content=items)] if isinstance(items, str) else items:
+        if item.type == "reasoning":
+            if reasoning := text_of(item.content or item.summary):
+                turn = _assistant_turn(messages, before=("content", "tool_calls"))
+                turn["reasoning"] = "\n".join(filter(None, (turn.get("reasoning"), reasoning)))
+        elif item.type == "message" and item.role == "assistant":
+            _assistant_turn(messages, before=("content", "tool_calls"))["content"] = text_of(item.content)
+        elif item.type == "message":
+            messages.append({"role": item.role, "content": text_of(item.content)})
+        elif item.type.endswith("_output"):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+        else:
+            kind = "function" if item.type == "function_call" else "custom"
+            called = {
+                "name": _qualified_name(item.namespace, item.name),
+                "arguments": item.arguments,
+                "input": item.input,
+            }
+            _assistant_turn(messages).setdefault("tool_calls", []).append(
+                {"id": item.call_id, "type": kind, kind: called}
+            )
+    if not messages:
+        raise RequestError("input has no message", "input")
+    return messages
 
 
 def _assistant_turn(messages: list[Json], before: tuple[str, ...] = ()) -> Json:
@@ -239,5 +241,5 @@ def _qualified_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _text(content: str | list[Part]) -> str:
+def text_of(content: str | Sequence[Part]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -33,6 +33,19 @@ def plain_encoder(tokenizer: Tokenizer) -> Encode:
     tokenizer.encode_special_tokens = True
     # Grammars share most of their forced texts, such as their keys.
     return lru_cache(_FORCED_TEXTS)(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def continuation(text: str, encode: Encode, texts: Sequence[bytes]) -> list[int]:
+    """Tokenize a text that goes on from another. It gives nothing unless the tokens' `texts` spell it exactly."""
+    for context in ("", "\n"):  # SentencePiece puts a space before what comes first.
+        tokens, left = encode(context + text), text.encode()
+        for start in reversed(range(len(tokens))):
+            piece = texts[tokens[start]]
+            if not piece or not left.endswith(piece):
+                break
+            if not (left := left[: -len(piece)]):
+                return tokens[start:]
+    return []
 
 
 class EngineGrammar:
@@ -154,15 +167,7 @@ class EngineGrammar:
             characters = codecs.utf_8_decode(text)[0]
         except UnicodeDecodeError:  # The last token ended inside a character.
             return []
-        for context in ("", "\n"):  # SentencePiece puts a space before what comes first.
-            tokens, left = encode(context + characters), characters.encode()
-            for start in reversed(range(len(tokens))):
-                piece = self._texts[tokens[start]]
-                if not piece or not left.endswith(piece):
-                    break
-                if not (left := left[: -len(piece)]):
-                    return tokens[start:]
-        return []
+        return continuation(characters, encode, self._texts)
 
     def _split(self, state: GrammarState, tokens: list[int]) -> Jump:
         """Stop at the first token in whose place the grammar allows one that reaches past the forced text."""

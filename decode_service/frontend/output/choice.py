@@ -1,8 +1,10 @@
 """Builds one choice from the engine's tokens: its reasoning, text and tool calls, and its `guiderail` object."""
 
 import asyncio
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from decode_service.engine.messages import (
@@ -16,11 +18,15 @@ from decode_service.engine.messages import (
 from decode_service.frontend.constraints.output_constraints import OutputConstraints
 from decode_service.frontend.lanes import SMALL_WORK
 from decode_service.frontend.output import json_fields
+from decode_service.frontend.output.json_fields import ValueSpan
 from decode_service.frontend.output.overruled import Wish, overruled_fields
 from decode_service.frontend.output.stream_notes import StreamNotes
 from decode_service.frontend.output.text_stream import TextStream
-from decode_service.frontend.request.bodies import Body
+from decode_service.frontend.prompts.tokenizer import PromptTokenizer
+from decode_service.frontend.request.bodies import Body, ChatBody
 from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.scoring.confidence import Field, FieldScorer, fields_of
+from decode_service.frontend.scoring.probing import Weighing
 from decode_service.frontend.tools.call_format import marked_token, unmarked
 from decode_service.frontend.tools.call_parser import ToolCall, ToolCallParser
 from decode_service.grammars.store import ResolvedGrammar
@@ -95,6 +101,9 @@ class ChoiceBuilder:
         options = body.stream_options
         wants_notes = body.stream and (options.include_fields or options.include_tokens)
         self._stream_notes = StreamNotes(options, constraints) if wants_notes else None
+        self.scorer = None
+        if body.field_confidence and not is_prompt_only:
+            self.scorer = FieldScorer(engine_request, vocabulary, follows_chat=isinstance(body, ChatBody))
         self._call_parser = None
         if tools := constraints.tools:
             follows_text = bool(tools.call_format.marker) and not constraints.answer
@@ -104,7 +113,8 @@ class ChoiceBuilder:
             )
         # The part whose tokens are text and nothing more, if there is one. Most of a reply is such a run.
         self._plain_part: ReplyPart | None = None
-        if not (tools or wants_notes or is_prompt_only or body.stop or constraints.allows_special_tokens):
+        is_watched = wants_notes or self.scorer or body.stop
+        if not (tools or is_watched or is_prompt_only or constraints.allows_special_tokens):
             self._plain_part = ReplyPart.STRUCTURE if constraints.answer else ReplyPart.PROSE
 
     @property
@@ -130,6 +140,26 @@ class ChoiceBuilder:
             delta.notes = self._stream_notes.drain()
         return delta
 
+    def plan_scoring(self, tokenizer: PromptTokenizer, is_cut: bool) -> list[Weighing]:
+        """Give the finished reply's fields to its `scorer`, and return what that has yet to weigh. Blocks."""
+        assert self.scorer
+        text = bytes(self._reply)
+        return self.scorer.plan(text, self._fields(text, is_cut), tokenizer)
+
+    def _fields(self, text: bytes, is_cut: bool) -> Iterator[Field]:
+        answer, tools, parser = self._constraints.answer, self._constraints.tools, self._call_parser
+        write = partial(json.dumps, ensure_ascii=False)
+        if tools and parser and parser.has_calls:
+            for call, tool, start, end in parser.finished:
+                values = json_fields.leaves(text[:end], start)
+                yield from fields_of(values, tools.outlines[tool], write, f"/tool_calls/{call}")
+        elif answer and answer.is_json:
+            yield from fields_of(json_fields.leaves(text), answer.preface.outline, write)
+        elif answer and not is_cut:
+            options = self._body.structured_outputs.choice or self._body.guided_choice or ()
+            own, end = self._answer.decode(errors="replace"), len(self._answer if self._body.tail else text)
+            yield Field(ValueSpan("", 0, end), {one: one for one in options}, own if own in options else None)
+
     def _add_plain_run(self, tokens: list[OutputToken], delta: ChoiceDelta) -> int:
         """Add the first tokens at once, for as long as they are only text. Return how many those are."""
         texts, origins, part, data = self._vocabulary.tokens, self._origins, self._plain_part, bytearray()
@@ -153,6 +183,8 @@ class ChoiceBuilder:
         self.completion_tokens += 1
         self._origins[token.origin] += 1
         delta.token_ids.append(token.id)
+        if self.scorer:
+            self.scorer.see(token, len(self._reply))
         if token.wish is not None:
             self._wishes.append(Wish(len(self._reply), self._vocabulary.tokens[token.wish]))
         if token.part == ReplyPart.STOP:

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guiderail_shared.grammar.snapshot import RelaxedCheck, Snapshot
 from guiderail_shared.parser.earley import Parser
@@ -77,6 +77,24 @@ class JsonScanner:
             yield ValueSpan(pointer, start, self._at)
         elif self._stack[-1][0] is not None:
             self.unnamed.append((start, self._at))
+
+
+def leaves(text: bytes, start: int = 0) -> Iterator[tuple[ValueSpan, Any]]:
+    """Yield each finished value that holds no other, of the JSON that begins at `start`, with its place in the text."""
+    before = None
+    for span in JsonScanner().feed(text[start:], is_last=True):
+        if before is None or before.end <= span.start:
+            data = text[start + span.start : start + span.end]
+            # One that lies too deep to have members with pointers is no option either, and need not be read.
+            yield ValueSpan(span.pointer, start + span.start, start + span.end), () if data[0] in b"[{" else _read(data)
+        before = span
+
+
+def _read(scalar: bytes) -> Any:
+    try:
+        return json.loads(scalar)
+    except ValueError:  # It was cut, or has more digits than Python reads.
+        return ()
 
 
 def closed_fields(text: bytes, closed_at: int) -> list[str]:

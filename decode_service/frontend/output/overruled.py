@@ -13,7 +13,6 @@ limit each value, then says which of them stood in its way.
 A wish that concerns only layout, keys or quotation marks has overruled no value.
 """
 
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Sequence
@@ -21,6 +20,7 @@ from math import inf, nan
 from typing import NamedTuple
 
 from decode_service.frontend.output.json_fields import JsonScanner, ValueSpan
+from decode_service.frontend.output.outline import Outline
 from decode_service.frontend.request.parsing import Json
 
 _TYPES = {b'"': "string", b"[": "array", b"{": "object", b"t": "boolean", b"f": "boolean", b"n": "null"}
@@ -41,7 +41,7 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
     """List the overruled values of the JSON that begins at `start`, in the order of the text. Blocks."""
     if not outline:
         return []
-    document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
+    document, found = _Document(text[start:], Outline(outline)), dict[str, str]()
     for offset, wanted in wishes:
         same = next(end for end in range(len(wanted), -1, -1) if text.startswith(wanted[:end], offset) or not end)
         if offset + same >= start:
@@ -51,10 +51,10 @@ def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: i
 
 
 class _Document:
-    """A JSON reply's values with their positions, and the entries of its schema's outline."""
+    """A JSON reply's values with their positions, and its schema's outline."""
 
-    def __init__(self, text: bytes, entries: list[list[Json]]) -> None:
-        self._text, self._entries = text, entries
+    def __init__(self, text: bytes, outline: Outline) -> None:
+        self._text, self._outline = text, outline
         scanner = JsonScanner()
         self._spans = sorted(scanner.feed(text, is_last=True), key=lambda span: span.start)
         self._unnamed = scanner.unnamed
@@ -63,7 +63,6 @@ class _Document:
         for span in self._spans:
             if span.pointer:
                 self._members.setdefault(span.pointer.rpartition("/")[0], []).append(span)
-        self._indexes: dict[str, list[int]] = {"": [0]}
 
     def blame(self, offset: int, wanted: bytes, known: Container[str]) -> tuple[str, str]:
         """Return the pointer and the keyword to blame for a wish that diverges from the text at `offset`.
@@ -188,21 +187,7 @@ class _Document:
 
     def _alternatives(self, span: ValueSpan) -> Sequence[Json]:
         """Return the keywords of each alternative of the schema that has this value's type."""
-        entries = (self._entries[index] for index in self._indexes_of(span.pointer))
-        return [limits for entry in entries for limits in entry if limits["type"] == self._type(span)]
-
-    def _indexes_of(self, pointer: str) -> list[int]:
-        """Return the indexes of the entries that may describe a value. With a union, there are several."""
-        outer = ""
-        for step in pointer.split("/")[1:]:
-            if (inner := f"{outer}/{step}") not in self._indexes:
-                name = step.replace("~1", "/").replace("~0", "~")
-                around = (limits for index in self._indexes[outer] for limits in self._entries[index])
-                self._indexes[inner] = list(
-                    dict.fromkeys(index for one in around for index in _child_entries(one, name))
-                )
-            outer = inner
-        return self._indexes[pointer]
+        return [limits for limits in self._outline.alternatives(span.pointer) if limits["type"] == self._type(span)]
 
     def _parent(self, span: ValueSpan) -> ValueSpan | None:
         return self._by_pointer.get(span.pointer.rpartition("/")[0]) if span.pointer else None
@@ -214,13 +199,3 @@ class _Document:
 
     def _type(self, span: ValueSpan) -> str:
         return _TYPES.get(self._text[span.start : span.start + 1], "number")
-
-
-def _child_entries(limits: Json, name: str) -> list[int]:
-    """Return the indexes of the outline's entries for one property of an object, or one item of an array."""
-    indexes: list[int] = []
-    if "properties" in limits:
-        indexes = limits["properties"].get(name, limits["additionalProperties"])
-    elif "items" in limits and name.isdecimal() and len(name) < 10:
-        indexes = limits["prefixItems"][int(name)] if int(name) < len(limits["prefixItems"]) else limits["items"]
-    return indexes

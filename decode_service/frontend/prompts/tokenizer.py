@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import Any
 
+from decode_service.engine.structured.grammar import continuation
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.prompts.chat_template import ChatTemplate
 from decode_service.frontend.prompts.segment_cache import SegmentCache, encode
@@ -33,7 +34,7 @@ class PromptTokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._segments = SegmentCache(self._backend)
-        self._vocabulary_size = len(vocabulary)
+        self._texts, self._vocabulary_size = vocabulary.tokens, len(vocabulary)
 
     def encode(
         self, text: str, param: str, *, add_special_tokens: bool, must_fit: bool = True, salt: str | None = None
@@ -57,6 +58,16 @@ class PromptTokenizer:
         if salt is None:
             return encode(self._backend, text, add_special_tokens)
         return self._segments.encode(text, add_special_tokens, salt)
+
+    def spell(self, text: str) -> tuple[int, ...] | None:
+        """Tokenize a text from the middle of a reply, as plain text. Return None if no tokens have its bytes."""
+        if tokens := continuation(text, lambda whole: encode(self._backend, whole, False), self._texts):
+            return tuple(tokens)
+        if len(text) < 2:
+            return None if text else ()
+        # In halves, a special token's name is only text, and the tokenizer has nothing to normalize.
+        first, second = self.spell(text[: len(text) // 2]), self.spell(text[len(text) // 2 :])
+        return first + second if first and second else None
 
     def decode(self, tokens: list[int], param: str, *, skip_special_tokens: bool = False) -> str:
         self.check_ids(tokens, param)

@@ -108,6 +108,7 @@ class Body(Fields):
     on_budget: Literal["close", "close_as_stop", "cut"] = "close"
     schema_in_prompt: bool = False
     overruled_fields: bool = True
+    field_confidence: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     # What vLLM, SGLang and llama.cpp call the members of `structured_outputs`.

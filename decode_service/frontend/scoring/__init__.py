@@ -1,0 +1,1 @@
+"""What the model's own probabilities say of a reply's fields, and of the options of a question."""

@@ -1,0 +1,161 @@
+"""Scores the values of a finished reply, by the model's probabilities before any mask.
+
+A value's confidence is the probability that the model, left to itself, would have written it and then ended it. All
+tokens that end it there count as one, since whether a comma or a brace follows says nothing of the value:
+
+    {"city": "    Lima    ",  or  "}        0.9 * (0.6 + 0.38)
+    {"code": "    AB      "                 0.8 * 0.001           The model wanted to go on, past `maxLength`.
+
+Where the schema lists a value's options, each is put in its place, and they are weighed as `option_tree` describes.
+"""
+
+import json
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from decode_service.engine.messages import EngineRequest, OutputToken, ReplyPart
+from decode_service.frontend.output.json_fields import ValueSpan
+from decode_service.frontend.output.outline import Outline
+from decode_service.frontend.prompts.tokenizer import PromptTokenizer
+from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.scoring.option_tree import OptionTree, Spelling
+from decode_service.frontend.scoring.probing import Weighing
+from guiderail_shared.tokens.vocabulary import Vocabulary
+
+ALTERNATIVES = (
+    16  # For each token of a reply. They hold its other endings, and show which options are not worth a pass.
+)
+
+_TOLERANCE = 1e-2
+_MOST_WEIGHED, _MOST_OPTIONS = 256, 16_384  # Fields of one reply, and their options together.
+
+
+class Field(NamedTuple):
+    """A value in a reply's bytes. `options` has the text of each that could stand there, by its name."""
+
+    span: ValueSpan
+    options: Mapping[str, str]
+    own: str | None = None  # The name of the option that it is.
+
+
+def fields_of(
+    values: Iterable[tuple[ValueSpan, Any]], outline: str, write: Callable[[Any], str], within: str = ""
+) -> Iterator[Field]:
+    """Make fields of a document's leaves. `write` spells a value as the document would, and `within` is its pointer."""
+    schema = Outline(outline)
+    for span, value in values:
+        options = schema.options(span.pointer)
+        names = [one if isinstance(one, str) else json.dumps(one) for one in options]
+        if len(set(names)) < len(names):  # Such as true beside "true".
+            names = [json.dumps(one, ensure_ascii=False) for one in options]
+        alike = (name for name, one in zip(names, options, strict=True) if _is_same(one, value))
+        texts = dict(zip(names, map(write, options), strict=True))
+        yield Field(span._replace(pointer=within + span.pointer), texts, next(alike, None))
+
+
+class FieldScorer:
+    """Keeps the scored tokens of one choice. `follows_chat` tells whether a stop token is the only way to end it."""
+
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary, *, follows_chat: bool) -> None:
+        self._request, self._vocabulary, self._follows_chat = request, vocabulary, follows_chat
+        self._tokens, self._starts = list[OutputToken](), list[int]()
+        self._confidence, self._trees = dict[str, float](), list[tuple[Field, OptionTree, bool]]()
+
+    def see(self, token: OutputToken, offset: int) -> None:
+        """Add a token, whose bytes start at this offset of the reply. A thought's tokens have none."""
+        if token.part != ReplyPart.STOP:
+            self._tokens.append(token)
+            self._starts.append(offset)
+
+    def plan(self, text: bytes, fields: Iterable[Field], tokenizer: PromptTokenizer) -> list[Weighing]:
+        """Score the fields of a reply, and return what is still to be weighed for them. Blocks."""
+        weighings, options = list[Weighing](), 0
+        for field in fields:
+            _, start, end = field.span
+            first, following = self._index_at(start, text), self._index_at(end, text)
+            self._confidence[field.span.pointer] = self._confidence_of(text, first, end)
+            is_last = end == len(text)  # Its ending is then a stop token, which the engine has not scored.
+            options += len(field.options)
+            has_options = len(field.options) > 1 and field.own is not None and options <= _MOST_OPTIONS
+            if not has_options:
+                field = Field(field.span, {"": ""}, "")
+            if (has_options or is_last) and len(weighings) < _MOST_WEIGHED:
+                weighing = self._weighing(text, field, first, following, tokenizer)
+                weighings += [weighing] if weighing else []
+                self._trees += [(field, weighing.tree, is_last)] if weighing else []
+        return weighings
+
+    def report(self, closed: Iterable[str], *, is_closed: bool) -> Json:
+        """Return the members of the choice's `guiderail` object. The model had no say in the `closed` fields."""
+        confidence, probabilities, closed = self._confidence, {}, {*closed, *[""] * is_closed}
+        for field, tree, is_last in self._trees:
+            if is_last:
+                confidence[field.span.pointer] = tree.weight([*field.options].index(field.own or ""))
+            if len(field.options) > 1:
+                probabilities[field.span.pointer] = dict(zip(field.options, tree.probabilities(), strict=True))
+        confidence = {pointer: 0.0 if pointer in closed else min(value, 1.0) for pointer, value in confidence.items()}
+        return {"confidence": confidence, "probabilities": probabilities}
+
+    def _index_at(self, offset: int, text: bytes) -> int:
+        """Return the index of the token that holds a byte of the reply or, at its end, the number of tokens."""
+        return bisect_right(self._starts, offset) - (offset < len(text))
+
+    def _confidence_of(self, text: bytes, first: int, end: int) -> float:
+        """Multiply the probabilities of a value's tokens. Only what follows a number or a word shows that it ends."""
+        texts, is_open = self._vocabulary.tokens, _goes_on(text[end - 1 : end])
+        last = bisect_left(self._starts, end + is_open) - 1
+        if last < first:
+            return 1.0
+        token, rest = self._tokens[last], text[self._starts[last] : end]
+        endings = {
+            one: logprob
+            for one, logprob in token.alternatives
+            if texts[one].startswith(rest) and not (is_open and _goes_on(texts[one][len(rest) :][:1]))
+        }
+        logprobs = [one.logprob or 0 for one in self._tokens[first:last]]
+        return math.exp(sum(logprobs)) * sum(map(math.exp, (endings | {token.id: token.logprob or 0}).values()))
+
+    def _weighing(
+        self, text: bytes, field: Field, first: int, following: int, tokenizer: PromptTokenizer
+    ) -> Weighing | None:
+        """Put each option between what stands before and after a value in its tokens. None if that cannot be done."""
+        (_, start, end), own = field.span, self._tokens[first : following + 1]
+        lead, stops = text[self._starts[first] : start] if own else b"", list[Spelling]([()])
+        trail = b"".join(self._vocabulary.tokens[token.id] for token in own)[len(lead) + end - start :]
+        if end == len(text):
+            newline = None if self._follows_chat else tokenizer.spell("\n")
+            stops = [(token,) for token in sorted(self._vocabulary.stop_tokens)] + [newline] * bool(newline)
+        elif not trail:  # A special token follows.
+            stops = [(own[-1].id,)]
+        written = [tuple(token.id for token in own) + (stop if end == len(text) else ()) for stop in stops]
+        spellings: list[Sequence[Spelling]] = []
+        for name, option in field.options.items():
+            if name == field.own:
+                spellings.append(written)
+            elif (tokens := _spell(tokenizer, lead, option, trail)) is not None:
+                spellings.append([tokens + stop for stop in stops])
+            else:
+                return None
+        prompt = self._request.prompt + [token.id for token in self._tokens[:first]]
+        if len(prompt) + max(len(one) for each in spellings for one in each) > tokenizer.max_model_len:
+            return None
+        (tree := OptionTree(spellings, _TOLERANCE)).observe((), own)
+        return Weighing(replace(self._request, prompt=prompt), tree)
+
+
+def _spell(tokenizer: PromptTokenizer, lead: bytes, option: str, trail: bytes) -> Spelling | None:
+    try:
+        return tokenizer.spell((lead + option.encode() + trail).decode())
+    except UnicodeError:  # A token ends inside a character, or the option is no text.
+        return None
+
+
+def _goes_on(byte: bytes) -> bool:
+    return byte.isalnum() or byte == b"."
+
+
+def _is_same(option: Any, value: Any) -> bool:
+    return bool(option == value) and isinstance(option, bool) == isinstance(value, bool)

@@ -1,0 +1,57 @@
+"""Has the engine score the branches of option trees. The prefix cache computes what their prompts share only once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
+from decode_service.frontend.errors import EngineDeadError, GenerationError
+from decode_service.frontend.scoring.option_tree import OptionTree, Probe
+from decode_service.processes.engine_client import EngineClient
+
+MOST_PROBES = 64  # Of one API request, at a time.
+
+_ALTERNATIVES = 64
+_CERTAIN = 1e9  # As a bias, which comes after the log-probabilities.
+
+
+@dataclass
+class Weighing:
+    """A tree of options, and what they follow: the prompt of `request`, under its salt and its adapter."""
+
+    request: EngineRequest
+    tree: OptionTree
+    cached_tokens: int | None = None  # Of the prompt, when it was first run.
+
+
+async def weigh(engine: EngineClient, weighings: Sequence[Weighing]) -> None:
+    """Score all the trees, in rounds, until each is within its tolerance."""
+    # Under a group of their own, probes are not paused with the reply whose reader is waiting for them.
+    group, due = next(engine.ids), list(weighings)
+    while probes := [(one, probe) for one in due for probe in one.tree.probes()]:
+        for first in range(0, len(probes), MOST_PROBES):
+            await _run(engine, group, probes[first : first + MOST_PROBES])
+        due = [*{id(one): one for one, _ in probes}.values()]
+
+
+async def _run(engine: EngineClient, group: int, probes: Sequence[tuple[Weighing, Probe]]) -> None:
+    requests = [_engine_request(one.request, probe, next(engine.ids), group) for one, probe in probes]
+    pending = {request.id: (one, probe, []) for request, (one, probe) in zip(requests, probes, strict=True)}
+    with engine.running(requests, lambda _load: None, is_urgent=False) as events:
+        while pending:
+            if isinstance(output := await events.get(), RequestFailure):
+                raise (GenerationError if engine.is_alive else EngineDeadError)(output.message)
+            weighing, probe, scored = pending[output.id]
+            scored += output.tokens
+            if output.finish:
+                del pending[output.id]
+                weighing.tree.observe(probe.tokens[: probe.start], scored)
+                if weighing.cached_tokens is None:
+                    weighing.cached_tokens = min(output.cached_tokens, len(weighing.request.prompt))
+
+
+def _engine_request(base: EngineRequest, probe: Probe, request_id: int, group: int) -> EngineRequest:
+    """Make the request that scores a probe. Its last token is the reply, so that the model need not run that one."""
+    *leading, last = probe.tokens
+    sampling = SamplingParams(max_tokens=1, temperature=0, logit_bias={last: _CERTAIN}, top_logprobs=_ALTERNATIVES)
+    alone = EngineRequest(request_id, base.prompt + leading, sampling, scored_from=len(base.prompt) + probe.start)
+    return replace(alone, group=group, cache_salt=base.cache_salt, caller=base.caller, adapter=base.adapter)
