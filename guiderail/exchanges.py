@@ -107,8 +107,12 @@ def version_of(body: Json) -> Version:
     return Version(body["subject"], body["version"], body["id"])
 
 
+def messages_of(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def chat_request(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = messages_of(prompt)
     constraint = {"registry": registry} if registry else {} if schema is None else {"json": as_json_schema(schema)}
     return {"messages": messages, **fields, "structured_outputs": fields.get("structured_outputs", {}) | constraint}
 

@@ -50,21 +50,28 @@ class HttpError(RequestError):
 
 def as_http_error(error: Exception, http_request: web.Request) -> HttpError:
     """Translate whatever a route raised. An unexpected error is logged, and its text is hidden from the client."""
+    if expected := as_expected_error(error):
+        return expected
+    _log.error("%s %s failed", http_request.method, http_request.path, exc_info=error)
+    return HttpError("the server failed; its log has the cause", status=500)
+
+
+def as_expected_error(error: Exception) -> HttpError | None:
+    """Translate a refusal or a failure of the engine. Return None for any other error, which is a bug."""
     match error:
         case HttpError():
             return error
         case RequestError():
             return HttpError(str(error), error.param, status=_STATUSES.get(error.code or "", 400), code=error.code)
         case RefusedError():
-            return as_http_error(RequestError.of_refusal(error), http_request)
+            return as_expected_error(RequestError.of_refusal(error))
         case GenerationError():
             return HttpError(str(error), status=503 if isinstance(error, EngineDeadError) else 500)
         case web.HTTPError():
             return HttpError(error.text or error.reason, status=error.status)
         case web.RequestPayloadError():
             return HttpError("the body does not match its Content-Encoding or its length", status=400)
-    _log.error("%s %s failed", http_request.method, http_request.path, exc_info=error)
-    return HttpError("the server failed; its log has the cause", status=500)
+    return None
 
 
 @web.middleware

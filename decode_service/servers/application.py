@@ -7,6 +7,7 @@ from aiohttp import web
 
 from decode_service.api.body_reader import TakeBytes
 from decode_service.api.ledger import Ledger
+from decode_service.api.offline import SERVED_MODEL
 from decode_service.api.routes import Commons, InferenceApi
 from decode_service.frontend.adapters import Adapters
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
@@ -52,5 +53,5 @@ def application(setup: ServerSetup, parts: Parts) -> web.Application:
     api = InferenceApi(model, config.max_num_queued, commons)
     app = api.application()
     protect(app, config.access, open_paths={"/health"}, writers=[route.handler for route in api.write_routes])
-    app[FAILURE] = parts.engine.failure
+    app[FAILURE], app[SERVED_MODEL] = parts.engine.failure, model
     return app

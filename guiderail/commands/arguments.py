@@ -9,11 +9,12 @@ import logging
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import typer
 from typer.core import TyperCommand, TyperOption
 
 from guiderail.commands.common import CommandError, needing_extra, reporting_errors
@@ -27,6 +28,7 @@ _OWN_OBJECTS = ("default-chat-template-kwargs", "hf-overrides", "override-genera
 _OBJECTS = {*_OWN_OBJECTS, *(name.partition(".")[0] for name in VLLM_ONLY if "." in name)}  # Taken key by key.
 _LISTS = ("api-key", "cudagraph-capture-sizes", "ignore-patterns", "lora-modules", "served-model-name")
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
 
@@ -39,9 +41,8 @@ class ServiceCommand(TyperCommand):
     """A Typer command that takes its arguments as `vllm serve` does."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = {one.opts[0].removeprefix("--"): one for one in self.params if isinstance(one, TyperOption)}
         with reporting_errors():
-            args, self._notes = (["--help"], []) if "--help" in args else _CommandLine(options).rewrite(args)
+            args, self._notes = (["--help"], []) if "--help" in args else _CommandLine(self.params).rewrite(args)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
@@ -53,10 +54,24 @@ class ServiceCommand(TyperCommand):
         return super().invoke(ctx)
 
 
+def call_with_flags(function: Callable[..., _Result], flags: Mapping[str, Any], context: object) -> _Result:
+    """Call a Typer command with Python's values for its flags, which are checked as on a command line."""
+    (app := typer.Typer(add_completion=False)).command()(function)
+    command, given = typer.main.get_command(app), {name: value for name, value in flags.items() if value is not None}
+    texts = {name: json.dumps(one) if isinstance(one, bool | dict | list) else one for name, one in given.items()}
+    try:
+        arguments, _ = _CommandLine(command.params).rewrite([f"--{name}={text}" for name, text in texts.items()])
+        result: _Result = command.main(arguments, standalone_mode=False, obj=context)
+    except typer.BadParameter as error:
+        raise CommandError(error.format_message()) from None
+    return result
+
+
 class _CommandLine:
     """Rewrites a command line for one command's options."""
 
-    def __init__(self, options: Mapping[str, TyperOption]) -> None:
+    def __init__(self, parameters: Iterable[object]) -> None:
+        options = {one.opts[0].removeprefix("--"): one for one in parameters if isinstance(one, TyperOption)}
         self._repeatable = {name for name, one in options.items() if one.multiple}
         self._switches = {name for name, one in options.items() if one.is_flag}
         self._switches |= {name for name, one in VLLM_ONLY.items() if one.is_switch}

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import typer
@@ -13,12 +14,13 @@ from guiderail.commands.lora_flags import LoraFlags
 from guiderail.commands.model_flags import ModelFlags
 
 if TYPE_CHECKING:
+    from decode_service.servers.settings import ServiceConfig
     from guiderail_shared.http.access import Access
 
-_Command = TypeVar("_Command", bound=Callable[..., None])
+_Command = TypeVar("_Command", bound=Callable[..., object])
 
 
-class _CommonFlags(NamedTuple):
+class CommonFlags(NamedTuple):
     """The flags that both services take."""
 
     host: flags.Host = flags.HOST
@@ -30,6 +32,10 @@ class _CommonFlags(NamedTuple):
     link_key: flags.LinkKey = None
     allowed_hosts: flags.AllowedHosts = None
     allow_unauthenticated: flags.AllowUnauthenticated = False
+
+    @classmethod
+    def among(cls, options: dict[str, Any]) -> "CommonFlags":
+        return cls(**{name: options[name] for name in cls._fields if name in options})
 
     def access(self, origins: list[str] | None = None) -> "Access":
         from guiderail_shared.http.access import Access
@@ -52,7 +58,7 @@ class _CommonFlags(NamedTuple):
             fail(f"listening on {host or 'every address'} needs {flag}, or else --allow-unauthenticated")
 
 
-def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
+def with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
     """Add the flags of others to a command's signature, where Typer reads them. They arrive in its `**` parameter."""
 
     def extend(command: _Command) -> _Command:
@@ -66,7 +72,7 @@ def _with_flags_of(*others: Callable[..., object], but: tuple[str, ...] = ()) ->
     return extend
 
 
-@_with_flags_of(_CommonFlags)
+@with_flags_of(CommonFlags)
 def compiler(
     registry_port: flags.RegistryPort = 8081,
     database_url: flags.DatabaseUrl = None,
@@ -79,7 +85,7 @@ def compiler(
         from compiler_service.service import compiler_service
         from guiderail_shared.http import serving
 
-        common = _CommonFlags(**options)
+        common = CommonFlags(**options)
         common.check_host()
         common.check_link()
         service = compiler_service(
@@ -94,10 +100,8 @@ def compiler(
         serving.run("the registry", service, serving.bind_port(common.host, registry_port), common.drain_seconds)
 
 
-@_with_flags_of(ModelFlags, LoraFlags, _CommonFlags)
-def decode(
-    config: flags.Config = None,  # `ServiceCommand` has read it.
-    port: flags.Port = 8000,
+@with_flags_of(ModelFlags, LoraFlags, CommonFlags)
+def decoder_config(
     api_server_count: flags.ApiServerCount = 1,
     allowed_origins: flags.AllowedOrigins = None,
     max_num_seqs: flags.MaxNumSeqs = None,
@@ -122,61 +126,72 @@ def decode(
     enable_overlap: flags.Overlap = None,
     enable_overlapped_all_reduce: flags.OverlappedAllReduce = False,
     **options: Any,
+) -> "ServiceConfig":
+    """Turn a decoder's flags into its configuration."""
+    model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
+    lora = LoraFlags(**{name: options.pop(name) for name in LoraFlags._fields})
+    common, model_options = CommonFlags(**options), model.options()
+    lora_config = lora.config(common.data_dir, has_register_key=bool(common.register_key))
+    named = {"cuda_graphs": enable_cuda_graphs, "overlap": enable_overlap, "lora": lora.enable_lora}
+    from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
+    from decode_service.servers.settings import ServiceConfig
+    from guiderail_shared.grammar.source import CompileOptions
+
+    return ServiceConfig(
+        model=model.model,
+        names=model.names(),
+        model_options=model_options,
+        template_kwargs=model.template_kwargs(),
+        limits=CapacityConfig(
+            max_model_len=model.context,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            gpu_memory_utilization=gpu_memory_utilization,
+            grammar_cache_bytes=grammar_cache_bytes,
+        ),
+        hardware=HardwareConfig(kernels, dtype, tp, cpu_matmul, kv_cache_dtype),
+        features=FeatureConfig(
+            prefix_caching=enable_prefix_caching,
+            shared_attention=enable_shared_attention,
+            jump_forward=enable_jump_forward,
+            drafts=enable_drafts,
+            cuda_graphs=enable_cuda_graphs is not False,
+            overlap=enable_overlap is not False,
+            overlapped_all_reduce=enable_overlapped_all_reduce,
+        ),
+        required=frozenset(feature for feature, is_named in named.items() if is_named),
+        data_dir=common.data_dir,
+        link=common.link,
+        max_num_queued=max_num_queued,
+        lora=lora_config,
+        link_key=common.link_key,
+        api_server_count=api_server_count,
+        access=common.access(allowed_origins),
+        style=CompileOptions(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
+    )
+
+
+@with_flags_of(decoder_config)
+def decode(
+    config: flags.Config = None,  # `ServiceCommand` has read it.
+    port: flags.Port = 8000,
+    **options: Any,
 ) -> None:
     """Start the decode service: the model and the OpenAI-compatible API."""
     with _service("serve"):
         from guiderail_shared.http import serving
 
-        model = ModelFlags(**{name: options.pop(name) for name in ModelFlags._fields})
-        lora = LoraFlags(**{name: options.pop(name) for name in LoraFlags._fields})
-        common, model_options = _CommonFlags(**options), model.options()
-        lora_config = lora.config(common.data_dir, has_register_key=bool(common.register_key))
-        named = {"cuda_graphs": enable_cuda_graphs, "overlap": enable_overlap, "lora": lora.enable_lora}
+        common = CommonFlags.among(options)
         common.check_host()
-        bound = serving.bind_port(common.host, port)
-        from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
-        from decode_service.servers.settings import ServiceConfig
+        bound = serving.bind_port(common.host, port)  # Before the slow imports.
+        settings = replace(decoder_config(**options), address=f"{common.host}:{bound.getsockname()[1]}")
         from decode_service.service import decode_service
-        from guiderail_shared.grammar.source import CompileOptions
 
-        settings = ServiceConfig(
-            model=model.model,
-            names=model.names(),
-            model_options=model_options,
-            template_kwargs=model.template_kwargs(),
-            limits=CapacityConfig(
-                max_model_len=model.context,
-                max_num_seqs=max_num_seqs,
-                max_num_batched_tokens=max_num_batched_tokens,
-                kv_cache_memory_bytes=kv_cache_memory_bytes,
-                gpu_memory_utilization=gpu_memory_utilization,
-                grammar_cache_bytes=grammar_cache_bytes,
-            ),
-            hardware=HardwareConfig(kernels, dtype, tp, cpu_matmul, kv_cache_dtype),
-            features=FeatureConfig(
-                prefix_caching=enable_prefix_caching,
-                shared_attention=enable_shared_attention,
-                jump_forward=enable_jump_forward,
-                drafts=enable_drafts,
-                cuda_graphs=enable_cuda_graphs is not False,
-                overlap=enable_overlap is not False,
-                overlapped_all_reduce=enable_overlapped_all_reduce,
-            ),
-            required=frozenset(feature for feature, is_named in named.items() if is_named),
-            data_dir=common.data_dir,
-            link=common.link,
-            max_num_queued=max_num_queued,
-            lora=lora_config,
-            address=f"{common.host}:{bound.getsockname()[1]}",
-            link_key=common.link_key,
-            api_server_count=api_server_count,
-            access=common.access(allowed_origins),
-            style=CompileOptions(whitespace=whitespace, key_order=key_order, extra_keys=extra_keys, is_served=True),
-        )
         serving.run("the inference API", decode_service(settings), bound, common.drain_seconds)
 
 
-@_with_flags_of(decode, compiler, but=("link", "link_key"))  # It picks the link itself.
+@with_flags_of(decode, compiler, but=("link", "link_key"))  # It picks the link itself.
 def serve(**options: Any) -> None:
     """Start the compiler and a decoder, as two processes."""
     with _service("serve"):
@@ -184,7 +199,7 @@ def serve(**options: Any) -> None:
 
         if options["port"] == options["registry_port"] != 0:
             fail(f"--port and --registry-port are both {options['port']}")
-        common = _CommonFlags(**{name: options[name] for name in _CommonFlags._fields if name in options})
+        common = CommonFlags.among(options)
         common.check_host()
         host = common.host
         with (

@@ -1,11 +1,10 @@
 """Makes the calls to a server that programs need, and holds the default backend."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile
-from statistics import fmean
 
 from guiderail.client import URL, server_root
+from guiderail.dsl.choices import Entries, mean_logprob
 from guiderail.dsl.expressions import LOGPROB_OPTIONS
 from guiderail.http import Http, Json
 
@@ -35,8 +34,8 @@ class RuntimeEndpoint:
         body = {"text": text, "sampling_params": options, "stream": stream, **outer}
         return self._http.events(f"{self._url}/generate", body) if stream else iter([self._post("generate", body)])
 
-    def score(self, text: str, choices: Sequence[str]) -> Json:
-        """Score each choice by the mean log-probability of its tokens after the text.
+    def score(self, text: str, choices: Sequence[str], *, also_alone: bool = False) -> Json:
+        """Score each choice's tokens after the text and, if asked, `also_alone`.
 
         A choice's tokens are those from the first that the text alone does not have, since the two may merge.
         """
@@ -44,20 +43,21 @@ class RuntimeEndpoint:
         if not own:
             raise ValueError("select needs some text before it, since a first token has no score")
         start, scored = max(len(own) - 2, 0), []
-        for first in range(0, len(choices), _BATCH):
-            body = {
-                "text": [text + choice for choice in choices[first : first + _BATCH]],
-                "sampling_params": {"max_new_tokens": 0},
-                "return_logprob": True,
-                "return_text_in_logprobs": True,
-                "logprob_start_len": start,
-            }
+        for entries in self._score_prompts("text", [text + choice for choice in choices], start):
+            new = dropwhile(lambda pair: own[pair[0] : pair[0] + 1] == [pair[1][1]], enumerate(entries, start))
+            scored.append([entry for _, entry in new if entry[0] is not None])
+        scores: Json = {"normalized_prompt_logprobs": list(map(mean_logprob, scored)), "input_token_logprobs": scored}
+        if also_alone:
+            alone = self._score_prompts("input_ids", [[entry[1] for entry in one] for one in scored if one], 0)
+            scores["unconditional_token_logprobs"] = [next(alone) if one else [] for one in scored]
+        return scores
+
+    def _score_prompts(self, field: str, prompts: Sequence[str | list[int]], start: int) -> Iterator[Entries]:
+        options = {"return_logprob": True, "return_text_in_logprobs": True, "logprob_start_len": start}
+        for first in range(0, len(prompts), _BATCH):
+            body = {field: prompts[first : first + _BATCH], "sampling_params": {"max_new_tokens": 0}, **options}
             for reply in self._http.call("POST", f"{self._url}/generate", json=body):
-                entries = enumerate(reply["meta_info"]["input_token_logprobs"], start)
-                new = dropwhile(lambda pair: own[pair[0] : pair[0] + 1] == [pair[1][1]], entries)
-                scored.append([entry for _, entry in new if entry[0] is not None])
-        means = [fmean(entry[0] for entry in entries) if entries else -math.inf for entries in scored]
-        return {"normalized_prompt_logprobs": means, "input_token_logprobs": scored}
+                yield reply["meta_info"]["input_token_logprobs"]
 
     def _post(self, route: str, body: Json) -> Json:
         reply: Json = self._http.call("POST", f"{self._url}/{route}", json=body)

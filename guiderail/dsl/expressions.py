@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from guiderail.dsl.choices import ChoicesMethod, token_length_normalized
 from guiderail.exchanges import Schema, as_json_schema
 from guiderail.http import Json
 
@@ -26,6 +27,7 @@ class Gen(NamedTuple):
 class Select(NamedTuple):
     name: str | None
     choices: tuple[str, ...]
+    method: ChoicesMethod
 
 
 class Role(NamedTuple):
@@ -76,6 +78,7 @@ def gen(
     grammar: str | None = None,
     registry: str | None = None,
     choices: Sequence[str] | None = None,
+    choices_method: ChoicesMethod | None = None,
     **options: Any,
 ) -> Expression:
     """Generate text, under at most one constraint, and keep it as `s[name]`. With `choices`, this is `select`."""
@@ -88,17 +91,24 @@ def gen(
     return (
         Expression((Gen(name, options | {"structured_outputs": constraint}),))
         if choices is None
-        else select(name, choices)
+        else select(name, choices, choices_method=choices_method or token_length_normalized)
     )
 
 
-def select(name: str | None = None, choices: Sequence[str] = (), temperature: float = 0) -> Expression:
-    """Add the choice whose tokens have the best mean log-probability. `s.get_meta_info(name)` has the scores."""
+def select(
+    name: str | None = None,
+    choices: Sequence[str] = (),
+    temperature: float = 0,
+    choices_method: ChoicesMethod = token_length_normalized,
+) -> Expression:
+    """Add the best choice: by default, that with the best mean log-probability. `s.get_meta_info` has the scores."""
+    if not isinstance(choices_method, ChoicesMethod):
+        raise TypeError("choices_method takes one of guiderail's three, such as guiderail.greedy_token_selection")
     if isinstance(choices, str) or not choices or not all(isinstance(choice, str) and choice for choice in choices):
         raise ValueError("select needs a list of choices, and none may be empty")
     if temperature:
         raise ValueError("select takes the best choice, so its temperature is 0")
-    return Expression((Select(name, tuple(choices)),))
+    return Expression((Select(name, tuple(choices), choices_method),))
 
 
 def system(content: Expression | str) -> Expression:

@@ -53,9 +53,9 @@ class Runner:
             case Role():
                 self.transcript.append(step)
                 return StepResult(None)
-            case Select(name, choices):
-                scores = self.backend.score(text_of(self.transcript, self.backend), choices)
-                best = max(zip(choices, scores["normalized_prompt_logprobs"], strict=True), key=lambda pair: pair[1])[0]
+            case Select(name, choices, (rank, also_alone)):
+                scores = self.backend.score(text_of(self.transcript, self.backend), choices, also_alone=also_alone)
+                best = max(zip(choices, rank(scores), strict=True), key=lambda pair: pair[1])[0]
                 self._add_text(name, best)
                 return StepResult(best, scores)
             case Gen(name, options):

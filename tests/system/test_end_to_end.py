@@ -89,6 +89,23 @@ def test_select_scores_whole_options(served):
     assert state["word"] == " vehicle" and carpet < vehicle < 0
 
 
+def test_each_choices_method_has_its_own_favourite(served):
+    def pick(text, choices, **method):
+        @guiderail.function
+        def complete(s):
+            s += text + guiderail.gen("word", choices=choices, **method)
+
+        return complete.run(backend=guiderail.RuntimeEndpoint(served.url))["word"]
+
+    # One has the likelier first token, and the other the likelier rest.
+    city = "The capital of France is", [" Paris zzq xkcd", " not London, but Paris"]
+    assert pick(*city) == pick(*city, choices_method=guiderail.token_length_normalized) == city[1][1]
+    assert pick(*city, choices_method=guiderail.greedy_token_selection) == city[1][0]
+    # The first is likely anywhere, and the second only here.
+    told = "My cat is called Zorblax Quuxington. I live with", [" the United States of America", " Zorblax Quuxington"]
+    assert pick(*told, choices_method=guiderail.unconditional_likelihood_normalized) == told[1][1]
+
+
 def test_a_model_with_no_tools_of_its_own_calls_one_and_reads_the_result(served):
     class Weather(BaseModel):
         city: Literal["Paris", "Tokyo", "Lima"]
