@@ -48,6 +48,13 @@ def _score_slots(row: Json, value: Any) -> Score:
     return Score(len(given & plain(row["fields"]).items()), len(given), len(row["fields"]))
 
 
+def is_field_right(row: Json, name: str, value: Any) -> bool:
+    """Tell whether a row accepts this value for one slot, or for one argument of its call."""
+    if row["task"] == "call":
+        return any(_is_accepted(value, choice) for choice in _choices(row["arguments"].get(name, [])))
+    return name in row["fields"] and plain(str(value)) == plain(row["fields"][name])
+
+
 def _score_call(row: Json, value: Any) -> Score:
     is_named = isinstance(value, dict) and value.get("name") == row["name"]
     return Score(is_named and _is_accepted(value.get("arguments"), row["arguments"]))

@@ -6,6 +6,8 @@ tokens that end it there count as one, since whether a comma or a brace follows 
     {"city": "    Lima    ",  or  "}        0.9 * (0.6 + 0.38)
     {"code": "    AB      "                 0.8 * 0.001           The model wanted to go on, past `maxLength`.
 
+A model repeats itself with certainty, so a string that the reply already has scores no higher than it did there.
+
 Where the schema lists a value's options, each is put in its place, and they are weighed as `option_tree` describes.
 """
 
@@ -39,6 +41,7 @@ class Field(NamedTuple):
     span: ValueSpan
     options: Mapping[str, str]
     own: str | None = None  # The name of the option that it is.
+    string: str | None = None  # The value with no case, if it is a string.
 
 
 def fields_of(
@@ -53,7 +56,8 @@ def fields_of(
             names = [json.dumps(one, ensure_ascii=False) for one in options]
         alike = (name for name, one in zip(names, options, strict=True) if _is_same(one, value))
         texts = dict(zip(names, map(write, options), strict=True))
-        yield Field(span._replace(pointer=within + span.pointer), texts, next(alike, None))
+        string = value.casefold() if isinstance(value, str) else None
+        yield Field(span._replace(pointer=within + span.pointer), texts, next(alike, None), string)
 
 
 class FieldScorer:
@@ -72,11 +76,14 @@ class FieldScorer:
 
     def plan(self, text: bytes, fields: Iterable[Field], tokenizer: PromptTokenizer) -> list[Weighing]:
         """Score the fields of a reply, and return what is still to be weighed for them. Blocks."""
-        weighings, options = list[Weighing](), 0
+        weighings, options, said = list[Weighing](), 0, dict[str, float]()
         for field in fields:
             _, start, end = field.span
             first, following = self._index_at(start, text), self._index_at(end, text)
-            self._confidence[field.span.pointer] = self._confidence_of(text, first, end)
+            confidence = self._confidence_of(text, first, end)
+            if field.string is not None and not field.options:
+                confidence = said[field.string] = min(confidence, said.get(field.string, 1))
+            self._confidence[field.span.pointer] = confidence
             is_last = end == len(text)  # Its ending is then a stop token, which the engine has not scored.
             options += len(field.options)
             has_options = len(field.options) > 1 and field.own is not None and options <= _MOST_OPTIONS

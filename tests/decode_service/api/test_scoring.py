@@ -183,6 +183,12 @@ def test_a_value_that_the_grammar_pushed_the_model_into_scores_low(served, name,
     assert free["confidence"][f"/{name}"] > 0.5 > 0.02 > pushed["confidence"][f"/{name}"]
 
 
+def test_a_string_gains_nothing_from_being_repeated(served):
+    made_up = {"type": "string", "pattern": "^Zorblax Quux$"}
+    confidence = choice(served, json_schema=person(name=made_up, job=made_up))["guiderail"]["confidence"]
+    assert confidence["/job"] == confidence["/name"] < 1e-6
+
+
 def test_a_text_that_its_regex_cut_short_scores_low(served):
     asked = [{"role": "user", "content": "Say only this word: Maria"}]
     whole, cut = (choice(served, asked, regex=one)["guiderail"]["confidence"][""] for one in ("[A-Z][a-z]+", "Mar"))
