@@ -66,6 +66,11 @@ class Reply(Generic[T]):
         """A `field` and a `keyword` for each value that the schema ended or bent. It is valid, but may be wrong."""
         return self.details.get("overruled_fields") or []
 
+    @property
+    def confidence(self) -> dict[str, float]:
+        """With `field_confidence=True`, a number from 0 to 1 for each value, by its pointer. It is not calibrated."""
+        return dict(self.details.get("confidence", {}))
+
     @cached_property
     def value(self) -> T:
         """The text, parsed as the schema asks.
@@ -102,8 +107,12 @@ def version_of(body: Json) -> Version:
     return Version(body["subject"], body["version"], body["id"])
 
 
+def messages_of(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def chat_request(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = messages_of(prompt)
     constraint = {"registry": registry} if registry else {} if schema is None else {"json": as_json_schema(schema)}
     return {"messages": messages, **fields, "structured_outputs": fields.get("structured_outputs", {}) | constraint}
 
