@@ -75,6 +75,6 @@ class VersionMetrics(Collector):
                 return self._others
             del self._tracked[oldest]
             self._evicted[oldest] = True
-        totals, _ = self._tracked.pop(version, None) or (VersionCounts(), now)
+        totals, _ = self._tracked.pop(version, (VersionCounts(), now))
         self._tracked[version] = totals, now
         return totals

@@ -96,7 +96,7 @@ function shadedFields({ tokens, isJson, details }) {
   const textOf = (...parts) => tokens.map(({ text, part }) => (parts.includes(part) ? text : "")).join("");
   const [thought, answer] = [textOf("reasoning"), textOf("core", "tail", "text")];
   const values = isJson ? leaves(answer) : [{ pointer: "", start: 0, end: textOf("core").length }];
-  const pieces = [thought];
+  const pieces = [thought && h("div", { class: "faint", title: "The model's reasoning" }, thought)];
   let offset = 0;
   for (const { pointer, start, end } of values) {
     const confidence = details?.confidence?.[pointer];

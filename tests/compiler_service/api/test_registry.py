@@ -334,12 +334,12 @@ async def test_a_check_stores_nothing_and_needs_only_a_read_key(http):
 
 async def test_a_diff_shows_a_moved_reference_and_takes_a_schema_that_is_not_stored(http):
     for number in (1, 2):
-        await register(http, "part", {"const": number})
-        body = {"schema": {"$ref": "p.json"}, "references": [{"name": "p.json", "subject": "part", "version": number}]}
-        await call(http, "POST", "/subjects/whole/versions", body)
-    stored = await fetch(http, "/subjects/whole/versions/2/diff?from=1")
-    posted = await call(http, "POST", "/subjects/whole/versions/1/diff", body)
-    assert stored["diff"][-2:] == ["-reference p.json: part/1", "+reference p.json: part/2"]
+        await register(http, "leaf", {"const": number})
+        body = {"schema": {"$ref": "p.json"}, "references": [{"name": "p.json", "subject": "leaf", "version": number}]}
+        await call(http, "POST", "/subjects/stem/versions", body)
+    stored = await fetch(http, "/subjects/stem/versions/2/diff?from=1")
+    posted = await call(http, "POST", "/subjects/stem/versions/1/diff", body)
+    assert stored["diff"][-2:] == ["-reference p.json: leaf/1", "+reference p.json: leaf/2"]
     assert (posted["from"], posted["diff"][2:]) == (1, stored["diff"][2:])
 
 

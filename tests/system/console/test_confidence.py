@@ -1,5 +1,7 @@
 import json
+import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.system.console.fleet import MARKS, MARKUP, button, look
@@ -30,3 +32,24 @@ def test_each_value_of_a_given_reply_gets_the_shade_of_its_confidence(page):
     look(page, "confidence")
     page.get_by_label("Shade by").select_option("origin")
     expect(page.locator("#reply .sampled")).to_have_count(len(pieces))
+
+
+def test_every_value_of_a_decoders_reply_is_shaded(page):
+    properties = {"size": {"enum": ["small", "large"]}, "é": {"type": "string", "pattern": "^猫[a-z]{3}$"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    page.get_by_role("link", name="Playground").click()
+    page.locator("#source").fill(json.dumps(schema))
+    button(page, "Generate").click()
+    expect(page.locator("#reply mark")).to_have_count(2)
+    reply = json.loads(page.locator("#reply").text_content())
+    assert [json.loads(text) for text in page.locator("#reply mark").all_text_contents()] == list(reply.values())
+    options = page.locator("#summary tr", has_text="/size").locator("td").last.text_content()
+    probabilities = dict(one.split() for one in options.split(", "))
+    assert probabilities.keys() == {"small", "large"}
+    assert sum(map(float, probabilities.values())) == pytest.approx(1, abs=0.02)
+    page.get_by_label("Kind of grammar").select_option("REGEX")
+    page.locator("#source").fill("id-[0-9]{3}")
+    page.get_by_label("Relaxed tail").check()
+    button(page, "Generate").click()
+    expect(page.locator("#reply mark")).to_have_text(re.compile("^id-[0-9]{3}$"))
+    expect(page.locator("#summary td").first).to_have_text("the whole reply")
