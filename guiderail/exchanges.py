@@ -114,7 +114,7 @@ def messages_of(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
 def chat_request(prompt: Prompt, schema: Schema | None, registry: str | None, fields: Json) -> Json:
     messages = messages_of(prompt)
     constraint = {"registry": registry} if registry else {} if schema is None else {"json": as_json_schema(schema)}
-    return {"messages": messages, **fields, "structured_outputs": fields.get("structured_outputs", {}) | constraint}
+    return {"messages": messages, **fields, "structured_outputs": (fields.get("structured_outputs") or {}) | constraint}
 
 
 def with_field_stream(body: Json) -> Json:

@@ -80,6 +80,8 @@ class LLM:
 
         if not self._closer.alive:
             raise RuntimeError("this LLM has been closed")
+        if (fields.get("n") or 1) != 1:
+            raise ValueError("each prompt gets one reply; repeat a prompt to get more")
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         if any(isinstance(prompt, Mapping) for prompt in listed):
             raise TypeError("each prompt is a text or a list of messages, so put one conversation in a list of its own")

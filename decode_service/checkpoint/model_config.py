@@ -58,6 +58,10 @@ def _merged(config: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any]
     if overrides.keys() & _ROPE_KEYS:
         # RoPE has an old spelling and a new one, and the file may have either. A new scaling keeps the old base.
         own = getattr(config, "rope_parameters", None) or {}
+        if any(isinstance(one, Mapping) for one in own.values()):  # As Gemma 3 has.
+            if flat := overrides.keys() & {*_ROPE_KEYS} - {"rope_parameters"}:
+                raise ValueError(f"its RoPE goes by the type of layer, so set rope_parameters in place of {min(flat)}")
+            return settings
         scaling = overrides.get("rope_parameters", overrides.get("rope_scaling", own)) or {}
         base, new_base = ({key: one[key] for key in _ROPE_KEYS[:2] if key in one} for one in (own, overrides))
         settings.pop("rope_scaling", None)

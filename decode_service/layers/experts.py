@@ -40,6 +40,8 @@ class ExpertWeights(NamedTuple):
         """Load experts that are numbered modules, or else stacked as transformers holds them in memory."""
         if "gate_up_proj" in loader:
             return cls.stacked(loader, count, "gate_up_proj", "down_proj")
+        if "gate_up_proj_packed" in loader:
+            raise StartupError(f"{loader.prefix}* are quantized as one stack, which is not supported")
         hidden, (gate_up, down) = loader.sizes.hidden, names.shard(loader, loader.sizes.expert_inner)
         gates_and_ups = [load_columns(loader / expert, hidden, gate_up) for expert in range(count)]
         downs = [load_rows(loader / expert, hidden, down) for expert in range(count)]

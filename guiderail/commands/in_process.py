@@ -7,11 +7,13 @@ as under `guiderail serve`, and end with this one.
 import asyncio
 import json
 import logging
+import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from shutil import rmtree
+from tempfile import mkdtemp
 from typing import Any, TypeVar
 
 import typer
@@ -45,11 +47,12 @@ class InProcessServices:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self._loop, self._services = asyncio.new_event_loop(), AsyncExitStack()
-        thread = threading.Thread(target=self._loop.run_forever, name="guiderail", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="guiderail", daemon=True)
+        self._process = os.getpid()
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(TemporaryDirectory(prefix="guiderail-")))
-            thread.start()
-            stack.callback(self._stop, thread)
+            stack.callback(rmtree, folder := Path(mkdtemp(prefix="guiderail-")))
+            self._thread.start()
+            stack.callback(self._stop)
             try:
                 config = call_with_flags(_config, flags, folder)
                 compiler = compiler_service(data_dir=folder, link=config.link, workers=2)
@@ -58,10 +61,19 @@ class InProcessServices:
                 self._chat = OfflineChat(self._run(self._services.enter_async_context(decoder))[SERVED_MODEL])
             except (CommandError, StartupError) as error:
                 raise ValueError(str(error)) from None
-            self.close = stack.pop_all().close
+            self._opened = stack.pop_all()
+
+    def close(self) -> None:
+        """Stop the services, unless this is a fork of their process. Garbage collection may call it in any thread."""
+        if threading.current_thread() is self._thread:
+            threading.Thread(target=self._opened.close, daemon=False).start()
+        elif os.getpid() == self._process:
+            self._opened.close()
 
     def chat(self, bodies: Sequence[Json], on_done: Callable[[], object], *, goes_on: bool) -> list[Json | ApiError]:
         """Answer chat requests, in their order. Unless it `goes_on` past a failure, the first one is raised."""
+        if os.getpid() != self._process:
+            raise RuntimeError("an LLM works only in the process that made it, not in a fork")
         return self._run(self._answer_all(bodies, on_done, goes_on))
 
     async def _answer_all(
@@ -100,7 +112,7 @@ class InProcessServices:
         finally:
             future.cancel()
 
-    def _stop(self, thread: threading.Thread) -> None:
+    def _stop(self) -> None:
         async def stop() -> None:
             await self._services.aclose()
             others = asyncio.all_tasks() - {asyncio.current_task()}  # Such as a start-up that was interrupted.
@@ -111,5 +123,5 @@ class InProcessServices:
 
         self._run(stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
-        thread.join()
+        self._thread.join()
         self._loop.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -80,6 +81,12 @@ def test_an_interrupt_ends_a_batch_and_leaves_the_model_usable(llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["Count."] * 2000, ignore_eos=True, max_tokens=400)
     assert llm.generate("Hello", max_tokens=2, ignore_eos=True)[0].usage["completion_tokens"] == 2
+
+
+def test_a_fork_ends_and_leaves_the_model_to_its_parent(llm):
+    (fork := multiprocessing.get_context("fork").Process(target=llm.generate, args=["Hello"])).start()
+    fork.join(60)
+    assert fork.exitcode == 1 and llm.generate("Hello", max_tokens=1)
 
 
 @pytest.mark.parametrize(

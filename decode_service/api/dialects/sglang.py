@@ -128,8 +128,8 @@ class Generate:
             for side, tokens in (("input", [first, *output.scored_prompt]), ("output", output.tokens)):
                 info[f"{side}_token_logprobs"] = [self._logprob_entry(token.id, token.logprob) for token in tokens]
                 if request.top_logprobs:
-                    tops = ([self._logprob_entry(*top) for top in token.alternatives] or None for token in tokens)
-                    info[f"{side}_top_logprobs"] = list(tops)
+                    tops = (token.alternatives[: request.top_logprobs] for token in tokens)
+                    info[f"{side}_top_logprobs"] = [[self._logprob_entry(*one) for one in top] or None for top in tops]
         if output.finish_reason:
             is_cut = output.finish_reason == FinishReason.LENGTH
             reason = {"length": choice.completion_tokens} if is_cut else {"matched": output.stopped_by}

@@ -155,7 +155,7 @@ class ChoiceBuilder:
                 yield from fields_of(values, tools.outlines[tool], write, f"/tool_calls/{call}")
         elif answer and answer.is_json:
             yield from fields_of(json_fields.leaves(text), answer.preface.outline, write)
-        elif answer and not is_cut:
+        elif answer and (not is_cut or len(text) > len(self._answer)):  # It may be only the tail that was cut.
             options = self._body.structured_outputs.choice or self._body.guided_choice or ()
             own, end = self._answer.decode(errors="replace"), len(self._answer if self._body.tail else text)
             yield Field(ValueSpan("", 0, end), {one: one for one in options}, own if own in options else None)

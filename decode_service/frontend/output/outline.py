@@ -12,17 +12,19 @@ class Outline:
     def __init__(self, text: str) -> None:
         self._entries: list[list[Json]] = json.loads(text) if text else [[]]
         self._indexes: dict[str, list[int]] = {"": [0]}
+        self._options: dict[tuple[int, ...], tuple[Any, ...]] = {}
 
     def alternatives(self, pointer: str) -> list[Json]:
         """Return the keywords of each form that the value may have."""
         return [limits for index in self._indexes_of(pointer) for limits in self._entries[index]]
 
-    def options(self, pointer: str) -> list[Any]:
-        """List all that a value may be, or nothing unless those are a few constants."""
-        if not all("values" in limits for limits in self.alternatives(pointer)):
-            return []
-        values = (value for limits in self.alternatives(pointer) for value in limits["values"])
-        return [*{(isinstance(value, bool), value): value for value in values}.values()]  # 1 is 1.0, but not true.
+    def options(self, pointer: str) -> tuple[Any, ...]:
+        """List all that a value may be, or nothing unless those are a few constants. Like values get one object."""
+        if (indexes := tuple(self._indexes_of(pointer))) not in self._options:
+            forms = self.alternatives(pointer)
+            values = (value for form in forms for value in form["values"]) if all("values" in f for f in forms) else ()
+            self._options[indexes] = tuple({typed(value): value for value in values}.values())
+        return self._options[indexes]
 
     def _indexes_of(self, pointer: str) -> list[int]:
         outer = ""
@@ -33,6 +35,11 @@ class Outline:
                 self._indexes[inner] = [*dict.fromkeys(index for one in around for index in _child_entries(one, name))]
             outer = inner
         return self._indexes[pointer]
+
+
+def typed(scalar: Any) -> tuple[bool, Any]:
+    """Return a key under which 1 equals 1.0, but not true."""
+    return isinstance(scalar, bool), scalar
 
 
 def _child_entries(limits: Json, name: str) -> list[int]:

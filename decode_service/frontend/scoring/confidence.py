@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from decode_service.engine.messages import EngineRequest, OutputToken, ReplyPart
 from decode_service.frontend.output.json_fields import ValueSpan
-from decode_service.frontend.output.outline import Outline
+from decode_service.frontend.output.outline import Outline, typed
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.parsing import Json
 from decode_service.frontend.scoring.option_tree import OptionTree, Spelling
@@ -48,16 +48,17 @@ def fields_of(
     values: Iterable[tuple[ValueSpan, Any]], outline: str, write: Callable[[Any], str], within: str = ""
 ) -> Iterator[Field]:
     """Make fields of a document's leaves. `write` spells a value as the document would, and `within` is its pointer."""
-    schema = Outline(outline)
+    schema, written = Outline(outline), dict[int, tuple[dict[Any, str], dict[str, str]]]()
     for span, value in values:
-        options = schema.options(span.pointer)
-        names = [one if isinstance(one, str) else json.dumps(one) for one in options]
-        if len(set(names)) < len(names):  # Such as true beside "true".
-            names = [json.dumps(one, ensure_ascii=False) for one in options]
-        alike = (name for name, one in zip(names, options, strict=True) if _is_same(one, value))
-        texts = dict(zip(names, map(write, options), strict=True))
+        if id(options := schema.options(span.pointer)) not in written:
+            names = [one if isinstance(one, str) else json.dumps(one) for one in options]
+            if len(set(names)) < len(names):  # Such as true beside "true".
+                names = [json.dumps(one, ensure_ascii=False) for one in options]
+            pairs = [*zip(names, options, strict=True)]
+            written[id(options)] = {typed(one): name for name, one in pairs}, {name: write(one) for name, one in pairs}
+        name_of, texts = written[id(options)]
         string = value.casefold() if isinstance(value, str) else None
-        yield Field(span._replace(pointer=within + span.pointer), texts, next(alike, None), string)
+        yield Field(span._replace(pointer=within + span.pointer), texts, name_of.get(typed(value)), string)
 
 
 class FieldScorer:
@@ -80,7 +81,9 @@ class FieldScorer:
         for field in fields:
             _, start, end = field.span
             first, following = self._index_at(start, text), self._index_at(end, text)
-            confidence = self._confidence_of(text, first, end)
+            # To want "High" is to want the option "high", unless that is another option.
+            is_caseless = sum(name.casefold() == field.string for name in field.options) == 1
+            confidence = self._confidence_of(text, first, end, bytes.lower if is_caseless else bytes)
             if field.string is not None and not field.options:
                 confidence = said[field.string] = min(confidence, said.get(field.string, 1))
             self._confidence[field.span.pointer] = confidence
@@ -99,8 +102,8 @@ class FieldScorer:
         """Return the members of the choice's `guiderail` object. The model had no say in the `closed` fields."""
         confidence, probabilities, closed = self._confidence, {}, {*closed, *[""] * is_closed}
         for field, tree, is_last in self._trees:
-            if is_last:
-                confidence[field.span.pointer] = tree.weight([*field.options].index(field.own or ""))
+            weight = tree.weight([*field.options].index(field.own or ""))
+            confidence[field.span.pointer] = weight if is_last else max(weight, confidence[field.span.pointer])
             if len(field.options) > 1:
                 probabilities[field.span.pointer] = dict(zip(field.options, tree.probabilities(), strict=True))
         confidence = {pointer: 0.0 if pointer in closed else min(value, 1.0) for pointer, value in confidence.items()}
@@ -110,20 +113,28 @@ class FieldScorer:
         """Return the index of the token that holds a byte of the reply or, at its end, the number of tokens."""
         return bisect_right(self._starts, offset) - (offset < len(text))
 
-    def _confidence_of(self, text: bytes, first: int, end: int) -> float:
-        """Multiply the probabilities of a value's tokens. Only what follows a number or a word shows that it ends."""
+    def _confidence_of(self, text: bytes, first: int, end: int, fold: Callable[[bytes], bytes]) -> float:
+        """Multiply the probabilities of a value's tokens, each with those that `fold` to the same text.
+
+        Only what follows a number or a word shows that it ends.
+        """
         texts, is_open = self._vocabulary.tokens, _goes_on(text[end - 1 : end])
         last = bisect_left(self._starts, end + is_open) - 1
         if last < first:
             return 1.0
-        token, rest = self._tokens[last], text[self._starts[last] : end]
-        endings = {
-            one: logprob
-            for one, logprob in token.alternatives
-            if texts[one].startswith(rest) and not (is_open and _goes_on(texts[one][len(rest) :][:1]))
-        }
-        logprobs = [one.logprob or 0 for one in self._tokens[first:last]]
-        return math.exp(sum(logprobs)) * sum(map(math.exp, (endings | {token.id: token.logprob or 0}).values()))
+        rest = fold(text[self._starts[last] : end])
+
+        def is_alike(index: int, other: bytes) -> bool:
+            if index < last:
+                return bool(other) and fold(other) == fold(texts[self._tokens[index].id])
+            return fold(other).startswith(rest) and not (is_open and _goes_on(other[len(rest) :][:1]))
+
+        def probability(index: int) -> float:
+            token = self._tokens[index]
+            alike = {one: logprob for one, logprob in token.alternatives if is_alike(index, texts[one])}
+            return sum(map(math.exp, (alike | {token.id: token.logprob or 0}).values()))
+
+        return math.prod(map(probability, range(first, last + 1)))
 
     def _weighing(
         self, text: bytes, field: Field, first: int, following: int, tokenizer: PromptTokenizer
@@ -140,12 +151,12 @@ class FieldScorer:
         written = [tuple(token.id for token in own) + (stop if end == len(text) else ()) for stop in stops]
         spellings: list[Sequence[Spelling]] = []
         for name, option in field.options.items():
-            if name == field.own:
-                spellings.append(written)
-            elif (tokens := _spell(tokenizer, lead, option, trail)) is not None:
-                spellings.append([tokens + stop for stop in stops])
-            else:
+            tokens = _spell(tokenizer, lead, option, trail) if len(field.options) > 1 else None
+            if tokens is None and name != field.own:
                 return None
+            # A mask may have split the reply's own option oddly, so that one has the tokenizer's spelling as well.
+            usual = [] if tokens is None else [tokens + stop for stop in stops]
+            spellings.append(usual + written * (name == field.own))
         prompt = self._request.prompt + [token.id for token in self._tokens[:first]]
         if len(prompt) + max(len(one) for each in spellings for one in each) > tokenizer.max_model_len:
             return None
@@ -162,7 +173,3 @@ def _spell(tokenizer: PromptTokenizer, lead: bytes, option: str, trail: bytes) -
 
 def _goes_on(byte: bytes) -> bool:
     return byte.isalnum() or byte == b"."
-
-
-def _is_same(option: Any, value: Any) -> bool:
-    return bool(option == value) and isinstance(option, bool) == isinstance(value, bool)

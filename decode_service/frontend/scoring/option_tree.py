@@ -21,6 +21,8 @@ from decode_service.engine.messages import OutputToken
 
 Spelling = tuple[int, ...]
 
+_END = -1  # A certain token, after a spelling that is the start of another.
+
 
 class Probe(NamedTuple):
     """Tokens to run after the prompt. Those from `start` on are to be scored."""
@@ -43,11 +45,13 @@ class _Node:
         for option, spelling in self.spellings:
             if len(spelling) > self.depth:
                 children[spelling[self.depth]].spellings.append((option, spelling))
+        if children and (ended := [pair for pair in self.spellings if len(pair[1]) == self.depth]):
+            children[_END].spellings = ended
         return dict(children)
 
 
 class OptionTree:
-    """Weighs options, of which each has one spelling or more. No spelling may be the start of another.
+    """Weighs options, of which each has one spelling or more.
 
     Once no `probes` are left, the `probabilities` are together off by at most `tolerance`.
     """
@@ -56,18 +60,17 @@ class OptionTree:
         self._root, self._count, self._tolerance = _Node(0), len(spellings), tolerance
         self._root.spellings = [(option, one) for option, own in enumerate(spellings) for one in dict.fromkeys(own)]
 
-    def probes(self) -> list[Probe]:
-        """List what to score next: the heaviest unfinished branches, until the rest are within the tolerance."""
+    def probes(self) -> Iterator[Probe]:
+        """Yield what to score next: the heaviest unfinished branches, until the rest are within the tolerance."""
         weights = self._weights()
         unfinished = sorted((node for node in weights if node.children or not node.is_exact), key=weights.__getitem__)
         left = math.fsum(weights[node] for node in unfinished)
         whole = math.fsum(weights.values()) - left
-        allowed, probes = self._tolerance * whole, list[Probe]()
+        allowed = self._tolerance * whole
         while unfinished and left > allowed:
-            probes.append(_probe(node := unfinished.pop()))
+            yield _probe(node := unfinished.pop())
             # A branch that is about to be followed may prove as heavy as its bound. If not, the next round goes on.
             left, allowed = left - weights[node], allowed + self._tolerance * weights[node]
-        return probes
 
     def observe(self, known: Spelling, scored: Sequence[OutputToken]) -> None:
         """Take in the scores of some tokens, which follow `known` ones that have been scored before."""
@@ -78,7 +81,7 @@ class OptionTree:
             assert token.logprob is not None
             listed = dict(token.alternatives)
             ceiling = min(listed.values(), default=0)
-            listed[token.id] = token.logprob
+            listed |= {token.id: token.logprob, _END: 0}
             for one, child in node.children.items():
                 if not child.is_exact:
                     child.logprob, child.is_exact = node.logprob + listed.get(one, ceiling), one in listed

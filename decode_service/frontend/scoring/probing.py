@@ -1,7 +1,9 @@
 """Has the engine score the branches of option trees. The prefix cache computes what their prompts share only once."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
 from decode_service.frontend.errors import EngineDeadError, GenerationError
@@ -26,11 +28,17 @@ class Weighing:
 async def weigh(engine: EngineClient, weighings: Sequence[Weighing]) -> None:
     """Score all the trees, in rounds, until each is within its tolerance."""
     # Under a group of their own, probes are not paused with the reply whose reader is waiting for them.
-    group, due = next(engine.ids), list(weighings)
-    while probes := [(one, probe) for one in due for probe in one.tree.probes()]:
-        for first in range(0, len(probes), MOST_PROBES):
-            await _run(engine, group, probes[first : first + MOST_PROBES])
-        due = [*{id(one): one for one, _ in probes}.values()]
+    group, due = next(engine.ids), deque(weighings)
+    while due:
+        probes, asked = list[tuple[Weighing, Probe]](), list[Weighing]()
+        while due and (room := MOST_PROBES - len(probes)):
+            if own := [(due[0], probe) for probe in islice(due[0].tree.probes(), room)]:
+                probes += own
+                asked.append(due[0])
+            due.popleft()
+        if probes:
+            await _run(engine, group, probes)
+        due.extendleft(asked)  # A few are finished before others begin, so that their prompts are still cached.
 
 
 async def _run(engine: EngineClient, group: int, probes: Sequence[tuple[Weighing, Probe]]) -> None:

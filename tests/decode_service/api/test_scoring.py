@@ -183,6 +183,28 @@ def test_a_value_that_the_grammar_pushed_the_model_into_scores_low(served, name,
     assert free["confidence"][f"/{name}"] > 0.5 > 0.02 > pushed["confidence"][f"/{name}"]
 
 
+def test_an_option_that_the_mask_split_oddly_is_weighed_in_its_usual_tokens_too(served, tokenizer, logprob):
+    options, asked = ["Positive", "Negative", "Neutral"], "Sentiment of 'I love it'? One word."
+    reply = choice(served, [{"role": "user", "content": asked}], guided_choice=options)
+    assert reply["token_ids"] != tokenizer.encode(reply["message"]["content"])
+    logprobs = [logprob(reply["prompt"], [*tokenizer.encode(one), tokenizer.eos_token_id]) for one in options]
+    assert [*reply["guiderail"]["probabilities"][""].values()] == pytest.approx(shares(logprobs), abs=0.011)
+
+
+def test_a_choice_before_a_tail_is_scored_though_the_tail_is_cut(served):
+    asked, options = [{"role": "user", "content": "Is the sky green?"}], ["Yes", "No", "Yes, it is"]
+    reply = choice(served, asked, guided_choice=options, tail="text", max_tokens=6)
+    assert reply["finish_reason"] == "length" and reply["guiderail"]["confidence"][""] > 0.01
+    assert min(reply["guiderail"]["probabilities"][""].values()) > 0
+
+
+def test_an_option_in_another_case_is_the_same_answer_unless_it_is_listed_too(served):
+    def confidence(*names):
+        return choice(served, json_schema=person(name={"enum": [*names]}))["guiderail"]["confidence"]["/name"]
+
+    assert confidence("maria", "~") > 5 * confidence("maria", "mARIA")
+
+
 def test_a_string_gains_nothing_from_being_repeated(served):
     made_up = {"type": "string", "pattern": "^Zorblax Quux$"}
     confidence = choice(served, json_schema=person(name=made_up, job=made_up))["guiderail"]["confidence"]

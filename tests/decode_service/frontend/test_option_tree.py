@@ -26,7 +26,7 @@ def model_of(seed, sharpness):
 def search(tree, logprobs, listed):
     """Run all probes, and count the tokens that they score."""
     count = 0
-    while probes := tree.probes():
+    while probes := [*tree.probes()]:
         for tokens, start in probes:
             rows = [(tokens[at], logprobs(tokens[:at])) for at in range(start, len(tokens))]
             top = [tuple(sorted(enumerate(row), key=lambda pair: -pair[1])[:listed]) for _, row in rows]
@@ -66,3 +66,10 @@ def test_options_too_unlikely_for_a_float_are_still_told_apart():
     options = [[(1,) * 400 + (END,)], [(1,) * 399 + (2, END)]]
     search(tree := OptionTree(options, 0), lambda _: [-5.0, -5.0, -5 - math.log(3)], 3)
     assert tree.probabilities() == pytest.approx([0.75, 0.25])
+
+
+def test_a_spelling_that_starts_another_keeps_its_weight():
+    search(
+        tree := OptionTree([[(1,)], [(1, 2)], [(2,)]], 0), lambda _: [math.log(share) for share in (0.1, 0.4, 0.5)], 1
+    )
+    assert tree.probabilities() == pytest.approx([4 / 11, 2 / 11, 5 / 11])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from decode_service.checkpoint.checkpoint import Checkpoint
+from decode_service.checkpoint.model_config import read_config
 from decode_service.config import HardwareConfig, ModelOptions
 from decode_service.runner.probes import probe
 from decode_service.startup.flag_checks import check_flags
@@ -87,3 +88,8 @@ def test_what_cannot_be_served_is_refused_without_its_weights(case, changes, ran
     (save_case(tmp_path, case, **changes) / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=cause):
         check_flags(Checkpoint.find(str(tmp_path)), HardwareConfig(tensor_parallel_size=ranks), frozenset())
+
+
+def test_an_override_that_no_type_of_layer_would_read_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="set rope_parameters in place of rope_theta"):
+        read_config(save_case(tmp_path, "gemma3_text"), {"rope_theta": 5})
