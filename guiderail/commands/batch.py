@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Annotated, BinaryIO, Literal, get_args
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 from guiderail.client import REGISTRY_URL, URL
 from guiderail.commands import common
-from guiderail.commands.common import CommandError, console, print_json, reporting_errors, say
+from guiderail.commands.common import CommandError, print_json, progress_bar, reporting_errors, say
 from guiderail.commands.fields import with_fields
-from guiderail.commands.files import constraint_of
+from guiderail.commands.files import constraint_of, pinned_version
 from guiderail.commands.openai_batch import BatchRequest, is_request
 from guiderail.commands.results import (
     Csv,
@@ -31,8 +30,6 @@ from guiderail.commands.results import (
 )
 from guiderail.commands.rows import Encoding, InputRow, Template, read_rows
 from guiderail.commands.sending import BatchJob, Sender
-from guiderail.exchanges import subject_url, version_of
-from guiderail.http import Http
 
 _Format = Literal["jsonl", "csv", "openai"]
 
@@ -55,6 +52,9 @@ def batch(
     temperature: Annotated[float | None, typer.Option(min=0, show_default="0, or a Batch file's own")] = None,
     seed: common.Seed = None,
     field: common.RequestFields = None,
+    min_confidence: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Mark a row as doubtful if a value's confidence is below this.")
+    ] = None,
     concurrency: common.Concurrency = 32,
     encoding: Encoding = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, and replace the output.")] = False,
@@ -74,29 +74,35 @@ def batch(
     if not (is_batch_file or constraint):
         raise CommandError("give --schema or --registry")
     if registry:
-        constraint["registry"], text = _pinned(registry, registry_url, api_key)
+        constraint["registry"], text = pinned_version(registry, registry_url, api_key)
     fields = {"structured_outputs": constraint, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     if is_batch_file:
         fields = {name: value for name, value in fields.items() if value not in (None, {})}
     else:
         fields["temperature"] = temperature or 0.0
-    fields = with_fields(fields, field)
-    keys = [key_of(row, fields | {"system": system}) for row in rows]
+    fields, marking = with_fields(fields, field), {}
+    if min_confidence is not None:  # Without the flag, a key stays what earlier releases made it.
+        fields["field_confidence"], marking = True, {"min_confidence": min_confidence}
+    keys = [key_of(row, fields | {"system": system} | marking) for row in rows]
     output_format = output_format or _usual_format(output, is_batch_file)
     with open_locked(output) if output else nullcontext(sys.stdout.buffer) as stream:
         written = stream.read() if output and not overwrite else b""
-        formatter = _formatter(output_format, rows, text, written)
+        formatter = _formatter(output_format, rows, text, written, fields.get("field_confidence") is True)
         end, counts = progress_in(written, formatter, keys)
         if output:
             stream.truncate(end)
         stream.write(b"" if end else formatter.header)
-        sender = Sender(BatchJob(rows, fields, system, bool(constraint), text is not None), url, api_key)
+        sender = Sender(
+            BatchJob(rows, fields, system, bool(constraint), text is not None, min_confidence), url, api_key
+        )
         asyncio.run(_write(sender.results(keys, counts.total(), concurrency), rows, keys, formatter, stream, counts))
     if as_json and output:
-        print_json({"rows": len(rows), **{status: counts[status] for status in get_args(Status)}})
+        statuses = (status for status in get_args(Status) if marking or status != "doubtful")
+        print_json({"rows": len(rows), **{status: counts[status] for status in statuses}})
     else:
         overruled = f"{counts['overruled']} overruled by the schema, " * bool(counts["overruled"])
-        say(f"{counts['ok']} ok, {overruled}{counts['closed']} closed early, {counts['error']} failed", stderr=True)
+        sound = f"{counts['ok']} ok, " + f"{counts['doubtful']} doubtful, " * bool(marking)
+        say(f"{sound}{overruled}{counts['closed']} closed early, {counts['error']} failed", stderr=True)
     raise typer.Exit(bool(counts["error"]))
 
 
@@ -112,22 +118,12 @@ def _usual_format(output: Path | None, is_batch_file: bool) -> _Format:
     return "csv" if output and output.suffix.lower() == ".csv" else "openai" if is_batch_file else "jsonl"
 
 
-def _formatter(output_format: _Format, rows: Sequence[InputRow], schema: str | None, written: bytes) -> OutputFormat:
+def _formatter(
+    output_format: _Format, rows: Sequence[InputRow], schema: str | None, written: bytes, has_confidence: bool
+) -> OutputFormat:
     if output_format == "csv":
-        return Csv(rows, _properties(schema), written)
+        return Csv(rows, _properties(schema), written, has_confidence)
     return OpenAiLines() if output_format == "openai" else JsonLines()
-
-
-def _pinned(reference: str, registry_url: str, api_key: str | None) -> tuple[str, str | None]:
-    """Resolve a reference to a numbered version, so that one output never mixes two.
-
-    Return that, and its text if it is a JSON Schema.
-    """
-    subject, _, version = reference.rpartition("/")
-    if not subject:
-        raise CommandError(f"--registry takes SUBJECT/VERSION, such as {reference}/latest")
-    found = Http(api_key, 60).call("GET", f"{subject_url(registry_url, subject)}/versions/{version}")
-    return version_of(found).reference, found["schema"] if found["schemaType"] == "JSON" else None
 
 
 def _properties(schema: str | None) -> list[str]:
@@ -146,9 +142,7 @@ async def _write(
     stream: BinaryIO,
     counts: Counter[str],
 ) -> None:
-    errors, columns = console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
-    is_hidden = not errors.is_terminal or stream.isatty()
-    with Progress(*columns, console=errors, disable=is_hidden, redirect_stdout=False) as progress:
+    with progress_bar(is_hidden=stream.isatty()) as progress:
         bar = progress.add_task("rows", total=len(rows), completed=counts.total())
         async with aclosing(results):
             async for result in results:
@@ -158,4 +152,4 @@ async def _write(
                 counts[result.status] += 1
                 progress.advance(bar)
                 if result.error:
-                    errors.print(common.escape_controls(f"line {row.line}: {result.error}"))
+                    progress.console.print(common.escape_controls(f"line {row.line}: {result.error}"))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from guiderail.http import ApiError
@@ -67,6 +68,12 @@ def print_table(headings: list[str], rows: list[list[Any]]) -> None:
     for row in rows:
         table.add_row(*(escape_controls(str(cell)) for cell in row))
     console().print(table)
+
+
+def progress_bar(*, is_hidden: bool = False) -> Progress:
+    """Make a bar that counts rows on standard error, if that is a terminal."""
+    errors, columns = console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=errors, disable=is_hidden or not errors.is_terminal, redirect_stdout=False)
 
 
 def fail(message: str) -> NoReturn:

@@ -1,7 +1,7 @@
 """Puts the values of `--field` into a request, and words what a reply reports of its own fields."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from guiderail.commands.common import CommandError
@@ -33,6 +33,17 @@ def with_value(body: Json, name: str, text: str, flag: str = "--") -> Json:
 def overruled_text(overruled: Iterable[Json]) -> str:
     """List overruled fields for a person, as in `/title (maxLength), /count (maximum)`."""
     return ", ".join(f"{one['field'] or 'the whole value'} ({one['keyword']})" for one in overruled)
+
+
+def pointer_of(path: Iterable[str]) -> str:
+    """Write the keys that lead to a value as a JSON pointer."""
+    return "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def least_confidence(confidence: Mapping[str, float] | None, pointer: str = "") -> float | None:
+    """Return the least confidence of the values at or inside a pointer, or `None` if none has one."""
+    inside = (one for leaf, one in (confidence or {}).items() if f"{leaf}/".startswith(f"{pointer}/"))
+    return min(inside, default=None)
 
 
 def _value(shown: str, text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Reads a user's text files, and makes a request of a grammar file."""
+"""Reads a user's text files, and makes a request of a grammar file or a registered version."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from guiderail.commands.common import CommandError, needing_extra, say
-from guiderail.exchanges import schema_type
-from guiderail.http import Json
+from guiderail.exchanges import schema_type, subject_url, version_of
+from guiderail.http import Http, Json
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # What stands for a byte that was not text.
 _DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
@@ -53,6 +53,18 @@ def constraint_of(schema: Path | None, registry: str | None) -> Json:
         return {kind: read_source(schema.read_bytes(), "JSON").text}
     except GrammarError as error:
         raise CommandError(f"{schema}: {error}") from None
+
+
+def pinned_version(reference: str, registry_url: str, api_key: str | None) -> tuple[str, str | None]:
+    """Resolve a reference to a numbered version, so that one output never mixes two.
+
+    Return that, and its text if it is a JSON Schema.
+    """
+    subject, _, version = reference.rpartition("/")
+    if not subject:
+        raise CommandError(f"--registry takes SUBJECT/VERSION, such as {reference}/latest")
+    found = Http(api_key, 60).call("GET", f"{subject_url(registry_url, subject)}/versions/{version}")
+    return version_of(found).reference, found["schema"] if found["schemaType"] == "JSON" else None
 
 
 def _grammar_text(path: Path, kind: str) -> str:

@@ -10,19 +10,19 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, get_args
 
 from guiderail.commands.common import CommandError
-from guiderail.commands.fields import overruled_text
+from guiderail.commands.fields import least_confidence, overruled_text, pointer_of
 from guiderail.commands.rows import InputRow
 from guiderail.http import ApiError, Json
 
-Status = Literal["ok", "overruled", "closed", "error"]
+Status = Literal["ok", "doubtful", "overruled", "closed", "error"]
 
-_NOTES = ("closed_fields", "overruled_fields", "relaxed_violations")
+_NOTES = ("closed_fields", "overruled_fields", "relaxed_violations", "confidence", "doubtful_fields")
 _KEY_DIGITS = 16
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
@@ -38,6 +38,14 @@ class Result(NamedTuple):
     relaxed_violations: Sequence[Json] = ()
     error: str = ""
     reply: Json | ApiError | None = None  # The server's, if it was asked.
+    confidence: Mapping[str, float] | None = None  # By pointer, if the server gave it.
+    doubtful_fields: Sequence[str] = ()
+
+    def with_doubts(self, min_confidence: float) -> "Result":
+        """Name the values whose confidence is too low. A row that has any is no longer `ok`."""
+        doubtful = [pointer for pointer, one in (self.confidence or {}).items() if one < min_confidence]
+        status = "doubtful" if doubtful and self.status == "ok" else self.status
+        return self._replace(status=status, doubtful_fields=doubtful)
 
 
 class OutputFormat(Protocol):
@@ -99,15 +107,20 @@ class Csv:
     """Writes CSV, with the byte order mark that Excel needs to read UTF-8.
 
     Each of `properties` gets a column, beside the whole output. If what has been `written` has no column for overruled
-    fields, the rest has none either. Their status still shows.
+    fields, the rest has none either. Their status still shows. With `has_confidence`, each property gets a second
+    column, for the least confidence of the values in it.
     """
 
-    def __init__(self, rows: Sequence[InputRow], properties: Sequence[str], written: bytes = b"") -> None:
+    def __init__(
+        self, rows: Sequence[InputRow], properties: Sequence[str], written: bytes = b"", has_confidence: bool = False
+    ) -> None:
         self._inputs, self._properties = list(dict.fromkeys(name for row in rows for name in row.input)), properties
         names = "line", *self._inputs, *(f"output.{name}" for name in properties)
+        self._has_confidence = has_confidence
+        doubts = [*(f"confidence.{name}" for name in properties), "confidence", "doubtful_fields"] * has_confidence
         short, full = (
             "\ufeff".encode() + _csv_line([*names, "output", "closed_fields", "error", *more, "status", "key"])
-            for more in ([], ["overruled_fields"])
+            for more in ([], ["overruled_fields", *doubts])
         )
         self._lists_overruled = not written.startswith(short)
         self.header = self.opening = full if self._lists_overruled else short
@@ -116,7 +129,15 @@ class Csv:
         values = result.output if isinstance(result.output, dict) else {}
         own = *map(row.input.get, self._inputs), *map(values.get, self._properties), result.output
         overruled = [overruled_text(result.overruled_fields)] * self._lists_overruled
-        return _csv_line([row.line, *own, " ".join(result.closed_fields), result.error, *overruled, result.status, key])
+        notes = " ".join(result.closed_fields), result.error, *overruled, *self._doubts(result)
+        return _csv_line([row.line, *own, *notes, result.status, key])
+
+    def _doubts(self, result: Result) -> list[Any]:
+        if not self._has_confidence:
+            return []
+        paths = *([name] for name in self._properties), []
+        least = (least_confidence(result.confidence, pointer_of(path)) for path in paths)
+        return [*least, " ".join(pointer or "the whole value" for pointer in result.doubtful_fields)]
 
     def ending(self, status: str, key: str) -> bytes:
         return f',"{status}","{key}"\r\n'.encode()

@@ -6,7 +6,7 @@ A row that cannot be used is kept, with the reason.
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -73,6 +73,19 @@ def _with_distinct_ids(rows: list[InputRow]) -> Iterator[InputRow]:
         yield row if first == row.line else row._replace(error=f"line {first} has the same custom_id")
 
 
+def prompt_columns(row: InputRow, template: str | None) -> list[str]:
+    """Name the columns of a row that went into its prompt."""
+    if isinstance(row.prompt, list):
+        used = ["messages"]
+    else:
+        used = [*map(_key, _PLACEHOLDER.findall(template or _usual_template([*map(_key, row.input)])))]
+    return [name for name in row.input if _key(name) in used]
+
+
+def _usual_template(keys: Container[str]) -> str:
+    return "{" + next((name for name in _DEFAULT_COLUMNS if name in keys), "prompt") + "}"
+
+
 def _key(name: str) -> str:
     return " ".join(name.casefold().split())
 
@@ -91,7 +104,7 @@ def _with_prompt(row: InputRow, template: str | None) -> InputRow:
             return row._replace(prompt=read_request(row.input))
         except ValueError as error:
             return row._replace(error=str(error))
-    template = template or "{" + next((name for name in _DEFAULT_COLUMNS if name in values), "prompt") + "}"
+    template = template or _usual_template(values)
     names = [*map(_key, _PLACEHOLDER.findall(template))]
     if missing := [name for name in names if name not in values]:
         return row._replace(error=f"it has no '{missing[0]}'")

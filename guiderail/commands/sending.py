@@ -26,6 +26,7 @@ class BatchJob(NamedTuple):
     system: str | None
     has_constraint: bool  # Whether that holds a constraint,
     is_json: bool  # and whether it is a JSON Schema.
+    min_confidence: float | None = None
 
     def request(self, row: InputRow) -> BatchRequest:
         if isinstance(row.prompt, BatchRequest):
@@ -72,7 +73,17 @@ class Sender:
             if not self._is_fault_of(row, error):
                 raise
             return Result("error", error=str(error), reply=error)
-        return _outcome(request, reply, self._job.is_json or request.asks_for_json)
+        try:
+            result = _outcome(request, reply, self._job.is_json or request.asks_for_json)
+        except (AttributeError, LookupError, TypeError):
+            raise CommandError(f"{self._root} does not answer as OpenAI's API does") from None
+        if self._job.min_confidence is None or result.error:
+            return result
+        if result.confidence is not None:
+            return result.with_doubts(self._job.min_confidence)
+        if self._job.has_constraint:  # To go on would pass every row as beyond doubt.
+            raise CommandError(f"{self._root} gives no field_confidence, which --min-confidence needs")
+        return Result("error", error="its reply has no confidence, which --min-confidence needs", reply=reply)
 
     def _is_fault_of(self, row: InputRow, error: ApiError) -> bool:
         """Tell whether an error comes from this row, and not from the server or a flag that all rows share."""
@@ -119,7 +130,14 @@ def _outcome(request: BatchRequest, reply: Json, is_json: bool) -> Result:
     )
     is_closed = any(one.get("closed_early") for one in details)
     status: Status = "closed" if is_closed else "overruled" if overruled else "ok"
-    return Result(status, outputs if len(outputs) > 1 else outputs[0], closed, overruled, relaxed, reply=reply)
+    output = outputs if len(outputs) > 1 else outputs[0]
+    return Result(status, output, closed, overruled, relaxed, reply=reply, confidence=_confidence(details))
+
+
+def _confidence(details: Sequence[Json]) -> dict[str, float] | None:
+    """Gather the choices' confidences. Where several have a pointer, the least counts."""
+    given = [one["confidence"] for one in details if one.get("confidence") is not None]
+    return {pointer: min(one.get(pointer, 1) for one in given) for own in given for pointer in own} if given else None
 
 
 def _output(choice: Json, is_json: bool) -> Any:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
-from typer.testing import CliRunner
 
-from guiderail.cli import app
+from tests.support.commands import as_json, run, written
 from tests.support.paths import EXAMPLES
 from tests.support.schemas import is_valid
 from tests.support.services import COMMAND, free_port
@@ -26,21 +25,6 @@ def addressed(served, monkeypatch, tmp_path):
     monkeypatch.setenv("GUIDERAIL_URL", served.url)
     monkeypatch.setenv("GUIDERAIL_REGISTRY_URL", served.registry_url)
     monkeypatch.chdir(tmp_path)
-
-
-def run(*arguments, status=0, **options):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def as_json(*arguments, **options):
-    return json.loads(run(*arguments, "--json", **options).stdout)
-
-
-def written(name, text):
-    Path(name).write_text(text)
-    return name
 
 
 def test_a_subject_is_registered_compared_labelled_and_deleted():
