@@ -4,6 +4,7 @@ import typer
 
 from guiderail.commands import batch, bench, check, generate, schema, services
 from guiderail.commands.arguments import ServiceCommand
+from guiderail.commands.evaluation.command import evaluate
 
 app = typer.Typer(
     help="An LLM server whose replies fit a schema.",
@@ -17,4 +18,5 @@ app.command(rich_help_panel="Services")(services.compiler)
 _with_model(services.decode)
 for _daily in (check.check, generate.generate, batch.batch, bench.bench):
     app.command()(_daily)
+app.command("eval")(evaluate)
 app.add_typer(schema.app, name="schema")
