@@ -19,3 +19,11 @@ def mock(monkeypatch, tmp_path):
     with mock_server() as server:
         monkeypatch.setenv("GUIDERAIL_URL", server.url)
         yield server
+
+
+@pytest.fixture
+def addressed(served, monkeypatch, tmp_path):
+    """Make the commands reach the served model by default, from an empty folder."""
+    monkeypatch.setenv("GUIDERAIL_URL", served.url)
+    monkeypatch.setenv("GUIDERAIL_REGISTRY_URL", served.registry_url)
+    monkeypatch.chdir(tmp_path)

@@ -20,11 +20,7 @@ TICKET, TICKETS = EXAMPLES / "ticket.json", EXAMPLES / "tickets.csv"
 SCHEMA = json.loads(TICKET.read_text())
 
 
-@pytest.fixture(autouse=True)
-def addressed(served, monkeypatch, tmp_path):
-    monkeypatch.setenv("GUIDERAIL_URL", served.url)
-    monkeypatch.setenv("GUIDERAIL_REGISTRY_URL", served.registry_url)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("addressed")
 
 
 def test_a_subject_is_registered_compared_labelled_and_deleted():

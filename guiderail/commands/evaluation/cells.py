@@ -81,6 +81,8 @@ class CellReader:
             return self._number(text, "number" not in types)
         if "array" in types and not shape.at(EACH).names:
             return self._items(text, shape.at(EACH))
+        if len(shape.names) == 1:
+            return {shape.names[0]: text}
         raise CellError("is neither true nor false" if "boolean" in types else "is not JSON, as its field needs")
 
     def _items(self, text: str, item: Shape) -> list[str]:
@@ -129,7 +131,7 @@ class CellReader:
 
 
 def _words(text: str) -> list[str]:
-    return re.split(r"[\s_]+|(?<=\w)-(?=\w)", text.casefold())
+    return re.split(r"[\s_]+|(?<=\w)-(?=\w)", text.casefold().rstrip("."))
 
 
 def _literal(text: str) -> Any:

@@ -14,6 +14,8 @@ _STEP = re.compile(r"\]?[./\[]|\]\Z")  # What parts `items.0.name`, `/items/0/na
 
 def label_columns(names: Sequence[str], column: str | None, shape: Shape) -> dict[str, FieldPath]:
     """Map each column that holds expected values to its place in a reply, the outermost first."""
+    if column and (own := shape.name_like(column)) and column in names:
+        return {column: (own,)}
     prefix, found = re.compile(re.escape(column or USUAL_COLUMN) + r"(\Z|[./_ ]+)", re.IGNORECASE), {}
     for name in names:
         if start := prefix.match(name):
@@ -23,6 +25,8 @@ def label_columns(names: Sequence[str], column: str | None, shape: Shape) -> dic
     if not column and not any(path is not None and not shape.name_like(name) for name, path in found.items()):
         found = {name: path_of(name, shape, is_known=False) or None for name in names}
     paths = {name: path for name, path in found.items() if path is not None}
+    if starred := [name for name, path in paths.items() if EACH in path]:
+        raise CommandError(f"the column '{starred[0]}' needs an item's number for its {EACH}; or give the list as JSON")
     return dict(sorted(paths.items(), key=lambda item: len(item[1])))
 
 

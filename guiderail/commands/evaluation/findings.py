@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from guiderail.commands.common import CommandError
@@ -216,7 +216,7 @@ def _worst(rows: Sequence[_Row], count: int) -> list[Json]:
     return [
         {
             "line": row.case.line,
-            "prompt": row.case.rows[-1].prompt,
+            "prompt": _last_message(row.case),
             "fields": [
                 {
                     "field": pointer_of(path),
@@ -230,6 +230,14 @@ def _worst(rows: Sequence[_Row], count: int) -> list[Json]:
     ]
 
 
+def _last_message(case: Case) -> Any:
+    """Return what the candidate was asked, without the instructions and examples that a conversation starts with."""
+    match prompt := case.rows[-1].prompt:
+        case [*_, {"content": content}]:
+            return content
+    return prompt
+
+
 def _notes(whole: Json, tests: int, criteria: Criteria) -> Iterator[str]:
     """Yield what so few rows, or this server, cannot show."""
     if tests and whole["verdict"] == "noise":
@@ -239,7 +247,6 @@ def _notes(whole: Json, tests: int, criteria: Criteria) -> Iterator[str]:
     if not (confidence := whole[CANDIDATE]["confidence"]):
         yield "The server gave no field_confidence, so there are no thresholds."
     elif not confidence["assured"]:
-        yield (
-            f"No threshold assures a precision of {100 * criteria.precision:g}% for whole rows. That takes at least "
-            f"{fewest_to_assure(criteria.precision)} rows above it, all right. One that is only observed is a guess."
-        )
+        wanted, fewest = f"{100 * criteria.precision:g}%", fewest_to_assure(criteria.precision)
+        reason = f": that takes at least {fewest} rows, and more if any is wrong" * (confidence["answers"] < fewest)
+        yield f"No threshold assures a precision of {wanted} for whole rows{reason}. An observed one is a guess."

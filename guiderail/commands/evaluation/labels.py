@@ -38,7 +38,9 @@ class Labels(NamedTuple):
 def read_labels(versions: Sequence[Version], column: str | None, ignored: Sequence[str], skip_empty: bool) -> Labels:
     """Read the expected values of the versions' rows. Raises `CommandError` if there is nothing to score."""
     shape, notes = Shape.either(version.shape for version in versions), list[str]()
-    table = list(zip(*(version.rows for version in versions), strict=False))
+    if len({tuple(row.line for row in version.rows) for version in versions}) > 1:
+        raise CommandError("the two prompts name the columns of different header lines")
+    table = list(zip(*(version.rows for version in versions), strict=True))
     left_out = {row.line: row.error for rows in table for row in rows if row.error}
     table = [rows for rows in table if rows[0].line not in left_out]
     prompted = {name for rows in table for name in prompted_columns(rows, versions)}
@@ -89,6 +91,10 @@ def _last_answer(row: InputRow) -> Json | None:
     return None
 
 
+def _without_answer(row: InputRow) -> InputRow:
+    return row._replace(prompt=row.prompt[:-1]) if isinstance(row.prompt, list) and _last_answer(row) else row
+
+
 def _read_cases(
     table: Sequence[Sequence[InputRow]],
     columns: dict[str, FieldPath],
@@ -113,7 +119,7 @@ def _read_cases(
                 left_out[rows[0].line] = f"in '{name}', {error}"
                 break
         else:
-            asked = [row._replace(prompt=list(row.prompt[:-1])) if _last_answer(row) else row for row in rows]
+            asked = [*map(_without_answer, rows)]
             # A missing key of its own expects no value, but a missing object of all values is no label.
             expected = document_of(values, shape) if values or not all(columns.values()) or not columns else {}
             cases.append(Case(rows[0].line, asked, expected))

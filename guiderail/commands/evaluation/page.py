@@ -21,7 +21,7 @@ def write_page(findings: Json, source: str, path: Path) -> None:
         conclusion=tables.conclusion(findings),
         tables=tables.tables_of(findings),
         summaries=summaries,
-        reach=next(reach for reach in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if reach >= max(ends, default=0)),
+        reach=next(reach for reach in (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1) if reach >= max(ends, default=0)),
         shown=tables.shown,
         answer_of=tables.answer_of,
     )

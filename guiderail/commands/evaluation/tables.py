@@ -1,6 +1,7 @@
 """Words the findings as sentences and tables, which the terminal and the page both show."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,17 +31,21 @@ class Table(NamedTuple):
 
 def print_findings(findings: Json) -> None:
     output = console()
+
+    def printable(text: str) -> str:  # A pipe on Windows takes few of the characters that a reply may hold.
+        return escape_controls(text).encode(output.encoding, "backslashreplace").decode(output.encoding)
+
     if not output.is_terminal:  # A CI log has no width, and is easier to search if no cell is folded.
         output.width = 240
     for table in filter(lambda one: one.rows, tables_of(findings).values()):
         shown = RichTable(*(Column(name, overflow="fold") for name in table.headings), box=None, pad_edge=False)
         for row in table.rows:
-            shown.add_row(*(escape_controls(_shortened(cell)) for cell in row))
+            shown.add_row(*(printable(_shortened(cell)) for cell in row))
         say(table.title, "bold")
         output.print(shown, "", soft_wrap=False, sep="\n")
     for note in findings["notes"]:
-        say(note)
-    say(conclusion(findings), "bold" if findings["outcome"] == "pass" else "bold red")
+        say(printable(note))
+    say(printable(conclusion(findings)), "bold" if findings["outcome"] == "pass" else "bold red")
 
 
 def conclusion(findings: Json) -> str:
@@ -88,10 +93,10 @@ def _accuracy(findings: Json) -> Table:
     roles, rows = list(findings["versions"]), []
     for name, one in named_summaries(findings):
         row = [name, str((one.get(CANDIDATE) or one[BASELINE])["rows"])]
-        row += [_with_interval(one[role], ".1f") if role in one else "" for role in roles]
+        row += [_with_interval(one[role]) if role in one else "" for role in roles]
         if change := one.get("difference"):
             p_value = change["adjusted_p_value"]
-            row += [_with_interval(change, "+.1f"), f"{p_value:.3f}" if p_value >= 0.001 else "<0.001", one["verdict"]]
+            row += [_with_interval(change, "+"), f"{p_value:.3f}" if p_value >= 0.001 else "<0.001", one["verdict"]]
         elif "verdict" in one:
             row += ["", "", one["verdict"]]
         rows.append(row)
@@ -101,11 +106,13 @@ def _accuracy(findings: Json) -> Table:
 
 def _mistakes(findings: Json) -> Table:
     roles = list(findings["versions"])
-    rows = [
-        [name, *(" > ".join(str(one[role][count]) if role in one else "-" for role in roles) for count in _COUNTS)]
-        for name, one in named_summaries(findings)
-    ]
-    return Table("Rows by what went wrong" + " (baseline > candidate)" * (len(roles) > 1), ["field", *_COUNTS], rows)
+
+    def cell(summary: Json, count: str) -> str:
+        return " -> ".join(dict.fromkeys(str(summary[role][count]) for role in roles if role in summary))
+
+    rows = [[name, *(cell(one, count) for count in _COUNTS)] for name, one in named_summaries(findings)]
+    title = "Rows by what went wrong" + ", from the baseline to the candidate" * (len(roles) > 1)
+    return Table(title, ["field", *_COUNTS], rows)
 
 
 def _thresholds(findings: Json) -> Table:
@@ -163,10 +170,10 @@ def _name(pointer: str) -> str:
     return pointer or "the whole value"
 
 
-def _with_interval(figures: Json, form: str) -> str:
-    share, low, high = (100 * one for one in (figures["accuracy"], *figures["interval"]))
-    whole = form.replace("1", "0")
-    return f"{share:{form}} [{low:{whole}}, {high:{whole}}]"
+def _with_interval(figures: Json, sign: str = "") -> str:
+    """Show a share in percent. Its interval is rounded outwards, so that it never looks narrower than it is."""
+    low, high = (round(100 * end, 6) for end in figures["interval"])
+    return f"{100 * figures['accuracy']:{sign}.1f} [{math.floor(low):{sign}}, {math.ceil(high):{sign}}]"
 
 
 def _shortened(text: str) -> str:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from guiderail.commands.evaluation.statistics import ERROR_RATE, binomial_cdf
 
-_TRIES = 10  # An assured threshold is sought at each tenth of the answers, and each try spends some of the error rate.
+# An assured threshold is sought where it keeps these percentages of the answers. The tries share the error rate.
+_TRIES = (100, 90, 80, 65, 50, 35, 20, 10, 5, 2)
+_ERROR_RATE_OF_A_TRY = ERROR_RATE / len(_TRIES)
 
 
 class Cut(NamedTuple):
@@ -40,16 +42,16 @@ def observed_cut(cuts: list[Cut], precision: float) -> Cut | None:
 
 def assured_cut(cuts: list[Cut], precision: float) -> Cut | None:
     """Find a cut that reaches a precision on new answers too. At most one sample in twenty gives one that does not."""
-    for tenths in range(_TRIES if cuts else 0, 0, -1):
-        cut = next(cut for cut in cuts if cut.kept * _TRIES >= cuts[-1].kept * tenths)
-        if binomial_cdf(cut.kept - cut.right, cut.kept, 1 - precision) <= ERROR_RATE / _TRIES:
+    for percent in _TRIES:
+        cut = next(cut for cut in cuts if cut.kept * 100 >= cuts[-1].kept * percent)
+        if binomial_cdf(cut.kept - cut.right, cut.kept, 1 - precision) <= _ERROR_RATE_OF_A_TRY:
             return cut
     return None
 
 
 def fewest_to_assure(precision: float) -> int:
     """Count how many answers it takes to assure a precision, if all of them are right."""
-    return math.ceil(math.log(ERROR_RATE / _TRIES, precision))
+    return math.ceil(math.log(_ERROR_RATE_OF_A_TRY, precision))
 
 
 def _shortest_above(dropped: float, kept: float) -> float:

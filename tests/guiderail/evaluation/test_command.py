@@ -7,7 +7,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from guiderail.cli import app
 from guiderail.commands import sending
 from tests.support.commands import as_json, run, written
 from tests.support.mock_server import completion, mock_server, refusal
@@ -62,7 +64,7 @@ def test_one_version_gets_its_accuracy_thresholds_and_worst_rows(command, mock):
     assert findings["versions"]["candidate"]["completion_tokens_per_row"] == 4
     assert "at least 104 rows" in findings["notes"][-1] and "Name" not in json.dumps(mock.bodies)
     shown = run(*command, "--min-accuracy", 0.8, status=3).stdout
-    assert "75.0 [43, 95]" in shown and "Below --min-accuracy: /count." in shown
+    assert "75.0 [42, 95]" in shown and "Below --min-accuracy: /count." in shown
 
 
 def test_a_version_does_not_differ_from_itself(command, mock):
@@ -170,6 +172,12 @@ def test_users_text_stays_text_in_the_terminal_and_the_page(mock):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(page := Path("r.html").read_text())
     assert markup in texts and "polyline" in tags and not tags & {"script", "i", "link", "img"} and "secret" not in page
+
+
+def test_an_output_that_cannot_hold_a_replys_characters_gets_escapes(command, mock):
+    mock.answer = lambda *_: completion({"name": "\u8336"})
+    result = CliRunner(charset="cp1252").invoke(app, command)
+    assert result.exit_code == 0 and '"\\u8336"' in result.stdout
 
 
 def test_it_needs_only_the_base_install(command, mock):

@@ -60,7 +60,7 @@ def read(tmp_path):
         (BOOLEAN, {"TRUE": True, "no": False, "1": True, 0: False}),
         (DATE, {"2024-1-2": "2024-01-02", "2 Jan 2024": "2024-01-02", "2.1.2024": "2024-01-02"}),
         (DATE, {"1/31/24": "2024-01-31", "1/2/2024": "2024-01-02", "2024-01-02 00:00:00": "2024-01-02"}),
-        ({"enum": ["in_stock", "None", "-1", "1"]}, {"In stock": "in_stock", "none": "None", "-1": "-1", "-": None}),
+        ({"enum": ["in_stock", "None", "-1", "1"]}, {"In stock.": "in_stock", "none": "None", "-1": "-1", "-": None}),
         (TEXTS, {"a, b; c": ["a, b", "c"], "a,b": ["a", "b"], "['a', 'b']": ["a", "b"], '["a;"]': ["a;"], "a": ["a"]}),
         ({"items": {"$ref": "registry:count/1"}}, {"1|2": [1, 2], 3: [3]}),
     ],
@@ -116,6 +116,11 @@ def test_a_corrected_output_of_batch_is_read_by_its_columns(read):
     assert case.expected == {"kind": "refund", "total": 1}
 
 
+def test_a_plain_label_goes_to_the_field_of_its_name_or_to_the_only_one(read):
+    assert read("text,Kind,total\na,refund,1", column="Kind").cases[0].expected == {"kind": "refund"}
+    assert read("text,expected\na,yes", {"properties": {"spam": BOOLEAN}}).cases[0].expected == {"spam": True}
+
+
 def test_a_later_row_settles_an_ambiguous_one_and_an_unreadable_one_is_left_out(read):
     labels = read('text,total\na,"1,250"\nb,lots\nc,"3,5"')
     assert [case.expected["total"] for case in labels.cases] == [1.25, 3.5]
@@ -140,6 +145,7 @@ def test_an_empty_cell_expects_no_value_unless_no_reply_could_have_none(read):
         ("text,label\na,refund", {}, "no column holds expected values"),
         ("text,kind\na,refund", {"column": "gold"}, "no column is named 'gold'; there are text, kind"),
         ("text,kind\na,refund", {"ignored": ["knid"]}, "no such field"),
+        ("text,items.*.name\na,pen; ink", {}, "needs an item's number"),
         ("text,kind\na,", {}, "no row has an expected value"),
         ("text,total\na,x", {}, "no row can be used; line 2"),
         ('{"text": "a", "expected": {"type": 1}}', {}, "no schema has a field for are not scored: /type"),
