@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import as_json, run, written
 
-pytestmark = pytest.mark.usefixtures("addressed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("addressed")]
 
 
 def register(subject, schema):
