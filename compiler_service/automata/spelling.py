@@ -6,6 +6,7 @@ A character's state keeps its number. States for the middle of a character are a
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from compiler_service import limits
 from compiler_service.automata.dfa import Dfa
@@ -14,11 +15,21 @@ from guiderail_shared.grammar.automaton import ACCEPTS, TICKS, Arc, Automaton
 Spans = tuple[tuple[int, int, int], ...]  # Sorted ranges of numbers, each with the state that it leads to.
 
 _UTF8 = ((0, 0x7F, 0, 0), (0x80, 0x7FF, 0xC0, 1), (0x800, 0xFFFF, 0xE0, 2), (0x10000, 0x10FFFF, 0xF0, 3))
-_UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
-_SHORT_ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
+_BLANKS = ((0x09, 0x0A), (0x0D, 0x0D))
+_SHORT_ESCAPES = dict(zip(b"\\\b\f\n\r\t", b"\\bfnrt", strict=True))
 _NO_SHORT_ESCAPE = ((0, 7), (0x0B, 0x0B), (0x0E, 0x1F))
 _SMALL_TRIE = 1024  # Bytes of text. A trie of no more is kept for later grammars.
-_QUOTE, _BACKSLASH, _SLASH, _U = b'"\\/u'
+_BACKSLASH, _U = b"\\u"
+
+
+class Quoting(NamedTuple):
+    """How a string is quoted. A Python string may also escape either quote, and hold tabs and line breaks as such."""
+
+    quote: str = '"'
+    is_python: bool = False
+
+
+JSON_QUOTING = Quoting()
 
 
 @lru_cache(maxsize=512)
@@ -32,32 +43,37 @@ def as_utf8(dfa: Dfa) -> Automaton:
 
 
 @lru_cache(maxsize=512)
-def as_json_string(dfa: Dfa, *, one_spelling: bool = False, closes: bool = True) -> Automaton:
+def as_json_string(
+    dfa: Dfa, *, one_spelling: bool = False, closes: bool = True, quoting: Quoting = JSON_QUOTING
+) -> Automaton:
     """Spell an automaton's texts as what follows a JSON string's opening quote, with the other quote if it `closes`.
 
     Each decoded character ticks. With `one_spelling`, a character is escaped only as `json.dumps` would without
     `ensure_ascii`.
     """
-    end = len(dfa.moves)
+    end, quote, is_lax = len(dfa.moves), ord(quoting.quote), quoting.is_python and not one_spelling
+    unescaped = *(_BLANKS if is_lax else ()), (0x20, quote - 1), (quote + 1, 0x5B), (0x5D, 0x10FFFF)
+    escaped = [quote] if one_spelling else b"\"'/" if is_lax else b'"/'
+    short = _SHORT_ESCAPES | {char: char for char in escaped}
     encoder = _ByteEncoder(end + closes)
     encoder.flags[end:] = [ACCEPTS] * closes
     for state in range(end):
         spans = tuple(dfa.ranges(state))
-        arcs = encoder.utf8(_clip(spans, *_UNESCAPED))
-        if escapes := encoder.escapes(spans, one_spelling):
+        arcs = encoder.utf8(_clip(spans, *unescaped))
+        if escapes := encoder.escapes(spans, short, one_spelling):
             arcs.append((_BACKSLASH, _BACKSLASH, encoder.state(escapes)))
         if state in dfa.finals and closes:
-            arcs.append((_QUOTE, _QUOTE, end))
+            arcs.append((quote, quote, end))
         encoder.arcs[state] = sorted(arcs)
         encoder.flags[state] = TICKS | ACCEPTS * (state in dfa.finals and not closes)
     return Automaton.from_arcs(encoder.arcs, encoder.flags)
 
 
 @lru_cache(maxsize=512)
-def with_opening_quote(inside: Automaton) -> Automaton:
+def with_opening_quote(inside: Automaton, quoting: Quoting = JSON_QUOTING) -> Automaton:
     """Put a quote before the automaton, to make a whole JSON string. The quote ticks too."""
     moved = ([(low, high, target + 1) for low, high, target in inside.arcs(state)] for state in range(len(inside)))
-    return Automaton.from_arcs([[(_QUOTE, _QUOTE, 1)], *moved], [0, *inside.flags])
+    return Automaton.from_arcs([[(ord(quoting.quote), ord(quoting.quote), 1)], *moved], [0, *inside.flags])
 
 
 def literals(texts: frozenset[bytes]) -> Automaton:
@@ -118,9 +134,8 @@ class _ByteEncoder:
             for first, last, inner in _leading_digits(_clip(spans, (low, high)), 64**more)
         ]
 
-    def escapes(self, spans: Spans, one_spelling: bool) -> list[Arc]:
-        """Return the arcs that follow a backslash."""
-        short = _SHORT_ESCAPES if one_spelling else {**_SHORT_ESCAPES, _SLASH: _SLASH}
+    def escapes(self, spans: Spans, short: dict[int, int], one_spelling: bool) -> list[Arc]:
+        """Return the arcs that follow a backslash. `short` has the letter of each character that has one."""
         arcs = [(short[char], short[char], to) for char in short for _, _, to in _clip(spans, (char, char))]
         units = _clip(spans, *_NO_SHORT_ESCAPE) if one_spelling else self._utf16(spans)
         if units:

@@ -10,6 +10,7 @@ from functools import cache
 from compiler_service import limits
 from compiler_service.automata import dfa
 from compiler_service.automata.spelling import as_utf8
+from compiler_service.compile.raw_input import with_lexemes, without_closer
 from compiler_service.errors import GrammarError
 from compiler_service.frontends.regex.lower import regex_dfa
 from compiler_service.rules.builder import Builder
@@ -48,7 +49,15 @@ def join_frame(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
             case Reads.TOKEN:
                 return Special(value)
             case Reads.PART | Reads.QUOTED:
-                return builder.include(parts[value] if reads is Reads.PART else _quoted(parts[value]))
+                return builder.include(parts[value] if reads is Reads.PART else _quoted(_as_text(parts[value])))
+            case Reads.RAW:
+                tool, key, closer = json.loads(value)
+                if narrowed := without_closer(_as_text(parts[key]), closer.encode()):
+                    return builder.include(narrowed)
+                raise GrammarError(
+                    f"the tool '{tool}': this model ends an input with {closer}, which the grammar can spell. "
+                    "Put free text in one terminal, with something else between that and the next"
+                )
         with limits.budget(limits.AUTOMATA_WORK):
             return builder.lexeme(as_utf8(_free_text(reads, value)))
 
@@ -59,7 +68,11 @@ def join_frame(frame: Frame, parts: Mapping[str, Snapshot]) -> Snapshot:
 
 
 def _free_text(reads: Reads, value: str) -> dfa.Dfa:
-    """Return the automaton of a step that reads free text: up to a delimiter, or without one."""
+    """Return the automaton of a step that reads free text: by a regex, up to a delimiter, or without one."""
+    if reads is Reads.MATCH:
+        return regex_dfa(value)
+    if reads is Reads.UNMATCHED:
+        return dfa.difference(dfa.ANY_TEXT, regex_dfa(f"(?s)(?:{value}).*"))
     delimiters = json.loads(value) if reads in (Reads.WITHOUT_ANY, Reads.UNTIL_FIRST) else [value] * bool(value)
     if reads in (Reads.UNTIL, Reads.UNTIL_FIRST):
         until_any = dfa.shortest_matches(_with_delimiter(".*", delimiters, ""))
@@ -72,18 +85,18 @@ def _with_delimiter(before: str, delimiters: list[str], after: str) -> dfa.Dfa:
     return regex_dfa(f"(?s){before}(?:{'|'.join(map(re.escape, delimiters))}){after}") if delimiters else dfa.NO_TEXT
 
 
-def _quoted(snapshot: Snapshot) -> Snapshot:
-    """Rewrite a grammar so that its texts are escaped as the inside of a JSON string."""
+def _as_text(snapshot: Snapshot) -> Snapshot:
+    """Return the grammar of a custom tool's input, or refuse one that is more than text."""
     if snapshot.special_names:
         raise GrammarError("the input of a custom tool is text, so its grammar cannot name a token")
+    return snapshot
+
+
+def _quoted(snapshot: Snapshot) -> Snapshot:
+    """Rewrite a grammar so that its texts are escaped as the inside of a JSON string."""
     if any(rule.is_set for rule in snapshot.rules):
         raise GrammarError("uniqueItems over objects or arrays cannot be enforced in the input of a custom tool")
-    new: dict[Symbol, Symbol] = {one: _quoted_lexeme(one) for one in snapshot.symbols if isinstance(one, Lexeme)}
-    rules = []
-    for rule in snapshot.rules:
-        rows = (tuple(edge._replace(symbol=new.get(edge.symbol, edge.symbol)) for edge in row) for row in rule.edges)
-        rules.append(replace(rule, edges=tuple(rows)))
-    return Snapshot(tuple(rules))
+    return with_lexemes(snapshot, {one: _quoted_lexeme(one) for one in snapshot.symbols if isinstance(one, Lexeme)})
 
 
 def _quoted_lexeme(lexeme: Lexeme) -> Lexeme:

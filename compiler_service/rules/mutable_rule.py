@@ -49,17 +49,17 @@ class MutableRule:
         target = self.node() if target is None else target
         edge = Edge(symbol, target, ticks, mark, closes)
         self.edges[source].append(edge)
-        if isinstance(symbol, Lexeme) and _matches_empty_text(symbol):
+        if isinstance(symbol, Lexeme) and matches_empty_text(symbol):
             # The matcher ends a lexeme only after a byte, so the empty match needs an edge of its own.
             self.edges[source].append(edge._replace(symbol=None))
         return target
 
-    def path(self, source: int, *symbols: Symbol, to: int) -> None:
-        """Add edges that read the symbols in turn."""
+    def path(self, source: int, *symbols: Symbol, to: int | None = None, closes: bool = False) -> int:
+        """Add edges that read the symbols in turn, and return where they lead. `closes` is for the first."""
         for symbol in symbols[:-1]:
-            source = self.edge(source, symbol)
-        self.edge(source, symbols[-1] if symbols else None, to)
+            source, closes = self.edge(source, symbol, closes=closes), False
+        return self.edge(source, symbols[-1] if symbols else None, to, closes=closes)
 
 
-def _matches_empty_text(lexeme: Lexeme) -> bool:
+def matches_empty_text(lexeme: Lexeme) -> bool:
     return bool(lexeme.automaton.flags[0] & ACCEPTS) and not (lexeme.length and lexeme.length.least)

@@ -6,7 +6,8 @@ from typing import Any
 
 from compiler_service.errors import GrammarError, describe_location, located
 from compiler_service.frontends.json_schema import document
-from compiler_service.frontends.json_schema.arrays import write_array
+from compiler_service.frontends.json_schema.arrays import is_set, write_array
+from compiler_service.frontends.json_schema.notation import Notation
 from compiler_service.frontends.json_schema.objects import write_object
 from compiler_service.frontends.json_schema.outline import outline
 from compiler_service.frontends.json_schema.relaxed import relax
@@ -14,7 +15,6 @@ from compiler_service.frontends.json_schema.shapes import (
     ANYTHING,
     AllOf,
     Array,
-    Constant,
     Number,
     Object,
     Shape,
@@ -32,6 +32,8 @@ from guiderail_shared.grammar.source import CompileOptions
 _MANY_ALTERNATIVES = 16
 _FREE_TEXT = "the string is free text of any length: use an enum, pattern or format, or a generous maxLength"
 _ANY_STYLE = CompileOptions(whitespace="flexible", key_order="any", extra_keys="allow")
+
+_Containers = dict[tuple[Shape, Notation], RuleCall]
 
 
 def lower_schema(builder: Builder, source: Any, options: CompileOptions, references: Mapping[str, Any]) -> Snapshot:
@@ -52,13 +54,13 @@ def lower_schema(builder: Builder, source: Any, options: CompileOptions, referen
 
 def lower_formulas(values: SchemaLowering, root: AllOf, tail: Collection[str] = ()) -> Snapshot:
     """Write the rules for the values that fit `root`. `tail` names the properties of the root that stay last."""
-    containers: dict[Shape, RuleCall] = {}
+    containers: _Containers = {}
     values.solved.clear()
-    values.call(root)
+    values.call(root, values.notation)
     while values.unwritten:
-        formulas, rule, values.place = values.unwritten.popleft()
+        formulas, notation, rule, values.place = values.unwritten.popleft()
         with located(values.place):
-            _write_value(values, formulas, rule, containers, tail if formulas is root else ())
+            _write_value(values, formulas, notation, rule, containers, tail if formulas is root else ())
     try:
         snapshot = values.builder.build()
     except EmptyGrammarError as error:
@@ -67,12 +69,17 @@ def lower_formulas(values: SchemaLowering, root: AllOf, tail: Collection[str] = 
 
 
 def _write_value(
-    values: SchemaLowering, formulas: AllOf, rule: MutableRule, containers: dict[Shape, RuleCall], tail: Collection[str]
+    values: SchemaLowering,
+    formulas: AllOf,
+    notation: Notation,
+    rule: MutableRule,
+    containers: _Containers,
+    tail: Collection[str],
 ) -> None:
     """Solve one value's formulas, and write its shapes as the alternatives of its rule."""
     shapes, end = values.shapes(formulas), rule.node(final=True)
-    for lexemes in values.notation.constants([shape.value for shape in shapes if isinstance(shape, Constant)]):
-        rule.path(START, *lexemes, to=end)
+    for path in notation.constants(values.constants(shapes, notation)):
+        rule.path(START, *path, to=end)
     if sum(isinstance(shape, Object) for shape in shapes) > _MANY_ALTERNATIVES:
         values.advise("many kinds of object are followed at once: give each a required const that comes first")
     values.is_open = shapes == ANYTHING
@@ -81,24 +88,35 @@ def _write_value(
     for shape in shapes:
         if isinstance(shape, Number | String):
             values.check_digits(shape)
-            rule.path(START, *values.notation.scalar(shape), to=end)
+            for path in notation.scalars(shape):
+                rule.path(START, *path, to=end)
             if isinstance(shape, String) and not shape.languages and shape.length.most == UNBOUNDED:
                 values.advise(_FREE_TEXT)
         elif isinstance(shape, Array | Object):
-            if shape not in containers:
-                inner = values.builder.rule()
-                containers[shape] = inner.call
-                if isinstance(shape, Array):
-                    write_array(values, shape, inner)
-                else:
-                    write_object(values, shape, inner, tail)
-                values.builder.count_edges(inner)
-            rule.edge(START, containers[shape], end)
+            spellings = notation.spellings(shape)
+            if isinstance(shape, Array) and values.options.syntax and spellings and is_set(values, shape):
+                spellings = (spellings[0].in_sets,)
+            for spelling in spellings:
+                if (shape, spelling) not in containers:
+                    containers[shape, spelling] = _write_container(values, shape, spelling, tail)
+                rule.path(START, *notation.around[0], containers[shape, spelling], *notation.around[1], to=end)
+
+
+def _write_container(
+    values: SchemaLowering, shape: Array | Object, notation: Notation, tail: Collection[str]
+) -> RuleCall:
+    rule = values.builder.rule()
+    if isinstance(shape, Array):
+        write_array(values, shape, notation, rule)
+    else:
+        write_object(values, shape, notation, rule, tail)
+    values.builder.count_edges(rule)
+    return rule.call
 
 
 def _unsatisfiable(values: SchemaLowering, formulas: AllOf, productive: frozenset[int]) -> GrammarError:
     """Return the error for a schema with no values. It blames the innermost required value that nothing fits."""
-    seen, place = set(), ""
+    seen, place, notation = set(), "", values.notation
     while formulas not in seen:
         seen.add(formulas)
         place = place_of(formulas, place)
@@ -109,7 +127,8 @@ def _unsatisfiable(values: SchemaLowering, formulas: AllOf, productive: frozense
                 needed = [*shape.prefix, shape.rest][: shape.count.least]
             case _:
                 break
-        formulas = next((inner for inner in needed if values.call(inner).rule not in productive), formulas)
+        notation = next((one.inner for one in notation.spellings(shape)), notation)
+        formulas = next((inner for inner in needed if values.call(inner, notation).rule not in productive), formulas)
     narrowed = [message for at, message in values.builder.findings.warnings if at == describe_location(place)]
     if narrowed:
         return GrammarError(f"no valid value can be generated: {narrowed[0]}", place)

@@ -19,6 +19,8 @@ from typing import NamedTuple
 from compiler_service import limits
 from compiler_service.automata import dfa
 from compiler_service.automata.dfa import Dfa
+from compiler_service.errors import GrammarError
+from compiler_service.frontends.json_schema.notation import Notation
 from compiler_service.frontends.json_schema.shapes import AllOf, Object, both
 from compiler_service.frontends.json_schema.strings import keys_dfa
 from compiler_service.frontends.json_schema.values import SchemaLowering
@@ -39,20 +41,22 @@ class _Member(NamedTuple):
     mark: int
 
 
-def write_object(values: SchemaLowering, shape: Object, rule: MutableRule, tail: Collection[str]) -> None:
+def write_object(
+    values: SchemaLowering, shape: Object, notation: Notation, rule: MutableRule, tail: Collection[str]
+) -> None:
     """Write the rule for an object of this shape. With `key_order="auto"`, the properties in `tail` stay last."""
     required = len(shape.required) + bool(shape.some)
     if required > shape.count.most:
         return
     rule.least = max(shape.count.least - required, 0)
     rule.most = shape.count.most - required if shape.count.most < UNBOUNDED else UNBOUNDED
-    _ObjectWriter(values, shape, rule).write(tail)
+    _ObjectWriter(values, shape, notation, rule).write(tail)
 
 
 class _ObjectWriter:
-    def __init__(self, values: SchemaLowering, shape: Object, rule: MutableRule) -> None:
+    def __init__(self, values: SchemaLowering, shape: Object, notation: Notation, rule: MutableRule) -> None:
         self._values = values
-        self._notation = values.notation
+        self._notation = notation
         self._shape = shape
         self._rule = rule
         self._end = rule.node(final=True)
@@ -75,10 +79,10 @@ class _ObjectWriter:
 
     def write(self, tail: Collection[str]) -> None:
         shape, rule, notation = self._shape, self._rule, self._notation
-        opened = rule.edge(START, notation.open_object)
+        opened = rule.path(START, *notation.open_object)
         if not shape.required and not shape.some:
-            rule.edge(opened, notation.close_object, self._end)
-        before, declared, others = rule.edge(opened, notation.first_key), self._declared(), list(self._others())
+            rule.path(opened, *notation.close_object, to=self._end)
+        before, declared, others = rule.path(opened, *notation.first_key), self._declared(), list(self._others())
         if shape.some:
             rule.required.add(len(shape.names) + 1)
         if self._order == "declared":
@@ -109,34 +113,36 @@ class _ObjectWriter:
         rule, missing = self._rule, sum(not member.ticks for member in members)
         for member in members:
             self._write(member, before, after := rule.node())
-            following = rule.edge(after, self._notation.next_key)
+            following = rule.path(after, *self._notation.next_key)
             if member.ticks:
                 rule.edge(before, None, following)
             missing -= not member.ticks
             if may_end and not missing:
-                rule.edge(after, self._notation.close_object, self._end)
+                rule.path(after, *self._notation.close_object, to=self._end)
             before = following
         return before
 
     def _loop(self, before: int, members: Sequence[_Member]) -> int:
         """Write members that may come in any order. Returns the node after each."""
         after = self._rule.node()
-        self._rule.edge(after, self._notation.next_key, before)
+        self._rule.path(after, *self._notation.next_key, to=before)
         for member in members:
             self._write(member, before, after)
         return after
 
     def _may_end(self, after: int) -> None:
-        self._rule.edge(after, self._notation.close_object, self._end, closes=True)
+        self._rule.path(after, *self._notation.close_object, to=self._end, closes=True)
 
     def _write(self, member: _Member, before: int, after: int) -> None:
         key = self._rule.edge(before, member.key, ticks=member.ticks, mark=member.mark)
-        self._rule.path(key, self._notation.colon, member.value, to=after)
+        self._rule.path(key, *self._notation.colon, member.value, to=after)
 
     def _declared(self) -> dict[str, _Member]:
         values, required, members = self._values, set(self._shape.required), {}
         for mark, name in enumerate(self._shape.names, 1):
-            value = values.call(values.membership.member(self._shape, name, loose=False))
+            if not self._notation.can_write(name):
+                raise GrammarError(f"this model's tool calls have no way to write the key {name!r}")
+            value = values.call(values.membership.member(self._shape, name, loose=False), self._notation.inner)
             is_fixed = self._order == "declared" or (self._order == "auto" and name in required)
             members[name] = _Member(self._notation.key(name), value, name not in required, 0 if is_fixed else mark)
         return members
@@ -163,7 +169,7 @@ class _ObjectWriter:
             if at_least > 1 and not has_texts((key,), at_least):
                 values.warn("a kind of undeclared key is left out, since a reply could run out of such keys")
             else:
-                yield _Member(key, values.call(formulas), not mark, mark)
+                yield _Member(key, values.call(formulas, self._notation.inner), not mark, mark)
 
         # Once declared keys have been passed over, undeclared ones alone must be able to make up the count.
         may_skip = self._order == "declared" and len(shape.names) > len(shape.required)

@@ -1,5 +1,6 @@
 """Builds the automata for string constraints. With `loose` they accept what may be valid, or else what certainly is."""
 
+from dataclasses import replace
 from functools import reduce
 
 from compiler_service import limits
@@ -32,6 +33,14 @@ def string_piece(shape: String) -> pieces.Piece:
             if all(map(length.holds, pattern_lengths(source))):
                 return pattern_piece(source, False)
     return pieces.Union(tuple(string_bands(shape, loose=False)))
+
+
+def without(shape: String, text: str, *, only_last: bool = False) -> String:
+    """Narrow a shape to the strings that do not hold a text, or do not end with it. An empty one rules nothing out."""
+    if not text or not all(pieces.may_hold(string_piece(shape), char) for char in set(text)):
+        return shape
+    pattern = "".join(f"\\u{ord(char):04x}" for char in text) + (r"(?![\s\S])" if only_last else "")
+    return replace(shape, languages=(*shape.languages, Language("pattern", pattern, holds=False)))
 
 
 def string_bands(shape: String, loose: bool) -> list[Band]:

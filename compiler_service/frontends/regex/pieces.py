@@ -58,6 +58,17 @@ def matches(piece: Piece, text: str) -> bool:
     return len(text) in _ends(piece, text, {0})
 
 
+def may_hold(piece: Piece, char: str) -> bool:
+    """Tell whether any of a piece's automata can read a character."""
+    match piece:
+        case Band(texts):
+            used = {index for moves in texts.moves for index in moves}
+            return any(low <= ord(char) <= high for index in used for low, high in texts.classes[index])
+        case Loop(body):
+            return may_hold(body, char)
+    return any(may_hold(part, char) for part in piece.parts)
+
+
 def _ends(piece: Piece, text: str, starts: set[int]) -> set[int]:
     """Return the offsets at which a match can end that began at one of `starts`."""
     match piece:

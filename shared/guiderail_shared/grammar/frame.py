@@ -16,7 +16,10 @@ class Reads(StrEnum):
     UNTIL = auto()  # Any text up to and including the value's first occurrence.
     WITHOUT = auto()  # Any text in which the value does not occur. An empty value rules nothing out.
     UNLIKE = auto()  # Any text that does not start with the value.
-    # The value of these two is a JSON list of texts.
+    MATCH = auto()  # Any text that matches the value, which is a regex.
+    UNMATCHED = auto()  # Any text of which no start does.
+    # The value of these three is a JSON list of texts.
+    RAW = auto()  # A tool's name, its grammar's snapshot key, and a closing tag which that grammar must not spell.
     WITHOUT_ANY = auto()  # Any text in which none of them occurs.
     UNTIL_FIRST = auto()  # Any text up to and including the first occurrence of any, if that is the first one listed.
 

@@ -5,6 +5,7 @@ over only trimmed rules: each edge lies on a path to the end of its rule, and ea
 the matcher can treat whatever it can read as completable.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -82,12 +83,25 @@ class Rule:
 
     @cached_property
     def exhaustible(self) -> frozenset[int]:
-        """The nodes that have a way out which can be used up. One is entered only if some way out is left."""
-        return frozenset(
-            node
-            for node, edges in enumerate(self.edges)
-            if node not in self.finals and any(_can_be_used_up(edge) for edge in edges)
-        )
+        """The nodes that have a way out which can be used up. One is entered only if some way out is left.
+
+        So are those that can only go on to such a node, as the symbols of a tag go on to a key.
+        """
+        rows = {node: edges for node, edges in enumerate(self.edges) if node not in self.finals}
+        found = [node for node, edges in rows.items() if any(map(_can_be_used_up, edges))]
+        # Leaving out the node after such an edge keeps the parser from looking ahead in circles.
+        past = {*found, *(edge.target for node in found for edge in rows[node] if _can_be_used_up(edge))}
+        sources = defaultdict(list)
+        for node, edges in rows.items() if found else ():
+            if node not in past and all(_only_reads_to(edges[0].target, edge) for edge in edges) and edges:
+                sources[edges[0].target].append(node)
+        for node in found:
+            found += sources.pop(node, ())
+        return frozenset(found)
+
+
+def _only_reads_to(target: int, edge: Edge) -> bool:
+    return edge.target == target and not isinstance(edge.symbol, RuleCall)
 
 
 def _can_be_used_up(edge: Edge) -> bool:

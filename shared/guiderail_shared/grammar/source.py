@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from guiderail_shared.grammar.snapshot import FORMAT_VERSION
+from guiderail_shared.grammar.syntax import ArgumentSyntax
 
 COMPILER_VERSION = 1  # Raise it when the same source should compile to a different language.
 EDITION = f"{COMPILER_VERSION}.{FORMAT_VERSION}"
@@ -48,6 +49,7 @@ class CompileOptions(FrozenModel):
     tail: Tail | None = None
     is_shown: bool = False  # Whether the snapshot also holds its source, for a prompt.
     is_served: bool = False  # If so, a pattern or a format allows no needless escape, and the snapshot has an outline.
+    syntax: ArgumentSyntax | None = None  # For a tool whose arguments are written in something other than JSON.
 
 
 SERVED = CompileOptions(whitespace="flexible", key_order="auto", is_served=True)  # A decoder's defaults.
@@ -105,7 +107,8 @@ def snapshot_key(digest: str, options: CompileOptions, fingerprint: str) -> str:
 
     Of the model, only the vocabulary's fingerprint bears on it. An empty one names the snapshot with no warm masks.
     """
-    unset = set() if options.is_served else {"is_served"}  # Snapshots that were stored without it keep their names.
+    # Snapshots that were stored before these options existed keep their names.
+    unset = {name for name in ("is_served", "syntax") if not getattr(options, name)}
     return _hash(digest, options.model_dump_json(exclude=unset), fingerprint, EDITION)
 
 

@@ -95,22 +95,23 @@ class _Lookahead(NamedTuple):
     onward: int  # The bytes with which the lexemes that have begun can go on.
     fresh: int  # Those that begin another.
     may_end: bool  # Whether one that has begun can end here.
-    is_quoted: bool  # Whether a quote would end one.
+    quotes: int  # The quotation marks that would end one.
 
 
 def _lookahead(threads: tuple[Thread, ...], run: int) -> _Lookahead:
-    onward, fresh, may_end, is_quoted = 0, 0, False, False
+    onward, fresh, may_end, quotes = 0, 0, False, 0
     for item, state, length, _ in threads:
         automaton, bounds = item.lexeme.automaton, item.lexeme.length
         accepts = bool(automaton.flags[state] & ACCEPTS) and (bounds is None or length >= bounds.least)
         may_have_looped = run & item.first_bytes and (accepts or len(threads) == 1)  # Back to its first state.
         if state or length or may_have_looped:
             onward |= automaton.next_bytes(state)
-            is_quoted |= bool(onward & _QUOTE) and automaton.ends_with(state, ord('"'))
+            for quote in b"\"'":
+                quotes |= (onward >> quote & 1 and automaton.ends_with(state, quote)) << quote
             may_end |= accepts
         else:
             fresh |= item.first_bytes
-    return _Lookahead(onward, fresh, may_end, is_quoted)
+    return _Lookahead(onward, fresh, may_end, quotes)
 
 
 @lru_cache(maxsize=1024)
@@ -120,8 +121,8 @@ def _enders_and_voters(lookahead: _Lookahead, run: int) -> tuple[int, int]:
     is_in_value = onward & ~(_BLANKS | _QUOTE)
     if is_in_value and lookahead.may_end:  # Such as a JSON number or a terminal.
         return (_BYTES & ~onward) | 1 << STOP | 1 << SPECIAL, _breaks(onward) | 1 << STOP
-    if is_in_value and lookahead.is_quoted:  # The model knows how to end a string. Any other banned byte is part of it.
-        return _QUOTE, 1 << STOP
+    if is_in_value and lookahead.quotes:  # The model knows how to end a string. Any other banned byte is part of it.
+        return lookahead.quotes, 1 << STOP
     if onward & run and (exits := onward & ~run & ~_DIGITS):  # A number or a word within a regex, as in `[0-9]+ kg`.
         joiners = _set_of(b".eE" if run == _DIGITS else b" ")
         if exits & ~joiners:
