@@ -106,6 +106,7 @@ class InferenceApi:
 
     async def _server_info(self, _http_request: web.Request) -> web.Response:
         names = dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), self._model.name)
+        names |= self._model.tokenizer.template.formats
         length = self._model.tokenizer.max_model_len
         return web.json_response({**names, "is_generation": True, "context_length": length, "version": self._release})
 

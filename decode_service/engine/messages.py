@@ -84,6 +84,7 @@ class ReasoningParams(NamedTuple):
     start: int | None  # The token with which the model may begin to think. None if its prompt has done so.
     ending: tuple[int, ...]  # The token with which it stops, and any that always follow.
     budget: int
+    after_start: tuple[int, ...] = ()  # Those that always follow `start`, and are no part of the thought.
 
 
 class Owner(NamedTuple):

@@ -79,10 +79,8 @@ def _build_choices(
     body, tokenizer, grammar = request.body, model.tokenizer, constraints.grammar
     sampling = _sampling_params(model, request, constraints, len(prompt))
     reasoning = None
-    if isinstance(body, ChatBody):
-        reasoning = tokenizer.template.reasoning_params(body, text, sampling.max_tokens)
-    if reasoning and constraints.requires_token(reasoning.ending[0]):  # The grammar shapes the reasoning itself.
-        reasoning = None
+    if isinstance(body, ChatBody) and tokenizer.template.reasoning:
+        reasoning = tokenizer.template.reasoning.params(text, body, constraints, sampling.max_tokens)
     if closes := grammar is not None and body.on_budget != "cut":
         assert grammar
         _check_budget(grammar, 0 if request.max_tokens == 0 else sampling.max_tokens, reasoning)

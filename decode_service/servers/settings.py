@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig, LoraConfig, ModelOptions
+from decode_service.frontend.prompts.chat_template import TemplateOptions
 from guiderail_shared.grammar.source import SERVED, CompileOptions
 from guiderail_shared.http.access import NO_KEYS, Access
 
@@ -18,7 +19,7 @@ class ServiceConfig:
     model: str
     names: Sequence[str]  # The model's names in the API. Replies carry the first.
     model_options: ModelOptions
-    template_kwargs: Mapping[str, Any]  # For a request that does not set them.
+    template: TemplateOptions
     limits: CapacityConfig
     hardware: HardwareConfig
     features: FeatureConfig

@@ -113,6 +113,13 @@ ChatTemplate = Annotated[
 DefaultChatTemplateKwargs = Annotated[
     str, _model("default-chat-template-kwargs", "Values for the template, unless a request sets them.", metavar="JSON")
 ]
+ToolCallParser = Annotated[
+    str | None, _model("tool-call-parser", "The format of tool calls, by vLLM's name. By default, the template's.")
+]
+ReasoningParser = Annotated[
+    str | None,
+    _model("reasoning-parser", "The marks around thoughts, by vLLM's name, or none. By default, the model's."),
+]
 GenerationConfig = Annotated[
     str, _model("generation-config", "Sampling defaults: auto for the model's, vllm for none, or a folder or file.")
 ]

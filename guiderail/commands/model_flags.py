@@ -12,6 +12,7 @@ from guiderail.commands.files import UNDECODED, read_text
 
 if TYPE_CHECKING:
     from decode_service.config import ModelOptions
+    from decode_service.frontend.prompts.chat_template import TemplateOptions
 
 _STRAY_SPACE = re.compile(r"(?<!-)[%}]}([ \t]+$|\n\s+\Z)", re.MULTILINE)  # After a tag, where an editor hides it.
 _log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ class ModelFlags(NamedTuple):
     tokenizer_revision: flags.TokenizerRevision = None
     chat_template: flags.ChatTemplate = None
     default_chat_template_kwargs: flags.DefaultChatTemplateKwargs = "{}"
+    tool_call_parser: flags.ToolCallParser = None
+    reasoning_parser: flags.ReasoningParser = None
     generation_config: flags.GenerationConfig = "auto"
     override_generation_config: flags.OverrideGenerationConfig = "{}"
     hf_overrides: flags.HfOverrides = "{}"
@@ -44,8 +47,16 @@ class ModelFlags(NamedTuple):
             return [self.served_model_name or self.model]
         return [*map(str, parse_json("served-model-name", self.served_model_name or "", list))]
 
-    def template_kwargs(self) -> dict[str, Any]:
-        return dict(parse_json("default-chat-template-kwargs", self.default_chat_template_kwargs, dict))
+    def template_options(self) -> "TemplateOptions":
+        from decode_service.frontend.prompts.chat_template import TemplateOptions
+        from decode_service.frontend.prompts.reasoning_marks import marks_named
+
+        try:
+            marks_named(self.reasoning_parser or "")
+        except ValueError as error:
+            raise CommandError(f"--reasoning-parser {self.reasoning_parser} is not supported: {error}") from None
+        variables = parse_json("default-chat-template-kwargs", self.default_chat_template_kwargs, dict)
+        return TemplateOptions(variables, self.tool_call_parser or "", self.reasoning_parser or "")
 
     def options(self) -> "ModelOptions":
         from decode_service.config import ModelOptions

@@ -143,7 +143,7 @@ def decode(
             model=model.model,
             names=model.names(),
             model_options=model_options,
-            template_kwargs=model.template_kwargs(),
+            template=model.template_options(),
             limits=CapacityConfig(
                 max_model_len=model.context,
                 max_num_seqs=max_num_seqs,

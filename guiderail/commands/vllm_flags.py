@@ -65,9 +65,8 @@ TRANSLATED = {
 }
 
 _DEFAULT = "that is how Guiderail works by default"
-_CALLS = "tools are always on, and the format of calls is learned from the chat template and enforced"
-_THOUGHTS = "thoughts are split off whenever the tokenizer marks them with <think> or [THINK], and only then"
-_THINKERS = r"deepseek_\w+|ernie45|glm4\d|holo2|hf|kimi_k2|mimo|minimax_m2\w*|mistral|nemotron_v3|olmo3|qwen3|step3\w*|"
+_CALLS = "tools are always on, and every call is held to its tool's schema"
+_THOUGHTS = "thoughts are split off whenever the tokenizer has marks for them, and the constraint starts afterwards"
 _FILES = "Guiderail reads config.json and the safetensors files that go with it"
 _ENGINE = "it tunes a part of vLLM's engine that Guiderail's does not have"
 _DRAFTS = "drafts come from the grammar, the context and earlier replies, and never from a second model"
@@ -80,9 +79,8 @@ _CORS = "--allowed-origins is the only setting for other sites' pages"
 
 VLLM_ONLY = {
     **_switches(_CALLS, "enable-auto-tool-choice"),
-    **_flags(_CALLS, "tool-call-parser tool-strict-level"),
+    **_flags(_CALLS, "tool-strict-level"),
     **_switches(_THOUGHTS, "enable-reasoning"),
-    **_flags(_THOUGHTS, "reasoning-parser", only=_THINKERS),
     **_flags(_GRAMMARS, "guided-decoding-backend structured-outputs-config.backend"),
     **_switches(_GRAMMARS, "guided-decoding-disable-fallback structured-outputs-config.disable_fallback"),
     **_switches(

@@ -81,14 +81,13 @@ def test_vllms_spellings(line, values):
         ("m --headless", "--headless cannot be honoured: a model is split"),
         ("m -pp 2", "--pipeline-parallel-size 2 cannot be honoured"),
         ("m --pipeline_parallel_size=2", "--pipeline-parallel-size 2 cannot be honoured"),
-        ("m --reasoning-parser openai_gptoss", "<think>"),
         ("m --no-enable-chunked-prefill", "--no-enable-chunked-prefill cannot be honoured"),
         ("""m -sc '{"model": "a/draft"}'""", "second model"),
         ("m --structured-outputs-config.backnd auto", "backnd is not supported"),
         ("m --tool-call-parsr hermes", "did you mean --tool-call-parser?"),
         ("m --max-model-length 9", "did you mean --max-model-len?"),
         ("m --port.a 1", "has no keys"),
-        ("m --tool-call-parser --port 1", "--tool-call-parser needs a value"),
+        ("m --tool-strict-level --port 1", "--tool-strict-level needs a value"),
         ("m --hf-overrides {a}", "not valid JSON"),
         ("m other", "'other' belongs to no flag"),
         ("--api-key secret a/model", "name the model first"),
@@ -108,10 +107,10 @@ def test_a_bad_size_is_refused(size):
 def test_a_flag_that_needs_no_action_gets_a_line_in_the_log(caplog, monkeypatch):
     monkeypatch.setattr("guiderail_shared.runtime.logs.start_logging", lambda: None)
     caplog.set_level("INFO", "guiderail")
-    line = "serve m --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --port 1"
+    line = "serve m --enable-auto-tool-choice --tool-call-parser hermes --seed 3 --port 1"
     assert "both 1" in CliRunner().invoke(app, [*line.split(), "--registry-port", "1"]).stderr
     flags = [message.partition(" needs no action: ")[0] for message in caplog.messages]
-    assert flags == ["--enable-auto-tool-choice", "--tool-call-parser hermes", "--reasoning-parser qwen3"]
+    assert flags == ["--enable-auto-tool-choice", "--seed 3"]
 
 
 def test_no_flag_is_both_guiderails_and_vllms_only():

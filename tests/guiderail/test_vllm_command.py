@@ -29,4 +29,4 @@ def test_a_command_line_of_vllms_starts_a_server_that_honours_it(tiny_model, tmp
         assert reply.choices[0].message.content == chat(temperature=0).choices[0].message.content
         assert chat(chat_template_kwargs={"greeting": "Hi"}).usage.prompt_tokens == 5
     log = served.log.read_text()
-    assert log.count("--tool-call-parser hermes needs no action") == 1 and "bfloat16" in log
+    assert log.count("the format of tool calls is hermes") == 1 and "bfloat16" in log

@@ -14,8 +14,9 @@ class ReasoningState:
     def __init__(self, reasoning: ReasoningParams, spare: int, stop_tokens: Collection[int]) -> None:
         self.is_over = False
         self._start, self._stop_tokens = reasoning.start, stop_tokens
-        self._ending = [OutputToken(token, TokenOrigin.FORCED, ReplyPart.MARK) for token in reasoning.ending]
-        self._left = min(reasoning.budget, spare - len(self._ending) - (self._start is not None))
+        self._after_start, self._ending = _as_marks(reasoning.after_start), _as_marks(reasoning.ending)
+        opening = 0 if self._start is None else 1 + len(self._after_start)
+        self._left = min(reasoning.budget, spare - len(self._ending) - opening)
 
     @property
     def routine_room(self) -> int:
@@ -34,7 +35,9 @@ class ReasoningState:
         """Return the tokens that a sample leads to. There are none if the model does not think, or has no room."""
         if self._start is not None:
             self.is_over, self._start = sample.id != self._start or self._left < 0, None
-            return [] if self.is_over else [sample._replace(part=ReplyPart.MARK), *self._ending_if_due()]
+            if self.is_over:
+                return []
+            return [sample._replace(part=ReplyPart.MARK), *self._after_start, *self._ending_if_due()]
         if sample.id == self._ending[0].id:
             self.is_over = True
             return [sample._replace(part=ReplyPart.MARK), *self._ending[1:]]
@@ -47,3 +50,7 @@ class ReasoningState:
     def _ending_if_due(self) -> list[OutputToken]:
         self.is_over = self._left <= 0
         return self._ending if self.is_over else []
+
+
+def _as_marks(tokens: tuple[int, ...]) -> list[OutputToken]:
+    return [OutputToken(token, TokenOrigin.FORCED, ReplyPart.MARK) for token in tokens]

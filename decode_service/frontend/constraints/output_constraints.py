@@ -14,11 +14,13 @@ from decode_service.frontend.request.bodies import Body, ChatBody
 from decode_service.frontend.request.parsing import Json
 from decode_service.frontend.request.tools import Custom, Function, Tool, ToolChoice, ToolPolicy
 from decode_service.frontend.tools import frames
+from decode_service.frontend.tools.arguments.types import AS_JSON, ArgumentTypes
 from decode_service.frontend.tools.call_format import CallFormat
 from decode_service.grammars.link import RefusedError
 from decode_service.grammars.store import Constraint, ResolvedGrammar, SnapshotCache
 from guiderail_shared.grammar.frame import Reads
 from guiderail_shared.grammar.source import CompileOptions, Source, escape_surrogates
+from guiderail_shared.grammar.syntax import ArgumentSyntax
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
 
@@ -31,6 +33,7 @@ class CompiledTools(NamedTuple):
     custom_names: frozenset[str]  # Of the tools whose type is `custom`.
     warnings: tuple[str, ...]
     outlines: dict[str, str]  # Of each tool's arguments, by its name.
+    types: dict[str, ArgumentTypes | None]  # Likewise, where the format hides them.
 
 
 class OutputConstraints(NamedTuple):
@@ -68,14 +71,14 @@ async def compile_constraints(
     shown_size = len(answer.preface.shown) if answer else 0
     if not (policy and isinstance(body, ChatBody)):
         return OutputConstraints(mode, answer, answer, shown_size=shown_size) if answer else OutputConstraints()
+    call_format = call_format.with_marker(vocabulary) if answer and not policy.is_required else call_format
     # One at a time, so that a request with many new tools takes no more than one compile worker.
     compiled = {
-        tool.content.name: await _compile_tool(tool, index, body, snapshots, vocabulary, lane)
+        tool.content.name: await _compile_tool(tool, index, body, call_format.syntax, snapshots, vocabulary, lane)
         for index, tool in enumerate(body.tools)
     }
-    call_format = call_format.with_marker() if answer and not policy.is_required else call_format
     arguments = {name: (tool.reads, tool.grammar.snapshot.key) for name, tool in compiled.items()}
-    frame = frames.build_frame(call_format, policy, arguments, answer.snapshot.key if answer else None, vocabulary)
+    frame = frames.build_frame(call_format, policy, arguments, answer.snapshot.key if answer else None)
     parts = [compiled[name].grammar.snapshot for name in policy.names] + ([answer.snapshot] if answer else [])
     joined = await snapshots.get(
         Constraint(Source(kind="frame", text=frame.model_dump_json()), CompileOptions(), tuple(parts))
@@ -90,6 +93,7 @@ async def compile_constraints(
         custom_names=custom_names,
         warnings=tuple(warnings),
         outlines=outlines,
+        types={name: compiled[name].types for name in policy.names},
     )
     shown_size += sum(len(tool.grammar.preface.shown) for tool in compiled.values())
     return OutputConstraints(mode, grammar=joined, answer=answer, tools=tools, shown_size=shown_size)
@@ -120,44 +124,64 @@ class _CompiledTool(NamedTuple):
     grammar: ResolvedGrammar
     reads: Reads
     function: Json
+    types: ArgumentTypes | None
 
 
 async def _compile_tool(
-    tool: Tool, index: int, body: ChatBody, snapshots: SnapshotCache, vocabulary: Vocabulary, lane: Lane
+    tool: Tool,
+    index: int,
+    body: ChatBody,
+    syntax: ArgumentSyntax | None,
+    snapshots: SnapshotCache,
+    vocabulary: Vocabulary,
+    lane: Lane,
 ) -> _CompiledTool:
     content, param = tool.content, f"tools.{index}"
     if (style := style_of(body, snapshots.defaults)).key_order == "auto":  # No argument is reasoning for a later one.
         style = style.model_copy(update={"key_order": "any"})
-    parameters, stated = await lane.run(_parameters, content, param, style)
+    parameters, stated = await lane.run(_parameters, content, param, style, syntax)
     try:
         resolved = await compile_stated(stated, snapshots, vocabulary)
+        types = await _types(stated, snapshots, vocabulary) if resolved.is_json else None
     except RefusedError as error:
         raise RequestError.of_refusal(error, f"the tool '{content.name}': ", param) from None
     if isinstance(content, Function) and not resolved.is_json:
         raise RequestError(f"the tool '{content.name}': its parameters are not a JSON Schema", param)
     shown = json.loads(resolved.preface.shown) if resolved.preface.shown else parameters
     function = {"name": content.name, "description": content.description, "parameters": shown}
-    return _CompiledTool(resolved, Reads.PART if resolved.is_json else Reads.QUOTED, function)
+    return _CompiledTool(resolved, Reads.PART if resolved.is_json else Reads.QUOTED, function, types)
 
 
-def _parameters(content: Function | Custom, param: str, style: CompileOptions) -> tuple[Json, StatedConstraint]:
+async def _types(stated: StatedConstraint, snapshots: SnapshotCache, vocabulary: Vocabulary) -> ArgumentTypes | None:
+    """Compile a tool's schema once more, as JSON, if only that can tell the types of its arguments."""
+    if not (stated.options.syntax and stated.options.syntax.hides_types):
+        return None
+    options = stated.options.model_copy(update=AS_JSON)
+    resolved = await compile_stated(stated._replace(options=options), snapshots, vocabulary)
+    return ArgumentTypes(resolved.snapshot.data, resolved.preface.outline)
+
+
+def _parameters(
+    content: Function | Custom, param: str, style: CompileOptions, syntax: ArgumentSyntax | None
+) -> tuple[Json, StatedConstraint]:
     """Return the schema that the model is shown for a tool, and the constraint on its arguments or input.
 
     To a model, a custom tool is a function of one string.
     """
+    in_syntax = style.model_copy(update={"syntax": syntax})
     if isinstance(content, Function):
         schema = content.parameters
         grammar: Source | str | None = schema_source(param, schema)
         if not isinstance(grammar, str) and (grammar := object_source(param, schema)) is None:
             raise RequestError(f"the tool '{content.name}': its parameters must be of type 'object'", param)
         is_registered = isinstance(grammar, str) or bool(grammar.references())
-        return schema, StatedConstraint(grammar, style.model_copy(update={"is_shown": is_registered}), param)
-    text, syntax = {"type": "string"}, content.format.grammar
+        return schema, StatedConstraint(grammar, in_syntax.model_copy(update={"is_shown": is_registered}), param)
+    text, given = {"type": "string"}, content.format.grammar
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
-    if not syntax:
-        return schema, StatedConstraint(Source.of_schema(schema), style, param)
-    text["description"] = f"It must match this {syntax.syntax} grammar:\n{syntax.definition}"
-    definition = escape_surrogates(syntax.definition)
-    if syntax.syntax == "regex":
+    if not given:
+        return schema, StatedConstraint(Source.of_schema(schema), in_syntax, param)
+    text["description"] = f"It must match this {given.syntax} grammar:\n{given.definition}"
+    definition = escape_surrogates(given.definition)
+    if given.syntax == "regex":
         return schema, StatedConstraint(Source(kind="regex", text=definition), CompileOptions(), param)
     return schema, StatedConstraint(Source(kind="guidance", text=definition), style, param, fallback="lark")

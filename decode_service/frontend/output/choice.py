@@ -21,8 +21,8 @@ from decode_service.frontend.output.stream_notes import StreamNotes
 from decode_service.frontend.output.text_stream import TextStream
 from decode_service.frontend.request.bodies import Body
 from decode_service.frontend.request.parsing import Json
-from decode_service.frontend.tools.call_format import marked_token, unmarked
 from decode_service.frontend.tools.call_parser import ToolCall, ToolCallParser
+from decode_service.frontend.tools.marked import marked_token, unmarked
 from decode_service.grammars.store import ResolvedGrammar
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
@@ -97,10 +97,9 @@ class ChoiceBuilder:
         self._stream_notes = StreamNotes(options, constraints) if wants_notes else None
         self._call_parser = None
         if tools := constraints.tools:
-            follows_text = bool(tools.call_format.marker) and not constraints.answer
-            keeps_closed = body.on_budget != "close"
+            follows_text, keeps_closed = not constraints.answer, body.on_budget != "close"
             self._call_parser = ToolCallParser(
-                tools.call_format, vocabulary, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
+                tools.call_format, tools.types, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
             )
         # The part whose tokens are text and nothing more, if there is one. Most of a reply is such a run.
         self._plain_part: ReplyPart | None = None
@@ -233,13 +232,15 @@ class ChoiceBuilder:
         return await asyncio.to_thread(self._find_overruled, answer)
 
     def _find_overruled(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
-        text, tools = bytes(self._reply), self._constraints.tools
-        if answer or not (tools and self._call_parser):
-            return overruled_fields(text, self._wishes, answer.preface.outline if answer else "")
+        text, tools, parser = bytes(self._reply), self._constraints.tools, self._call_parser
+        if answer or not (tools and parser):
+            start = parser.text_start if parser else 0
+            return overruled_fields(text, self._wishes, answer.preface.outline if answer else "", start)
+        wishes = [wish.diverging_from(text) for wish in self._wishes]
         return [
-            {**one, "field": f"/tool_calls/{call}{one['field']}"}
-            for call, tool, start, end in self._call_parser.finished
-            for one in overruled_fields(text[:end], self._wishes, tools.outlines[tool], start)
+            {**one, "field": f"/tool_calls/{call.call}{one['field']}"}
+            for call in parser.finished
+            for one in overruled_fields(bytes(call.arguments.json), call.json_wishes(wishes), tools.outlines[call.tool])
         ]
 
     def _grammar_details(self, is_answer: bool) -> Json | None:

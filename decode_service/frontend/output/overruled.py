@@ -36,16 +36,21 @@ class Wish(NamedTuple):
     offset: int
     text: bytes
 
+    def diverging_from(self, reply: bytes) -> "Wish":
+        """Return the rest of the wish, from the first byte in which it differs from the reply."""
+        offset, text = self
+        same = next(end for end in range(len(text), -1, -1) if reply.startswith(text[:end], offset) or not end)
+        return Wish(offset + same, text[same:])
+
 
 def overruled_fields(text: bytes, wishes: Iterable[Wish], outline: str, start: int = 0) -> list[dict[str, str]]:
     """List the overruled values of the JSON that begins at `start`, in the order of the text. Blocks."""
     if not outline:
         return []
     document, found = _Document(text[start:], json.loads(outline)), dict[str, str]()
-    for offset, wanted in wishes:
-        same = next(end for end in range(len(wanted), -1, -1) if text.startswith(wanted[:end], offset) or not end)
-        if offset + same >= start:
-            pointer, keyword = document.blame(offset + same - start, wanted[same:], found)
+    for offset, wanted in (wish.diverging_from(text) for wish in wishes):
+        if offset >= start:
+            pointer, keyword = document.blame(offset - start, wanted, found)
             found |= {pointer: keyword} if keyword and pointer not in found else {}
     return [{"field": pointer, "keyword": keyword} for pointer, keyword in found.items()]
 

@@ -1,11 +1,11 @@
 """Turns texts into token ids that the model can take, and back. The methods block."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from itertools import accumulate
 from typing import Any
 
 from decode_service.frontend.errors import RequestError
-from decode_service.frontend.prompts.chat_template import ChatTemplate
+from decode_service.frontend.prompts.chat_template import NO_OPTIONS, ChatTemplate, TemplateOptions
 from decode_service.frontend.prompts.segment_cache import SegmentCache, encode
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
@@ -24,10 +24,10 @@ class PromptTokenizer:
         tokenizer: Any,
         vocabulary: Vocabulary,
         max_model_len: int,
-        template_kwargs: Mapping[str, Any] | None = None,
+        options: TemplateOptions = NO_OPTIONS,
     ) -> None:
         self.max_model_len = max_model_len
-        self.template = ChatTemplate(tokenizer, vocabulary, template_kwargs)
+        self.template = ChatTemplate(tokenizer, vocabulary, options)
         self._bos_token = tokenizer.bos_token
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()

@@ -24,6 +24,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
+_MEDIA = ("image", "images", "image_url", "image_data", "multi_modal_data")  # Where other servers take an image.
 _TEMPLATE_FIELDS = ("documents", "reasoning_effort", "thinking_token_budget")
 _CAPTIONS = ("description", "title")
 _RESULT_FIELD = re.compile(r"output|re(turn|sponse|sult)|.*examples")  # In a tool, these do not describe its arguments.
