@@ -71,9 +71,13 @@ def frontends(source: str) -> Iterator[LocalFrontend]:
 def rendered_calls(frontend: LocalFrontend, calls: list[dict[str, Any]]) -> str | None:
     """Return what the template itself writes from the first call on, or None if it writes none."""
     opening = re.compile("|".join(f"{as_regex(one)}forecast" for one in frontend.template.call_format.openings))
+    id_form = frontend.template.call_format.call_id or "abcdefgh{number}"
     for content, as_given in (("", dict), (None, dict), (None, lambda one: json.dumps(one, ensure_ascii=False))):
         functions = [{"name": "forecast", "arguments": as_given(one)} for one in calls]
-        made = [{"id": f"abcdefgh{n}", "type": "function", "function": one} for n, one in enumerate(functions)]
+        made = [
+            {"id": id_form.format(name="forecast", number=n), "type": "function", "function": one}
+            for n, one in enumerate(functions)
+        ]
         with suppress(TemplateError, TypeError, ValueError):
             messages = [_QUESTION, {"role": "assistant", "content": content, "tool_calls": made}]
             text = frontend.tokenizer.apply_chat_template(messages, tools=_TOOLS, tokenize=False)

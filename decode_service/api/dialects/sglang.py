@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _DEFAULT_MAX_TOKENS = 128
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-_UNSUPPORTED = ("token_ids_logprob", "image_data", "input_embeds", "custom_logit_processor")
+_UNSUPPORTED = ("token_ids_logprob", "input_embeds", "custom_logit_processor")
 # The front end's regexes for a number count on a stop string to end it, which here never cuts a structure.
 _NUMBER_REGEXES = {rf"{digits}[ \n]*": rf"{digits}[ \n]?" for digits in ("[-+]?[0-9]+", r"[-+]?[0-9]*\.?[0-9]+")}
 _PAUSE_FACTOR = 4  # After an event, none is sent for so many times as long as that took, unless it is the last.

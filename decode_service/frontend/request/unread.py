@@ -43,7 +43,7 @@ class Unread(NamedTuple):
 def unread(fields: Fields, template_names: Container[str] = (), path: Path = ()) -> Iterator[Unread]:
     """Yield the fields of a body, at any depth, that neither the server nor the chat template reads."""
     for name, value in fields.others.items():
-        if not (isinstance(fields, Message) and name in template_names):
+        if name in _MEDIA or not (isinstance(fields, Message) and name in template_names):
             yield Unread((*path, name), value, fields, fields.is_history)
     if isinstance(fields, Conversation):
         for name, value in fields.chat_template_kwargs.items():
@@ -92,6 +92,8 @@ class _ConstraintSearch:
         is_top_level = isinstance(field.owner, Body) and path[0] != "chat_template_kwargs"
         if is_top_level and name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
             raise unsupported(_dotted(path))
+        if name in _MEDIA and value and (is_top_level or isinstance(field.owner, Message)):
+            raise unsupported(_dotted(path), "only text is served")
         if field.is_history or name == "prediction":  # What was or may be said can be a schema too.
             return path if lookalikes.is_named_as_constraint(name, value) else None
         if name in _CAPTIONS or (path[0] == "tools" and _RESULT_FIELD.match(name)):
