@@ -102,9 +102,9 @@ def _add_calls(
     """Add the paths from the first name to the end."""
     for name in policy.names:
         before, part, after = _arguments(call_format, name, *arguments[name])
-        if len(call_format.middles) == 1:
+        if call_format.middles == (usual(call_format.middles[0]),):
             graph.add(_NAME, _CALLED, name + call_format.middles[0] + before, part, after)
-        else:
+        else:  # All tools then share the automata of the middles.
             graph.add(_NAME, named := graph.node(), name)
             graph.add_each(named, opened := graph.node(), call_format.middles)
             graph.add(opened, _CALLED, before, part, after)

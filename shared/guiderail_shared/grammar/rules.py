@@ -89,11 +89,11 @@ class Rule:
         """
         rows = {node: edges for node, edges in enumerate(self.edges) if node not in self.finals}
         found = [node for node, edges in rows.items() if any(map(_can_be_used_up, edges))]
-        # Leaving out the node after such an edge keeps the parser from looking ahead in circles.
-        past = {*found, *(edge.target for node in found for edge in rows[node] if _can_be_used_up(edge))}
+        # Leaving out the nodes after those keeps the parser from looking ahead in circles.
+        past = {*found, *(edge.target for node in found for edge in rows[node])}
         sources = defaultdict(list)
         for node, edges in rows.items() if found else ():
-            if node not in past and all(_only_reads_to(edges[0].target, edge) for edge in edges) and edges:
+            if edges and node not in past and all(_only_reads_to(edges[0].target, edge) for edge in edges):
                 sources[edges[0].target].append(node)
         for node in found:
             found += sources.pop(node, ())

@@ -37,25 +37,27 @@ def forced_text(
 ) -> bytes:
     """Return up to `most` bytes with which every completion starts.
 
-    Unless `ends_strings` is set, the text stops before a quote or a closing tag that is not part of a literal.
+    Unless `ends_strings` is set, the text stops before what may end a string: a quote that is not part of a literal, or
+    the closing tag of a raw one.
     """
     text = b""
     while len(text) < most and not row.complete and not row.specials and (piece := _only_byte(threads)):
         item, state, _, _ = threads[0]
+        if not ends_strings and any(_may_end_string(thread, piece) for thread in threads):
+            break
         if len(threads) == 1 and _is_literal(item):
             piece = item.lexeme.automaton.forced(state, most - len(text))
-        elif not ends_strings and any(_may_end_string(thread, piece) for thread in threads):
-            break
         threads, row = read_text(parser, threads, piece)
         text += piece
     return text
 
 
 def _may_end_string(thread: Thread, byte: bytes) -> bool:
-    """Tell whether a byte is a quote, or begins a tag that may follow a raw string."""
     automaton, state = thread[0].lexeme.automaton, thread[1]
-    is_closer = byte == b'"' or (byte == b"'" and automaton.ends_with(state, byte[0])) or (byte == b"<" and not state)
-    return is_closer and not automaton.is_tree
+    if byte == b"<" and not state:
+        # A tag is read with the whitespace after it. It is a literal only up to a special token, or as Gemma's quote.
+        return automaton.forced(0, 6) in (b"</", b'<|"|>') if automaton.is_tree else automaton.forced(0, 2) == b"</"
+    return (byte == b'"' or (byte == b"'" and automaton.ends_with(state, byte[0]))) and not automaton.is_tree
 
 
 def _is_literal(item: EarleyItem) -> bool:

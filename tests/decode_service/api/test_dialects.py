@@ -235,6 +235,34 @@ def test_what_cannot_be_honoured_is_refused(served, fields, cause):
         chat(served, **fields)
 
 
+PICTURE = "data:image/png;base64,AAAA"
+SEEN = [{"type": "input_image", "image_url": PICTURE}]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+        ("v1/chat/completions", {"messages": [{"role": "tool", "content": [{"type": "image_url"}]}]}, "'image_url'"),
+        ("v1/chat/completions", {"messages": [{**HELLO[0], "images": [PICTURE]}]}, "messages.0.images"),
+        ("tokenize", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
+        ("v1/completions", {"prompt": "a", "multi_modal_data": {"image": PICTURE}}, "multi_modal_data"),
+        ("v1/responses", {"input": [{"role": "user", "content": SEEN}]}, "'input_image'"),
+        ("v1/responses", {"input": [{"type": "function_call_output", "output": SEEN}]}, "'input_image'"),
+        ("generate", {"text": "a", "image_data": PICTURE}, "image_data"),
+    ],
+)
+def test_an_image_is_refused_by_name_in_every_dialect(served, route, body, cause):
+    response = post(served, route, **body)
+    assert response.status_code == 400 and cause in response.text and "only text is" in response.text
+
+
+def test_the_formats_in_use_are_in_the_log_and_the_models_info(served):
+    info = httpx2.get(f"{served.url}/model_info").json()
+    assert (info["tool_call_parser"], info["reasoning_parser"]) == ("hermes", "think")
+    assert "the format of tool calls is hermes, and of reasoning think" in served.log.read_text()
+
+
 @pytest.mark.parametrize("is_opened", [False, True])
 def test_reasoning_has_its_own_field_and_budget(served, is_opened):
     bias = {A: 100} if is_opened else {THINK: 100}

@@ -40,6 +40,7 @@ def read_back(name, schema, arguments):
         ({"type": "string", "pattern": "^[0-9]+\n?$"}, ["007", "1\n"], ["", "1a"]),
         ({"enum": ["a", "ab\n", "it's", 1, None]}, ["a", "ab\n", "it's", 1, None], ["b", 2, True]),
         ({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, [["a", "", "b"]], [["a", "a"], ["", ""]]),
+        ({"type": "array", "uniqueItems": True, "contains": {"const": 1}}, [[[], 1]], [[[], []], [2]]),
         (TEXT_OR_MANY, ["2", 12, "12.5", "[WIP] a", "[1, 2]", [1], "True"], []),
         ({}, [{"a b": [1.5, {"c": None}], "d": "x"}, False, "text", -1], []),
     ],

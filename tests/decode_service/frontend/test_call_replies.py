@@ -104,7 +104,7 @@ def test_at_any_budget_a_call_is_valid_and_says_what_closing_touched(name, step)
     assert touched
 
 
-@pytest.mark.parametrize("name", [*SYNTAXES, "openai", "kimi_k2"])
+@pytest.mark.parametrize("name", [*SYNTAXES, "glm47", "openai"])
 @pytest.mark.parametrize(
     ("limits", "wanted", "field", "keyword"),
     [
