@@ -58,7 +58,7 @@ class LocalFrontend:
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer, [added[name] for name in stops if name in added])
         prompts = PromptTokenizer(tokenizer, self.vocabulary, _CONTEXT, options)
         self.template, absent = prompts.template, cast(Any, None)
-        snapshots = SnapshotCache(absent, self._compile, self.vocabulary.fingerprint, bool, 1 << 26, SERVED)
+        snapshots = SnapshotCache(absent, self._compile, self.vocabulary.fingerprint, lambda _: None, 1 << 26, SERVED)
         engine = cast(Any, SimpleNamespace(ids=count()))
         self._model = ServedModel("local", self.vocabulary, prompts, snapshots, engine, absent, absent)
 

@@ -120,7 +120,7 @@ class ToolCallParser:
         self._closed_at = self._closed_at if is_closing else self._offset
         text, calls = b"" if self.has_calls else self._take_text(is_last), list[ToolCall]()
         while self.has_calls and (self._name or self._find_name(is_closing)):
-            calls += self._read_arguments(is_closing)
+            calls += self._read_arguments(is_closing, is_last)
             if self._name:
                 break
         if is_last and self.has_calls and not (self._is_announced if self._name else self._is_at_closing()):
@@ -180,9 +180,9 @@ class ToolCallParser:
             self.closed_fields.append(f"/tool_calls/{self.count}")
         return True
 
-    def _read_arguments(self, is_closing: bool) -> list[ToolCall]:
+    def _read_arguments(self, is_closing: bool, is_last: bool) -> list[ToolCall]:
         """Read the buffer as the current call's arguments, and return what can be emitted of the call."""
-        rest, text, call = self._arguments.feed(self._buffer), self._arguments.json, None
+        rest, text, call = self._arguments.feed(self._buffer, is_last=is_last), self._arguments.json, None
         self._buffer, is_custom = rest or b"", self._name in self._custom_names
         if self._keeps_closed and not is_custom:
             call, self._sent = self._emit(self._stream.push(bytes(text[self._sent :]))), len(text)

@@ -33,7 +33,7 @@ class Arguments(Protocol):
 
     json: bytearray  # As much as is known.
 
-    def feed(self, data: bytes) -> bytes | None:
+    def feed(self, data: bytes, *, is_last: bool = False) -> bytes | None:
         """Read more marked bytes. Once the arguments are complete, return what follows them."""
 
     def json_offset(self, offset: int) -> int:
@@ -50,10 +50,10 @@ class JsonArguments:
         self._scanner, self._skipped = JsonScanner(), 0
         self.json = self._scanner.text
 
-    def feed(self, data: bytes) -> bytes | None:
+    def feed(self, data: bytes, *, is_last: bool = False) -> bytes | None:
         if not self.json:
             self._skipped += len(data) - len(data := data.lstrip())
-        spans = self._scanner.feed(data)
+        spans = self._scanner.feed(data, is_last=is_last)
         if not spans or spans[-1].pointer:
             return None
         rest = bytes(self.json[spans[-1].end :])
@@ -83,7 +83,7 @@ class LiteralArguments:
         self._closer = marked_text(syntax.after_value, syntax.tokens)
         self._reading = self._read()
 
-    def feed(self, data: bytes) -> bytes | None:
+    def feed(self, data: bytes, *, is_last: bool = False) -> bytes | None:
         self._source += data
         return bytes(self._source[self._at :]) if next(self._reading, True) else None
 

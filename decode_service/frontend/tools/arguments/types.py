@@ -46,8 +46,7 @@ class ArgumentTypes:
         """Return the best reading of each value such that all are valid together. A union needs all of the values."""
         if all(len(texts) == 1 for texts in readings.values()):
             return {key: texts[0] for key, texts in readings.items()}
-        parser = Parser(Snapshot.from_bytes(self._snapshot).rules)
-        reader, start = UniqueItems(parser), parser.start()
+        reader, start = UniqueItems(self._parser), self._parser.start()
         beam = [(reader.read(ParseState(start.threads, start), b"{"), dict[bytes, bytes]())]
         for key, texts in readings.items():
             # Each alternative of the union keeps only its best readings, so the beam is no wider than the union.
@@ -59,6 +58,10 @@ class ArgumentTypes:
                     places |= alive
         valid = (chosen for state, chosen in beam if not self.is_union or reader.read(state, b"}").row.complete)
         return next(valid, {key: texts[-1] for key, texts in readings.items()})
+
+    @cached_property
+    def _parser(self) -> Parser:
+        return Parser(Snapshot.from_bytes(self._snapshot).rules)
 
     @cached_property
     def _entries(self) -> list[list[Json]]:
