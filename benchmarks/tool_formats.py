@@ -13,6 +13,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any
@@ -72,8 +73,8 @@ def rendered_calls(frontend: LocalFrontend, calls: list[dict[str, Any]]) -> str 
     """Return what the template itself writes from the first call on, or None if it writes none."""
     opening = re.compile("|".join(f"{as_regex(one)}forecast" for one in frontend.template.call_format.openings))
     id_form = frontend.template.call_format.call_id or "abcdefgh{number}"
-    for content, as_given in (("", dict), (None, dict), (None, lambda one: json.dumps(one, ensure_ascii=False))):
-        functions = [{"name": "forecast", "arguments": as_given(one)} for one in calls]
+    for content, arguments in product(("", None), (calls, [json.dumps(one, ensure_ascii=False) for one in calls])):
+        functions = [{"name": "forecast", "arguments": one} for one in arguments]
         made = [
             {"id": id_form.format(name="forecast", number=n), "type": "function", "function": one}
             for n, one in enumerate(functions)
@@ -185,7 +186,8 @@ def _allowed(matcher: Matcher) -> list[int]:
 
 def _outcomes(frontend: LocalFrontend, random: Random, walks: int) -> Iterator[tuple[str, str]]:
     yield from (replay(frontend, [call]) for call in CALLS)
-    if frontend.template.call_format.template.joins_calls:
+    support = frontend.template.call_format.template
+    if support.joins_calls or not support.writes_calls:
         yield replay(frontend, CALLS)
     yield check_history(frontend)
     for _ in range(walks):
