@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+from random import Random
 
 import numpy as np
 import pytest
 
+from benchmarks.tool_formats import CALLS, SCHEMA
 from decode_service.config import Capacity
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.output.choice import ChoiceDelta
@@ -45,7 +47,7 @@ class Served:
         self.frontend = frontend = frontend_of(name)
         self.model = Reciter(frontend.vocabulary, frontend.encode(script))
         options = {"encode": frontend.encode, "free_rows": 50}
-        self._engine = engine_of(self.model, frontend.vocabulary, Capacity(2048, 8192), **options)
+        self._engine = engine_of(self.model, frontend.vocabulary, Capacity(4096, 8192), **options)
 
     def deltas(self, fields):
         builder = self.frontend.prepare({"temperature": 0, "max_tokens": 400} | fields)
@@ -121,6 +123,23 @@ def test_a_value_that_the_schema_overruled_is_named(name, limits, wanted, field,
     choice = calling(name, {"u": "'é\n", "v": wanted}).choice(offering(schema, on_budget="close_as_stop"))
     assert is_valid(schema, choice.calls[0].arguments)
     assert choice.details["overruled_fields"] == [{"field": f"/tool_calls/0/v{field}", "keyword": keyword}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_that_strays_gives_valid_calls_or_none_however_its_reply_ends(name):
+    header = "<|channel|>commentary<|message|>Ok<|end|><|start|>assistant" if name == "openai" else "Ok "
+    served = Served(name, THOUGHTS.get(name, "").partition("<|channel|>final")[0] + header + written(name, *CALLS))
+    random, count = Random(name), 0
+    for seed in range(45):
+        on_budget, tool_choice = ("close", "close_as_stop", "cut")[seed % 3], random.choice(["auto", "required"])
+        sampling = {"seed": seed, "temperature": random.choice([0, 0.3, 1]), "max_tokens": random.randint(150, 700)}
+        choice = served.choice(offering(SCHEMA, on_budget=on_budget, tool_choice=tool_choice, **sampling))
+        is_last_cut = on_budget == "cut" and choice.finish_reason == "length"
+        for call in choice.calls[: -1 if is_last_cut else None]:
+            assert is_valid(SCHEMA, call.arguments), seed
+            count += 1
+    assert count > 10
 
 
 THOUGHTS = {

@@ -153,3 +153,9 @@ def test_a_flag_chooses_the_marks_of_reasoning_or_none():
     for flag, start in (("", "<think>"), ("deepseek_r1", "<think>"), ("mistral", "[THINK]")):
         frontend = LocalFrontend(tokenizer, options=TemplateOptions(reasoning_parser=flag))
         assert [frontend.prepare({"messages": HELLO}).engine_request.reasoning.start] == frontend.encode(start)
+
+
+def test_a_reply_that_is_cut_within_its_marker_shows_no_special_token():
+    frontend = frontend_of("deepseek_v32")
+    tokens = frontend.encode("Hi " + written("deepseek_v32", {"n": 1}))[:7]
+    assert read(frontend.prepare(offering(COUNT, on_budget="cut")), tokens).text == "Hi <"
