@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
 from decode_service.api.dialects.decisions_body import Choice, DecisionsBody, Predicate, Score
 from decode_service.api.dialects.responses_body import messages_of
@@ -31,18 +33,18 @@ class Decisions:
             raise RequestError(f"a request may have at most {_MAX_OPTIONS:,} options in all", "questions")
         if len(questions) * (len(str(messages)) + _MESSAGE_CHARACTERS * len(messages)) > _MAX_CHARACTERS:
             raise RequestError(f"the input, once for each question, is past {_MAX_CHARACTERS:,} characters", "input")
-        shared = {"model": body.model, "cache_salt": body.prompt_cache_key, "continue_final_message": True}
-        if "enable_thinking" in model.tokenizer.template.names:
-            shared["reasoning_effort"] = "none"
+        shared = {"model": body.model, "cache_salt": body.prompt_cache_key, "reasoning_effort": "none"}
         chats = [ChatBody.of(shared | {"messages": one.conversation(messages)}) for one in questions]
-        self.requests = [GenerationRequest(chat, chat, max_tokens=1) for chat in chats]
-        spellings = [one.spellings(model.tokenizer, f"questions.{index}") for index, one in enumerate(questions)]
-        self._longest = [max(map(len, own)) for own in spellings]
-        self._trees = [OptionTree([[spelling] for spelling in own], _TOLERANCE) for own in spellings]
+        self.requests = [GenerationRequest(chat, chat) for chat in chats]
+        tokenizer, stops = model.tokenizer, model.vocabulary.stop_tokens
+        spellings = [one.spellings(tokenizer, stops, f"questions.{index}") for index, one in enumerate(questions)]
+        self._longest = [max(map(len, chain(*own))) for own in spellings]
+        self._trees = [OptionTree(own, _TOLERANCE) for own in spellings]
 
     async def decide(self, prompts: Sequence[EngineRequest], arrived: float) -> Json:
         """Weigh each question's options after its prompt, and build the response."""
         model, tokenizer = self._model, self._model.tokenizer
+        prompts = list(map(_without_thought, prompts))
         for index, (request, longest) in enumerate(zip(prompts, self._longest, strict=True)):
             if (length := len(request.prompt) + longest) > tokenizer.max_model_len:
                 raise tokenizer.too_long(f"the input, this question and its answer have {length}", f"questions.{index}")
@@ -64,6 +66,13 @@ class Decisions:
             },
             "guiderail": {"ignored_fields": self._ignored},
         }
+
+
+def _without_thought(request: EngineRequest) -> EngineRequest:
+    """End the thought that a template has opened, although it was asked not to."""
+    if request.reasoning and request.reasoning.start is None:
+        return replace(request, prompt=[*request.prompt, *request.reasoning.ending])
+    return request
 
 
 def _answer(question: Predicate | Choice | Score, probabilities: list[float]) -> Json:

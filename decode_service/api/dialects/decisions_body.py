@@ -41,13 +41,13 @@ class _Asked(Fields):
 
     @property
     def options(self) -> list[Option]:
-        return [Option(True), Option(False)]
+        return []
 
     @model_validator(mode="after")
     def _check_options_differ(self) -> Self:
-        value, count = Counter(option.value for option in self.options).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{json.dumps(value)} is listed twice")
+        for value, count in Counter(option.value for option in self.options).items():
+            if count > 1:
+                raise ValueError(f"{json.dumps(value)} is listed twice")
         return self
 
     def as_question(self) -> Question:

@@ -1,10 +1,8 @@
 """Builds one choice from the engine's tokens: its reasoning, text and tool calls, and its `guiderail` object."""
 
 import asyncio
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Literal
 
 from decode_service.engine.messages import (
@@ -25,10 +23,11 @@ from decode_service.frontend.output.text_stream import TextStream
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.bodies import Body, ChatBody
 from decode_service.frontend.request.parsing import Json
-from decode_service.frontend.scoring.confidence import Field, FieldScorer, fields_of
+from decode_service.frontend.scoring.confidence import FieldScorer
+from decode_service.frontend.scoring.fields import Field, answer_fields, call_fields
 from decode_service.frontend.scoring.probing import Weighing
-from decode_service.frontend.tools.call_format import marked_token, unmarked
 from decode_service.frontend.tools.call_parser import ToolCall, ToolCallParser
+from decode_service.frontend.tools.marked import marked_token, unmarked
 from decode_service.grammars.store import ResolvedGrammar
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
@@ -106,10 +105,9 @@ class ChoiceBuilder:
             self.scorer = FieldScorer(engine_request, vocabulary, follows_chat=isinstance(body, ChatBody))
         self._call_parser = None
         if tools := constraints.tools:
-            follows_text = bool(tools.call_format.marker) and not constraints.answer
-            keeps_closed = body.on_budget != "close"
+            follows_text, keeps_closed = not constraints.answer, body.on_budget != "close"
             self._call_parser = ToolCallParser(
-                tools.call_format, vocabulary, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
+                tools.call_format, tools.types, tools.custom_names, follows_text=follows_text, keeps_closed=keeps_closed
             )
         # The part whose tokens are text and nothing more, if there is one. Most of a reply is such a run.
         self._plain_part: ReplyPart | None = None
@@ -143,22 +141,22 @@ class ChoiceBuilder:
     def plan_scoring(self, tokenizer: PromptTokenizer, is_cut: bool) -> list[Weighing]:
         """Give the finished reply's fields to its `scorer`, and return what that has yet to weigh. Blocks."""
         assert self.scorer
-        text = bytes(self._reply)
-        return self.scorer.plan(text, self._fields(text, is_cut), tokenizer)
+        return self.scorer.plan(bytes(self._reply), self.fields(is_cut), tokenizer)
 
-    def _fields(self, text: bytes, is_cut: bool) -> Iterator[Field]:
+    def fields(self, is_cut: bool = False) -> Iterator[Field]:
+        """Yield the finished reply's values that hold no other, or its whole text if that is not JSON."""
+        text = bytes(self._reply)
         answer, tools, parser = self._constraints.answer, self._constraints.tools, self._call_parser
-        write = partial(json.dumps, ensure_ascii=False)
+        start = parser.text_start if parser else 0
         if tools and parser and parser.has_calls:
-            for call, tool, start, end in parser.finished:
-                values = json_fields.leaves(text[:end], start)
-                yield from fields_of(values, tools.outlines[tool], write, f"/tool_calls/{call}")
+            for call in parser.finished:
+                yield from call_fields(text, call, tools.call_format.syntax, tools.outlines[call.tool])
         elif answer and answer.is_json:
-            yield from fields_of(json_fields.leaves(text), answer.preface.outline, write)
-        elif answer and (not is_cut or len(text) > len(self._answer)):  # It may be only the tail that was cut.
+            yield from answer_fields(text, start, answer.preface.outline)
+        elif answer and (not is_cut or (self._body.tail and len(text) > len(self._answer))):  # Only the tail was cut.
             options = self._body.structured_outputs.choice or self._body.guided_choice or ()
             own, end = self._answer.decode(errors="replace"), len(self._answer if self._body.tail else text)
-            yield Field(ValueSpan("", 0, end), {one: one for one in options}, own if own in options else None)
+            yield Field(ValueSpan("", start, end), {one: one for one in options}, own if own in options else None)
 
     def _add_plain_run(self, tokens: list[OutputToken], delta: ChoiceDelta) -> int:
         """Add the first tokens at once, for as long as they are only text. Return how many those are."""
@@ -265,13 +263,15 @@ class ChoiceBuilder:
         return await asyncio.to_thread(self._find_overruled, answer)
 
     def _find_overruled(self, answer: ResolvedGrammar | None) -> list[dict[str, str]]:
-        text, tools = bytes(self._reply), self._constraints.tools
-        if answer or not (tools and self._call_parser):
-            return overruled_fields(text, self._wishes, answer.preface.outline if answer else "")
+        text, tools, parser = bytes(self._reply), self._constraints.tools, self._call_parser
+        if answer or not (tools and parser):
+            start = parser.text_start if parser else 0
+            return overruled_fields(text, self._wishes, answer.preface.outline if answer else "", start)
+        wishes = [wish.diverging_from(text) for wish in self._wishes]
         return [
-            {**one, "field": f"/tool_calls/{call}{one['field']}"}
-            for call, tool, start, end in self._call_parser.finished
-            for one in overruled_fields(text[:end], self._wishes, tools.outlines[tool], start)
+            {**one, "field": f"/tool_calls/{call.call}{one['field']}"}
+            for call in parser.finished
+            for one in overruled_fields(bytes(call.arguments.json), call.json_wishes(wishes), tools.outlines[call.tool])
         ]
 
     def _grammar_details(self, is_answer: bool) -> Json | None:

@@ -11,18 +11,15 @@ A model repeats itself with certainty, so a string that the reply already has sc
 Where the schema lists a value's options, each is put in its place, and they are weighed as `option_tree` describes.
 """
 
-import json
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from decode_service.engine.messages import EngineRequest, OutputToken, ReplyPart
-from decode_service.frontend.output.json_fields import ValueSpan
-from decode_service.frontend.output.outline import Outline, typed
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
 from decode_service.frontend.request.parsing import Json
+from decode_service.frontend.scoring.fields import Field
 from decode_service.frontend.scoring.option_tree import OptionTree, Spelling
 from decode_service.frontend.scoring.probing import Weighing
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -33,32 +30,6 @@ ALTERNATIVES = (
 
 _TOLERANCE = 1e-2
 _MOST_WEIGHED, _MOST_OPTIONS = 256, 16_384  # Fields of one reply, and their options together.
-
-
-class Field(NamedTuple):
-    """A value in a reply's bytes. `options` has the text of each that could stand there, by its name."""
-
-    span: ValueSpan
-    options: Mapping[str, str]
-    own: str | None = None  # The name of the option that it is.
-    string: str | None = None  # The value with no case, if it is a string.
-
-
-def fields_of(
-    values: Iterable[tuple[ValueSpan, Any]], outline: str, write: Callable[[Any], str], within: str = ""
-) -> Iterator[Field]:
-    """Make fields of a document's leaves. `write` spells a value as the document would, and `within` is its pointer."""
-    schema, written = Outline(outline), dict[int, tuple[dict[Any, str], dict[str, str]]]()
-    for span, value in values:
-        if id(options := schema.options(span.pointer)) not in written:
-            names = [one if isinstance(one, str) else json.dumps(one) for one in options]
-            if len(set(names)) < len(names):  # Such as true beside "true".
-                names = [json.dumps(one, ensure_ascii=False) for one in options]
-            pairs = [*zip(names, options, strict=True)]
-            written[id(options)] = {typed(one): name for name, one in pairs}, {name: write(one) for name, one in pairs}
-        name_of, texts = written[id(options)]
-        string = value.casefold() if isinstance(value, str) else None
-        yield Field(span._replace(pointer=within + span.pointer), texts, name_of.get(typed(value)), string)
 
 
 class FieldScorer:
@@ -83,7 +54,7 @@ class FieldScorer:
             first, following = self._index_at(start, text), self._index_at(end, text)
             # To want "High" is to want the option "high", unless that is another option.
             is_caseless = sum(name.casefold() == field.string for name in field.options) == 1
-            confidence = self._confidence_of(text, first, end, bytes.lower if is_caseless else bytes)
+            confidence = self._confidence_of(text, first, field, bytes.lower if is_caseless else bytes)
             if field.string is not None and not field.options:
                 confidence = said[field.string] = min(confidence, said.get(field.string, 1))
             self._confidence[field.span.pointer] = confidence
@@ -113,12 +84,13 @@ class FieldScorer:
         """Return the index of the token that holds a byte of the reply or, at its end, the number of tokens."""
         return bisect_right(self._starts, offset) - (offset < len(text))
 
-    def _confidence_of(self, text: bytes, first: int, end: int, fold: Callable[[bytes], bytes]) -> float:
+    def _confidence_of(self, text: bytes, first: int, field: Field, fold: Callable[[bytes], bytes]) -> float:
         """Multiply the probabilities of a value's tokens, each with those that `fold` to the same text.
 
-        Only what follows a number or a word shows that it ends.
+        Only what follows a number, a word or a bare string shows that it ends.
         """
-        texts, is_open = self._vocabulary.tokens, _goes_on(text[end - 1 : end])
+        texts, end = self._vocabulary.tokens, field.span.end
+        is_open = field.is_bare or _goes_on(text[end - 1 : end])
         last = bisect_left(self._starts, end + is_open) - 1
         if last < first:
             return 1.0
@@ -127,7 +99,9 @@ class FieldScorer:
         def is_alike(index: int, other: bytes) -> bool:
             if index < last:
                 return bool(other) and fold(other) == fold(texts[self._tokens[index].id])
-            return fold(other).startswith(rest) and not (is_open and _goes_on(other[len(rest) :][:1]))
+            after = other[len(rest) :][:1]
+            ends = after == text[end : end + 1] if field.is_bare else not (is_open and _goes_on(after))
+            return ends and fold(other).startswith(rest)
 
         def probability(index: int) -> float:
             token = self._tokens[index]
@@ -145,7 +119,7 @@ class FieldScorer:
         trail = b"".join(self._vocabulary.tokens[token.id] for token in own)[len(lead) + end - start :]
         if end == len(text):
             newline = None if self._follows_chat else tokenizer.spell("\n")
-            stops = [(token,) for token in sorted(self._vocabulary.stop_tokens)] + [newline] * bool(newline)
+            stops = [(token,) for token in sorted(self._vocabulary.stop_tokens)] + ([newline] if newline else [])
         elif not trail:  # A special token follows.
             stops = [(own[-1].id,)]
         written = [tuple(token.id for token in own) + (stop if end == len(text) else ()) for stop in stops]

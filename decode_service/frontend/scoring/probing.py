@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
+from decode_service.engine.messages import EngineRequest, OutputToken, RequestFailure, SamplingParams
 from decode_service.frontend.errors import EngineDeadError, GenerationError
 from decode_service.frontend.scoring.option_tree import OptionTree, Probe
 from decode_service.processes.engine_client import EngineClient
@@ -43,7 +43,9 @@ async def weigh(engine: EngineClient, weighings: Sequence[Weighing]) -> None:
 
 async def _run(engine: EngineClient, group: int, probes: Sequence[tuple[Weighing, Probe]]) -> None:
     requests = [_engine_request(one.request, probe, next(engine.ids), group) for one, probe in probes]
-    pending = {request.id: (one, probe, []) for request, (one, probe) in zip(requests, probes, strict=True)}
+    pending = {
+        request.id: (one, probe, list[OutputToken]()) for request, (one, probe) in zip(requests, probes, strict=True)
+    }
     with engine.running(requests, lambda _load: None, is_urgent=False) as events:
         while pending:
             if isinstance(output := await events.get(), RequestFailure):

@@ -63,13 +63,15 @@ def person(**changes):
 
 
 def test_each_kind_of_question_has_the_probabilities_of_scoring_its_options(served, tokenizer, logprob):
-    def expected(instructions, values):
-        question = Question(instructions, [Option(value) for value in values])
-        messages = question.conversation([{"role": "user", "content": REVIEW}])
-        prompt = tokenizer.apply_chat_template(messages, continue_final_message=True)["input_ids"]
-        texts = (f" {json.dumps(value, ensure_ascii=False)}}}" for value in values)
-        spelled = (tokenizer.encode(text, split_special_tokens=True) for text in texts)
-        return pytest.approx(shares([logprob(prompt, tokens) for tokens in spelled]), abs=2e-3)
+    def prompt_of(instructions, values=()):
+        messages = Question(instructions, [*map(Option, values)]).conversation([{"role": "user", "content": REVIEW}])
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    def expected(instructions, values, texts=None):
+        spelled = (
+            [*tokenizer.encode(one, split_special_tokens=True), tokenizer.eos_token_id] for one in texts or values
+        )
+        return pytest.approx(shares([logprob(prompt_of(instructions, values), one) for one in spelled]), abs=2e-3)
 
     levels, typed = ["bad", "fair", "good"], [True, "true", False]
     questions = [
@@ -82,12 +84,15 @@ def test_each_kind_of_question_has_the_probabilities_of_scoring_its_options(serv
     assert [one.probability for one in mood.probabilities] == expected("What is the mood?", MOODS)
     best = max(mood.probabilities, key=lambda one: one.probability)
     assert (mood.name, mood.choice, mood.confidence) == ("mood", best.value, best.probability)
-    assert [lamp.probability, 1 - lamp.probability] == expected("Is it about a lamp?", [True, False])
+    words = [logprob(prompt_of("Is it about a lamp?"), tokenizer.encode(one)) for one in ("yes", "Yes", "no", "No")]
+    assert lamp.probability == pytest.approx(sum(shares(words)[:2]), abs=2e-3)
     assert [one.probability for one in score.probabilities] == expected("How good is it?", levels)
     assert [(one.value, one.label) for one in score.probabilities] == [*enumerate(levels)]
     assert score.score == pytest.approx(sum(one.value * one.probability for one in score.probabilities))
     assert [one.value for one in review.probabilities] == typed
-    assert [one.probability for one in review.probabilities] == expected("Is it a review?", typed)
+    assert [one.probability for one in review.probabilities] == expected(
+        "Is it a review?", typed, map(json.dumps, typed)
+    )
 
 
 def test_an_input_is_computed_once_for_all_questions_and_apart_for_each_cache_key(served, tokenizer):
