@@ -50,7 +50,7 @@ class _HostPass:
         for number, row in enumerate(rows):
             if row.is_sampled and row.seat != astray:
                 own = np.asarray(logits[number])
-                logprobs = _log_softmax(own) if row.alternatives >= 0 else None
+                logprobs = torch.from_numpy(own).log_softmax(0).numpy() if row.alternatives >= 0 else None
                 tokens[:, number] = token, _, _ = self._sample(batch, number, row, own)
                 if logprobs is not None:
                     scores[number] = _scores(logprobs, row, token)
@@ -90,14 +90,7 @@ class _HostPass:
 
 
 def _scores(logprobs: Floats, row: SamplingRow, token: int) -> Scores:
-    top = np.argpartition(-logprobs, min(row.alternatives, len(logprobs) - 1))[: row.alternatives]
-    top = top[np.argsort(-logprobs[top], kind="stable")]
+    top = sampling.top_tokens(logprobs, row.alternatives)
     known = {one: float(logprobs[one]) for one in (token, row.expected)}
     rank = 1 + int(np.count_nonzero(logprobs > logprobs[row.expected]))
     return Scores(known, tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)), rank)
-
-
-def _log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted

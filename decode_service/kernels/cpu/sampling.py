@@ -3,7 +3,7 @@
 import numpy as np
 
 from decode_service.kernels.interface import GREEDY_BELOW, NO_TOKEN
-from guiderail_shared.jit import Bits, Floats, kernel
+from guiderail_shared.jit import Bits, Floats, Ints, kernel
 
 
 def sample(
@@ -39,6 +39,20 @@ def likeliest(logits: Floats, mask: Bits) -> int:
         for token in range(32 * word, min(32 * word + 32, len(logits)) if mask[word] else 0):
             if mask[word] >> (token & 31) & 1 and logits[token] > peak:
                 best, peak = token, logits[token]
+    return best
+
+
+@kernel()
+def top_tokens(logits: Floats, count: int) -> Ints:
+    """List so many tokens with the greatest logits, best first. Few displace one, so it costs about one pass."""
+    best, held, least = np.empty(min(count, len(logits)), np.int32), 0, np.float32(np.nan)
+    for token in range(len(logits) if count else 0):
+        if not logits[token] <= least:
+            place = min(held, len(best) - 1)
+            while place and logits[best[place - 1]] < logits[token]:
+                best[place], place = best[place - 1], place - 1
+            best[place], held = token, min(held + 1, len(best))
+            least = logits[best[-1]] if held == len(best) else least
     return best
 
 

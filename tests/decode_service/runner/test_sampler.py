@@ -10,6 +10,7 @@ from decode_service.config import Capacity
 from decode_service.engine.engine import Engine
 from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
 from decode_service.engine.structured.mask_pool import MaskPool
+from decode_service.kernels.cpu.sampling import top_tokens
 from decode_service.kernels.reference import TorchKernels
 from decode_service.runner.device_executor import DeviceExecutor
 from tests.support.devices import DEVICE
@@ -128,3 +129,10 @@ def test_log_probabilities_are_taken_before_the_mask_and_cover_forced_tokens():
 def test_logits_that_are_not_numbers_are_an_error():
     (event,) = finish(engine_of(lambda _: LOGITS[None] * np.nan), EngineRequest(0, [1], SamplingParams(9)))[0]
     assert isinstance(event, RequestFailure) and "not finite" in event.message
+
+
+@pytest.mark.parametrize("count", [0, 1, 16, 500])
+def test_the_top_tokens_are_those_of_a_stable_sort(count):
+    logits = np.random.default_rng(count).normal(size=300).round(1).astype(np.float32)
+    logits[::7] = -np.inf
+    assert top_tokens(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
