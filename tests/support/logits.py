@@ -21,12 +21,22 @@ QUANTIZED_TOLERANCE = 1e-2  # A CPU rounds the inputs of a quantized weight to 1
 NARROW_TOLERANCE = 0.03  # For bfloat16, as a share of the logits' range.
 
 
-def reference_model(folder):
+def reference_model(folder, dtype=torch.float32):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     is_wrapped = hasattr(AutoConfig.from_pretrained(folder), "text_config")
     return (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=torch.float32, **eager
+        folder, dtype=dtype, **eager
     )
+
+
+def reference_logits(folder, contexts, size, dtype=torch.float32):
+    """Map each context to the logits that follow it. One pass serves all that a context starts with."""
+    reference, known = reference_model(folder, dtype).requires_grad_(False), {}
+    for context in sorted(contexts, key=len, reverse=True):
+        if context not in known:
+            rows = reference(torch.tensor([context])).logits[0, :, :size].float().numpy()
+            known |= {context[:end]: row for end, row in enumerate(rows, 1)}
+    return known
 
 
 def assert_logits_match(name, kernels=None, decoded=None, **options):
@@ -73,14 +83,19 @@ def assert_logits_match(name, kernels=None, decoded=None, **options):
     engine = engine_of(model, vocabulary, replace(capacity, slots=24, max_model_len=24), free_rows=1e6)
     run([50, 51, 52] * 3, tokens(3) * 3, max_tokens=7)
     assert counts["preemptions"] and counts["guesses"] > counts[TokenOrigin.DRAFTED]  # and after rejected drafts
-    reference, known = reference_model(decoded or checkpoint.folder).requires_grad_(False), {}
-    has_delta_net = any(ModelDimensions.of(checkpoint.config).state)
-    for context, logits, kept in sorted(seen, key=lambda one: -len(one[0])):
-        if context not in known:  # One pass serves all that this context starts with.
-            rows = reference(torch.tensor([context])).logits[0, :, : len(vocabulary)].numpy()
-            known |= {context[:end]: row for end, row in enumerate(rows, 1)}
-        expected, tolerance = known[context], QUANTIZED_TOLERANCE if decoded else TOLERANCE
-        if runner.model.pool.kernels.dtype == torch.bfloat16:
-            # A delta net normalizes outputs that may nearly cancel. Transformers' own bfloat16 is off by more.
-            tolerance = NARROW_TOLERANCE * np.ptp(expected) * (2 if has_delta_net else 1)
-        np.testing.assert_allclose(logits[kept], expected[kept], rtol=0, atol=tolerance)
+    contexts, is_narrow = [context for context, _, _ in seen], runner.model.pool.kernels.dtype == torch.bfloat16
+    expected = reference_logits(decoded or checkpoint.folder, contexts, len(vocabulary))
+    errors = np.array([np.abs(own[kept] - expected[context][kept]).max(initial=0) for context, own, kept in seen])
+    if not is_narrow:
+        assert errors.max() <= (QUANTIZED_TOLERANCE if decoded else TOLERANCE)
+        return
+    ranges = np.array([np.ptp(expected[context]) for context in contexts])
+    if any(ModelDimensions.of(checkpoint.config).state):
+        # A delta net normalizes outputs that may nearly cancel, so in bfloat16 a few rows stray far, and which ones
+        # depends on the processor. On the whole it must do about as well as transformers does in bfloat16.
+        theirs = reference_logits(decoded or checkpoint.folder, contexts, len(vocabulary), torch.bfloat16)
+        their_errors = np.array([np.abs(theirs[context] - expected[context]).max() for context in contexts])
+        assert (errors / ranges).mean() <= min(1.25 * (their_errors / ranges).mean(), NARROW_TOLERANCE)
+        assert (errors / ranges).max() <= 0.2
+    else:
+        assert (errors / ranges).max() <= NARROW_TOLERANCE
