@@ -43,6 +43,7 @@ def read_back(name, schema, arguments):
         ({"type": "array", "uniqueItems": True, "contains": {"const": 1}}, [[[], 1]], [[[], []], [2]]),
         (TEXT_OR_MANY, ["2", 12, "12.5", "[WIP] a", "[1, 2]", [1], "True"], []),
         ({}, [{"a b": [1.5, {"c": None}], "d": "x"}, False, "text", -1], []),
+        ({}, ["[1 2 3]", "[1\n.5]", "[tr ue]", '{"a"=1}', '{"a": 1)'], []),
     ],
 )
 def test_a_value_is_allowed_exactly_if_it_is_valid_and_keeps_its_type(name, value, good, bad):

@@ -122,7 +122,7 @@ class LiteralArguments:
             if byte in b"[{" or (byte == b"(" and style == "python"):
                 are_objects.append(is_key := byte != b"[")
                 self._write(1, _MARKS.get(byte, byte))
-            elif are_objects and byte in b")]},:=":
+            elif are_objects and byte in (b")]},:=" if style == "python" else b"]},:"):
                 is_key = byte == b"," and are_objects[-1]
                 del are_objects[len(are_objects) - (byte in b")]}") :]
                 self._write(1, _MARKS.get(byte, byte))
@@ -138,6 +138,8 @@ class LiteralArguments:
             else:
                 while not (word := _WORD.match(source, self._at)):
                     yield
+                if self.json[-1:] not in b"[ ":  # A raw string such as [1 2] must not become the JSON [12].
+                    self._write(0, b" ")
                 self._write(len(word[0]), _WORDS.get(bytes(word[0]), word[0]), is_copy=True)
             if not are_objects:
                 return
