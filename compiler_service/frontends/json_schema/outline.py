@@ -52,7 +52,8 @@ def outline(values: SchemaLowering) -> str:
                 named = {name: entries(values.membership.member(shape, name, loose=False)) for name in shape.names}
                 others = entries((), *(members.value for members in shape.every))
                 inner = {"properties": named, "additionalProperties": others}
-                return {"type": "object", **inner, **dict(_sizes(shape.count, "Properties"))}
+                negated = _that_hold({"not": bool(shape.some)})
+                return {"type": "object", **inner, **dict(_sizes(shape.count, "Properties")), **negated}
 
     described = [
         [*_constants(shapes), *(describe(shape) for shape in shapes if not isinstance(shape, Constant))]

@@ -60,6 +60,12 @@ def test_a_type_that_hangs_on_a_later_argument_is_read_by_that(name):
         assert read_back(name, BY_KIND, arguments) == arguments
 
 
+def test_a_value_is_a_string_where_a_negation_needs_one():
+    schema = {"type": "object", "not": {"additionalProperties": {"type": "integer"}}}
+    for arguments in ({"a": "2"}, {"a": 2, "b": "x"}, {"a": 2, "b": "3"}):
+        assert read_back("qwen3_coder", schema, arguments) == arguments
+
+
 @pytest.mark.parametrize(("name", "tag"), [("qwen3_coder", "</parameter>"), ("glm47", "</arg_value>")])
 def test_no_string_can_hold_the_closing_tag(name, tag):
     schema = closed(v={"type": ["string", "array"]})

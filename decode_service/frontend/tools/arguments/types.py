@@ -13,9 +13,9 @@ from guiderail_shared.grammar.snapshot import Snapshot
 from guiderail_shared.parser.earley import Parser
 from guiderail_shared.unique_items.sets import ParseState, UniqueItems
 
-Readings = dict[
-    bytes, list[bytes]
-]  # For each key, as a JSON string, the JSON that its value may stand for, best first.
+# For each key, as a JSON string, the JSON that its value may stand for, best first.
+Readings = dict[bytes, list[bytes]]
+_Place = tuple[int, int, frozenset[int]]
 
 AS_JSON = {"syntax": None, "whitespace": "flexible", "key_order": "any"}  # The options of that grammar.
 _FIRST_BYTES = {"null": b"nN", "boolean": b"tTfF", "number": b"-0123456789", "array": b"[", "object": b"{"}
@@ -30,7 +30,8 @@ class ArgumentTypes:
     @property
     def is_union(self) -> bool:
         """Whether the type of one argument may hang on the others."""
-        return len(self._entries[0]) > 1 or "properties" not in self._entries[0][0]
+        first, *others = self._entries[0]
+        return bool(others) or "properties" not in first or "not" in first
 
     def kinds(self, key: bytes, first_byte: int) -> tuple[bool, bool]:
         """Tell whether a key's value that starts with this byte may be a string, and whether anything else."""
@@ -50,7 +51,7 @@ class ArgumentTypes:
         beam = [(reader.read(ParseState(start.threads, start), b"{"), dict[bytes, bytes]())]
         for key, texts in readings.items():
             # Each alternative of the union keeps only its best readings, so the beam is no wider than the union.
-            earlier, beam, places = beam, [], set[tuple[int, int]]()
+            earlier, beam, places = beam, [], set[_Place]()
             for state, chosen, text in ((*entry, text) for entry in earlier for text in texts):
                 after = reader.read(state, b"%s%s:%s " % (b"," * bool(chosen), key, text))
                 if alive := _places(after) - places:
@@ -69,6 +70,6 @@ class ArgumentTypes:
         return entries
 
 
-def _places(state: ParseState) -> set[tuple[int, int]]:
-    """Return each rule and node that a parse may be in."""
-    return {item.position[:2] for item, *_ in state.threads}
+def _places(state: ParseState) -> set[_Place]:
+    """Return each rule and node that a parse may be in, with its marks. One of those stands for a negation's key."""
+    return {(*item.position[:2], item.position[3].marks) for item, *_ in state.threads}
