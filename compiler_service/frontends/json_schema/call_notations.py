@@ -90,13 +90,14 @@ class _BareKeys(Notation):
     """Writes a key without quotes, up to its `_sign`. A declared key that could be misread so is a JSON string."""
 
     _sign: str
-    _bare = r"""[^\x00-\x20"'<(){}\[\],:=][^\x00-\x1f"(){}\[\],%s]*"""
+    _bare = r"""[^\x00-\x20"'<(){}\[\],:=][^\x00-\x1f"%s]*"""
+    _breaks = r"(){}\[\],"  # A model means these as punctuation, so no undeclared key holds them.
 
     def key(self, name: str) -> Lexeme:
         return self._builder.literal(self._key_text(name))
 
     def other_key(self, keys: Dfa, declared: tuple[str, ...]) -> Lexeme:
-        bare = dfa.intersection(self._unbanned(keys), regex_dfa(self._bare % self._sign))
+        bare = dfa.intersection(self._unbanned(keys), regex_dfa(self._bare % (self._breaks + self._sign)))
         return self._builder.lexeme(_followed_by(bare, self._sign), taken=frozenset(map(self._key_text, declared)))
 
     def _key_text(self, name: str) -> bytes:
@@ -108,6 +109,7 @@ class _Keywords(_Arguments, _BareKeys):
     """Python's keyword arguments, with their parentheses."""
 
     _sign = "="
+    _breaks = _BareKeys._breaks + " "
 
     def __init__(self, builder: Builder, options: CompileOptions, _syntax: ArgumentSyntax) -> None:
         super().__init__(builder, options)

@@ -80,6 +80,16 @@ def test_a_key_that_a_notation_cannot_write_is_refused_with_its_place():
         frontend_of("qwen3_coder").prepare(offering(closed(**{"a>b": "string"})))
 
 
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_declared_key_with_brackets_is_written_as_templates_write_it(name):
+    arguments = {"page[size]": 1, "f(x, y)": 2}
+    assert read_back(name, closed(**dict.fromkeys(arguments, "integer")), arguments) == arguments
+
+
+def test_a_space_before_pythons_equals_sign_never_joins_the_key():
+    assert reading(frontend_of("pythonic"), "[f(n = 1)]", offering({"type": "object"})) is None
+
+
 def custom(syntax, definition):
     grammar = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
     return {"messages": HELLO, "tools": [{"type": "custom", "custom": {"name": "f", "format": grammar}}]}
