@@ -73,7 +73,10 @@ class CallFormat(NamedTuple):
             return list(dict.fromkeys((self.marker, self.prefix + self.marker)))
         if self.openings == ("[",):  # Prose can start so too.
             return [f"{opening}{name}(" for opening in self.prefixed_openings for name in names]
-        return list(self.prefixed_openings)
+        first, *others = self.prefixed_openings
+        if first.startswith("{") and usual(first) != first:  # In any other layout, this may be an answer in JSON.
+            return [usual(first), *(f'{first}{name}"' for name in names), *others]
+        return [first, *others]
 
     def with_marker(self, vocabulary: Vocabulary) -> "CallFormat":
         """Return a format whose calls cannot be taken for an answer in JSON."""

@@ -19,7 +19,7 @@ from decode_service.frontend.request.tools import ToolPolicy
 from decode_service.frontend.tools.arguments.writing import write_arguments
 from decode_service.frontend.tools.call_format import CallFormat, Channels
 from decode_service.frontend.tools.marked import split_special_tokens
-from decode_service.frontend.tools.spellings import as_regex, usual
+from decode_service.frontend.tools.spellings import any_regex, as_regex, usual
 from guiderail_shared.grammar.frame import Frame, Reads, Step
 from guiderail_shared.grammar.syntax import split_at_tokens
 from guiderail_shared.tokens.vocabulary import Vocabulary
@@ -52,7 +52,7 @@ def build_frame(
     elif call_format.marker:
         _add_text_before_marker(graph, call_format)
     else:
-        graph.add(_START, _END, (Reads.UNMATCHED, "|".join(map(as_regex, leads))))
+        graph.add(_START, _END, (Reads.UNMATCHED, any_regex(leads)))
     return graph.frame()
 
 

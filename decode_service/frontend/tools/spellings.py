@@ -5,6 +5,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 from decode_service.frontend.tools.marked import marked_text
 
@@ -28,6 +29,12 @@ def usual(spelling: str) -> str:
 def as_regex(spelling: str) -> str:
     """Return the regex of a spelling's texts."""
     return "".join(_HOLES[part][0] if part in _HOLES else re.escape(part) for part in _HOLE.split(spelling))
+
+
+def any_regex(spellings: Iterable[str]) -> str:
+    """Return the regex of all these spellings' texts. Neighbours that are alike up to their last hole share that."""
+    groups = groupby((spelling.rpartition("»") for spelling in spellings), lambda parts: parts[0] + parts[1])
+    return "|".join(f"{as_regex(start)}(?:{'|'.join(re.escape(one[2]) for one in group)})" for start, group in groups)
 
 
 def marked_regex(spellings: Iterable[str], tokens: tuple[str, ...]) -> bytes:

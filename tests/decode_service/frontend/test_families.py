@@ -52,6 +52,8 @@ def test_walks_under_the_mask_give_valid_arguments(name):
         ("llama3_json", '{\n  "type": "function",\n  "name": "f",\n  "parameters": {\n    "n": 1\n  }\n}', ("", ONE)),
         ("llama3_json", '{"name":"f","parameters":{"n":1}}\n{"name": "f", "parameters": {"n": 1}}', ("", ONE * 2)),
         ("llama3_json", '{"type": "dog", "names": 1}', ('{"type": "dog", "names": 1}', [])),
+        ("llama3_json", '{\n  "name": "fred"\n}', ('{\n  "name": "fred"\n}', [])),
+        ("llama3_json", '{"name": "fred"}', None),
         ("llama3_json", '{\n"name": "f", "parameters": {"n": "1"}}', None),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}[TOOL_CALLS]f[ARGS]{"n": 1}', ("", ONE * 2)),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1[ARGS]{"n": 1}', None),
