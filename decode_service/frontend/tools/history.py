@@ -19,10 +19,14 @@ Json = dict[str, Any]
 def messages_for(call_format: CallFormat, messages: Sequence[Message]) -> list[Json]:
     """Convert messages for the chat template."""
     converted, ids = list[Json](), _CallIds(call_format.call_id)
-    for are_results, run in groupby(messages, lambda message: message.role in ("tool", "function")):
+    # Some templates of these formats drop or refuse a result that follows no call.
+    takes_result = takes_any = not (call_format.syntax or call_format.channels)
+    for are_results, group in groupby(messages, lambda message: message.role in ("tool", "function")):
+        run = list(group)
         if not are_results:
             converted += (one for message in run for one in _with_calls(call_format, message, ids))
-        elif call_format.template.writes_results:
+            takes_result = takes_any or bool(run[-1].tool_calls)
+        elif call_format.template.writes_results and takes_result:
             converted += (_result(message, ids) for message in run)
         else:
             results = (f"<tool_response>\n{message.text}\n</tool_response>" for message in run)
@@ -58,6 +62,9 @@ class _CallIds:
 
 def _with_calls(call_format: CallFormat, message: Message, ids: _CallIds) -> Iterator[Json]:
     fields, functions = message.for_template(), [call.as_function() for call in message.tool_calls]
+    for function in functions if call_format.syntax else ():
+        if not isinstance(arguments := function["arguments"], dict):  # Such as those of a call that was cut.
+            function["arguments"] = {} if arguments is None else {"arguments": arguments}
     calls = [
         {"id": ids.of_call(call.id, function["name"]), "type": "function", "function": function}
         for call, function in zip(message.tool_calls, functions, strict=True)
@@ -76,7 +83,7 @@ def _with_calls(call_format: CallFormat, message: Message, ids: _CallIds) -> Ite
 
 def _result(message: Message, ids: _CallIds) -> Json:
     answered = {} if message.tool_call_id is None else {"tool_call_id": ids.of_result(message.tool_call_id)}
-    return message.for_template() | answered
+    return message.for_template() | {"role": "tool"} | answered
 
 
 def _in_channels(messages: list[Json]) -> list[Json]:

@@ -117,6 +117,18 @@ def conversation(**fields):
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls, **fields}, *results]}
 
 
+@pytest.mark.parametrize(("arguments", "kept"), [('{"n": "cu', {"arguments": '{"n": "cu'}), ("null", {})])
+def test_earlier_arguments_that_are_no_object_reach_the_prompt(arguments, kept):
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert written("glm47", kept) in frontend_of("glm47").prompt({"messages": [*HELLO, turn]})
+
+
+def test_a_result_reaches_the_prompt_under_its_old_role_and_without_its_call():
+    frontend, result = frontend_of("gemma4"), {"role": "function", "content": "Rain"}
+    assert "tool: Rain" in frontend.prompt({"messages": [*conversation()["messages"][:2], result]})
+    assert "user: <tool_response>\nRain" in frontend.prompt({"messages": [*HELLO, result]})
+
+
 def test_kimi_is_shown_the_ids_that_it_writes():
     prompt = frontend_of("kimi_k2").prompt(conversation())
     assert "<|tool_call_begin|>functions.g:1<" in prompt
