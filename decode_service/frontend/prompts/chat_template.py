@@ -44,6 +44,7 @@ class ChatTemplate:
         source, self.names = "\n".join(sources), _names_in(sources)
         self.call_format, warning = detection.detect(self._apply, source, vocabulary, options.tool_call_parser)
         self.warnings = [warning] if warning else []
+        self._shows_references = detection.shows_references(self._apply)
         self.reasoning = None
         if marks := find_marks(options.reasoning_parser, source, vocabulary):
             self.reasoning = Reasoning(marks, self._apply, source, partial(tokenizer.encode, add_special_tokens=False))
@@ -71,7 +72,7 @@ class ChatTemplate:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         if reserved := body.chat_template_kwargs.keys() & _RESERVED:
             raise RequestError(f"chat_template_kwargs cannot set '{min(reserved)}'", "chat_template_kwargs")
-        tools, native_tools = constraints.tools, None
+        tools = constraints.tools
         if tools and tools.call_format.channels and body.continue_final_message:
             raise RequestError("this model cannot call a tool in a message that has begun", "continue_final_message")
         try:
@@ -80,31 +81,43 @@ class ChatTemplate:
             raise RequestError("the arguments of a call are past the limit on nesting", "messages") from None
         if "developer" not in self.names and any(message["role"] == "developer" for message in messages):
             messages = _with_one_system_message(messages)
+        text = None
         if tools and tools.call_format.template.shows_tools:
-            native_tools = [{"type": "function", "function": function} for function in tools.functions]
-        elif tools:
-            self._add_instruction(messages, history.tools_instruction(tools.call_format, tools.functions))
+            native = [{"type": "function", "function": function} for function in tools.functions]
+            left_out = "" if self._shows_references else history.schemas_instruction(tools.functions)
+            with suppress(RequestError):  # Some templates fail on a valid schema, such as one with a null `default`.
+                text = self._prompt(body, constraints, messages, left_out, native)
+        if text is None:
+            offer = history.tools_instruction(tools.call_format, tools.functions) if tools else ""
+            text = self._prompt(body, constraints, messages, offer, None)
+        return text + self.reasoning.prompt_ending(text, body, constraints) if self.reasoning else text
+
+    def _prompt(
+        self, body: ChatBody, constraints: OutputConstraints, messages: list[Json], offer: str, tools: list[Json] | None
+    ) -> str:
+        """Apply the template to messages, after adding any `offer` of tools and the schema that was asked for."""
+        messages = [dict(messages[0]), *messages[1:]]
+        if offer:
+            self._add_instruction(messages, offer)
         if body.schema_in_prompt:
             self._add_instruction(messages, schema_instruction(constraints))
         try:
-            text = self._apply(
+            return self._apply(
                 messages,
-                tools=native_tools,
+                tools=tools,
                 add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
                 continue_final_message=body.continue_final_message,
                 **self._variables(body),
             )
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the model's chat template rejects these messages: {error}", "messages") from None
-        return text + self.reasoning.prompt_ending(text, body, constraints) if self.reasoning else text
 
     def _variables(self, body: ChatBody) -> Json:
         variables: Json = {"documents": body.documents} if body.documents else {}
         if effort := body.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if (
-            effort and self.reasoning
-        ):  # DeepSeek's switch. Granite's has the same name, but its thoughts are not marked.
+        if effort and self.reasoning:
+            # DeepSeek's switch. Granite's has the same name, but its thoughts are not marked.
             variables["thinking"] = effort != "none"
             if self.reasoning.marks.answer_header and effort in ("none", "minimal"):  # gpt-oss knows none below "low".
                 variables["reasoning_effort"] = "low"

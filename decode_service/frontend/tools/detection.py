@@ -59,6 +59,16 @@ def detect(render: Render, source: str, vocabulary: Vocabulary, name: str = "") 
     return Detected(FALLBACK.with_tokens(vocabulary), warning)
 
 
+def shows_references(render: Render) -> bool:
+    """Tell whether a template shows the part of a tool's schema that a `$ref` leads to."""
+    schema = {"type": "object", "properties": {"key": {"$ref": "#/$defs/One"}}, "$defs": {"One": _SCHEMA}}
+    tool = {"type": "function", "function": {"name": "probe_tool", "description": _DESCRIPTION, "parameters": schema}}
+    try:
+        return "probe_key" in render([{"role": "user", "content": "Hello."}], tools=[tool])
+    except (TemplateError, TypeError, ValueError, RecursionError):
+        return False
+
+
 def _named(name: str, vocabulary: Vocabulary) -> CallFormat | None:
     formats = [one for one in families.KNOWN if one.name == name]
     fitting = (one for one in formats if vocabulary.named.keys() >= set(_TOKEN.findall("".join(one.middles))))

@@ -44,6 +44,14 @@ def tools_instruction(call_format: CallFormat, functions: Sequence[Json]) -> str
     return f"You can use these tools:\n{listed}\n\nTo use one, write:\n{example}"
 
 
+def schemas_instruction(functions: Sequence[Json]) -> str:
+    """Write out each schema that has a `$ref`, for a template that does not show where one leads."""
+    schemas = ((function["name"], json.dumps(function["parameters"], ensure_ascii=False)) for function in functions)
+    return "\n".join(
+        f"The full schema of the arguments of {name}: {text}" for name, text in schemas if '"$ref"' in text
+    )
+
+
 class _CallIds:
     """Replaces the client's ids of calls with those that the model expects."""
 

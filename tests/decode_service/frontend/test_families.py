@@ -111,6 +111,19 @@ def test_a_format_or_a_name_that_is_not_known_is_warned_of():
     assert "--tool-call-parser glm9" in first and "--reasoning-parser qwen3" in second
 
 
+def test_a_schema_that_a_template_cannot_show_is_written_as_text():
+    shown = "{% for key in tools[0].function.parameters.properties.keys() %}{{ key }}{% endfor %}"
+    source = FAMILIES["glm47"].template.replace("{{ tools | tojson }}", "{{ tools[0].function.description }}" + shown)
+    frontend, nested = (
+        LocalFrontend(tokenizer_for(source, [])),
+        closed(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": COUNT}},
+    )
+    assert frontend.prompt(offering(COUNT)).startswith("tools: n<turn>user")
+    assert frontend.prompt(offering({"type": "object"})).startswith("system: You can use these tools:")
+    assert frontend.prompt(offering(nested)).startswith("tools: a<turn>system: The full schema")
+    assert frontend_of("glm47").prompt(offering(nested)).count("$defs") == 2
+
+
 def conversation(**fields):
     calls = [{"id": f"call_{name}", "function": {"name": name, "arguments": "{}"}} for name in "fg"]
     results = [{"role": "tool", "tool_call_id": f"call_{name}", "content": name * 3} for name in "gf"]
