@@ -81,6 +81,8 @@ def _check_architecture(config: Any) -> None:
             raise ValueError(f"its architecture, {name}, does not use transformers' attention interface")
     if others := set(getattr(config, "layer_types", None) or ()) - {*_ATTENTION, _RECURRENT.get(name)}:
         raise ValueError(f"its architecture, {name}, has {min(others)} layers, which are not supported")
+    if hasattr(type(config), "kv_lora_rank"):
+        raise ValueError(f"its architecture, {name}, has latent attention, which is not supported")
     for needed in ("max_position_embeddings", "num_attention_heads", "hidden_size", "num_hidden_layers"):
         if not getattr(config, needed, None):
             raise ValueError(f"its architecture, {name}, has no {needed}")

@@ -67,6 +67,26 @@ def test_models_that_run_on_transformers_layers(family, options, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+        ("seed_oss", {}),
+        ("olmo3", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+    ],
+)
+def test_families_that_have_a_call_format_but_are_not_tuned(family, options, tmp_path):
+    assert not family_of(Checkpoint.find(str(save_tiny_model(tmp_path, family, **options))).config)
+    assert_logits_match(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
+def test_latent_attention_is_refused_by_its_configuration_alone(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    with pytest.raises(StartupError, match=f"{family}, has latent attention"):
+        Checkpoint.find(str(tmp_path))
+
+
+@pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"model_type": "t5"}, "t5, is not a text-only decoder"),
