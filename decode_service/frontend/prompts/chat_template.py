@@ -18,6 +18,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 # These arguments of `apply_chat_template` could swap the template for the caller's own, or change what it returns.
 _RESERVED = {"chat_template", "tokenize", "return_assistant_tokens_mask"}
 _RESERVED |= {"conversation", "messages", "tools", "add_generation_prompt", "continue_final_message"}  # The request's.
+_PROBE = [{"role": "user", "content": "§"}]
 
 
 class TemplateOptions(NamedTuple):
@@ -59,6 +60,10 @@ class ChatTemplate:
             self._has_system = "§" in self._apply([{"role": "system", "content": "§"}, {"role": "user", "content": ""}])
         except (TemplateError, TypeError, ValueError):
             self._has_system = False
+        try:
+            self._turn_end = self._apply(_PROBE).partition("§")[2]
+        except (TemplateError, TypeError, ValueError):
+            self._turn_end = ""
 
     @property
     def formats(self) -> dict[str, str]:
@@ -101,16 +106,24 @@ class ChatTemplate:
             self._add_instruction(messages, offer)
         if body.schema_in_prompt:
             self._add_instruction(messages, schema_instruction(constraints))
+        opens_turn, variables = body.add_generation_prompt and not body.continue_final_message, self._variables(body)
         try:
-            return self._apply(
+            text = self._apply(
                 messages,
                 tools=tools,
-                add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
+                add_generation_prompt=opens_turn,
                 continue_final_message=body.continue_final_message,
-                **self._variables(body),
+                **variables,
             )
+            return self._reopened(text, variables) if opens_turn and messages[-1]["role"] == "tool" else text
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the model's chat template rejects these messages: {error}", "messages") from None
+
+    def _reopened(self, text: str, variables: Json) -> str:
+        """Open the model's turn if a prompt ends between turns, as Gemma 4's does after results of calls with text."""
+        if not (self._turn_end.strip() and text.endswith(self._turn_end)):
+            return text
+        return text + self._apply(_PROBE, add_generation_prompt=True, **variables).partition(f"§{self._turn_end}")[2]
 
     def _variables(self, body: ChatBody) -> Json:
         variables: Json = {"documents": body.documents} if body.documents else {}

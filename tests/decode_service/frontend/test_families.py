@@ -142,6 +142,13 @@ def test_a_result_reaches_the_prompt_under_its_old_role_and_without_its_call():
     assert "user: <tool_response>\nRain" in frontend.prompt({"messages": [*HELLO, result]})
 
 
+def test_the_models_turn_is_opened_after_results_where_the_template_does_not():
+    source = FAMILIES["gemma4"].template.replace("if add_gen", "if messages[-1].role != 'tool' and add_gen")
+    frontend = LocalFrontend(tokenizer_for(source, []))
+    assert frontend.prompt(conversation(content="One moment.")).endswith("fff<turn>assistant: ")
+    assert frontend.prompt(conversation() | {"add_generation_prompt": False}).endswith("fff<turn>")
+
+
 def test_kimi_is_shown_the_ids_that_it_writes():
     prompt = frontend_of("kimi_k2").prompt(conversation())
     assert "<|tool_call_begin|>functions.g:1<" in prompt
