@@ -97,13 +97,15 @@ class _Probe:
             return call_format.template
         writes_calls = self.writes(call_format)
         message = _calling(1, call_format.call_id) if writes_calls else {"role": "assistant", "content": "§"}
+        # R1's distills have its template but not its tokens, and that opens neither a turn nor a thought after results.
+        is_foreign = call_format.name == "deepseek_v3" and call_format.marker not in self._vocabulary.named
         result = {"role": "tool", "tool_call_id": "probeid00", "content": "probe_result"}
         return TemplateSupport(
             # A template that has another format also tells the model to use it.
             shows_tools=self.shows_tools and (writes_calls or not self.writes_any_call),
             writes_calls=writes_calls,
             joins_calls=writes_calls and self._rendered(_calling(2)).count("probe_value") == 2,
-            writes_results="probe_result" in self._rendered(message, result),
+            writes_results=not is_foreign and "probe_result" in self._rendered(message, result),
         )
 
     def learn(self) -> CallFormat | None:

@@ -149,6 +149,12 @@ def test_the_models_turn_is_opened_after_results_where_the_template_does_not():
     assert frontend.prompt(conversation() | {"add_generation_prompt": False}).endswith("fff<turn>")
 
 
+def test_a_distill_without_deepseeks_tokens_gets_results_in_a_users_turn():
+    distill = LocalFrontend(tokenizer_for(FAMILIES["deepseek_v3"].template, []))
+    assert "user: <tool_response>\nggg" in distill.prompt(conversation())
+    assert "<tool_response>" not in frontend_of("deepseek_v3").prompt(conversation())
+
+
 def test_kimi_is_shown_the_ids_that_it_writes():
     prompt = frontend_of("kimi_k2").prompt(conversation())
     assert "<|tool_call_begin|>functions.g:1<" in prompt
