@@ -18,6 +18,7 @@ from guiderail_shared.tokens.vocabulary import Vocabulary
 # These arguments of `apply_chat_template` could swap the template for the caller's own, or change what it returns.
 _RESERVED = {"chat_template", "tokenize", "return_assistant_tokens_mask"}
 _RESERVED |= {"conversation", "messages", "tools", "add_generation_prompt", "continue_final_message"}  # The request's.
+_PROBE = [{"role": "user", "content": "§"}]
 
 
 class TemplateOptions(NamedTuple):
@@ -44,6 +45,7 @@ class ChatTemplate:
         source, self.names = "\n".join(sources), _names_in(sources)
         self.call_format, warning = detection.detect(self._apply, source, vocabulary, options.tool_call_parser)
         self.warnings = [warning] if warning else []
+        self._shows_references = detection.shows_references(self._apply)
         self.reasoning = None
         if marks := find_marks(options.reasoning_parser, source, vocabulary):
             self.reasoning = Reasoning(marks, self._apply, source, partial(tokenizer.encode, add_special_tokens=False))
@@ -58,6 +60,10 @@ class ChatTemplate:
             self._has_system = "§" in self._apply([{"role": "system", "content": "§"}, {"role": "user", "content": ""}])
         except (TemplateError, TypeError, ValueError):
             self._has_system = False
+        try:
+            self._turn_end = self._apply(_PROBE).partition("§")[2]
+        except (TemplateError, TypeError, ValueError):
+            self._turn_end = ""
 
     @property
     def formats(self) -> dict[str, str]:
@@ -71,7 +77,7 @@ class ChatTemplate:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         if reserved := body.chat_template_kwargs.keys() & _RESERVED:
             raise RequestError(f"chat_template_kwargs cannot set '{min(reserved)}'", "chat_template_kwargs")
-        tools, native_tools = constraints.tools, None
+        tools = constraints.tools
         if tools and tools.call_format.channels and body.continue_final_message:
             raise RequestError("this model cannot call a tool in a message that has begun", "continue_final_message")
         try:
@@ -80,31 +86,51 @@ class ChatTemplate:
             raise RequestError("the arguments of a call are past the limit on nesting", "messages") from None
         if "developer" not in self.names and any(message["role"] == "developer" for message in messages):
             messages = _with_one_system_message(messages)
+        text = None
         if tools and tools.call_format.template.shows_tools:
-            native_tools = [{"type": "function", "function": function} for function in tools.functions]
-        elif tools:
-            self._add_instruction(messages, history.tools_instruction(tools.call_format, tools.functions))
+            native = [{"type": "function", "function": function} for function in tools.functions]
+            left_out = "" if self._shows_references else history.schemas_instruction(tools.functions)
+            with suppress(RequestError):  # Some templates fail on a valid schema, such as one with a null `default`.
+                text = self._prompt(body, constraints, messages, left_out, native)
+        if text is None:
+            offer = history.tools_instruction(tools.call_format, tools.functions) if tools else ""
+            text = self._prompt(body, constraints, messages, offer, None)
+        return text + self.reasoning.prompt_ending(text, body, constraints) if self.reasoning else text
+
+    def _prompt(
+        self, body: ChatBody, constraints: OutputConstraints, messages: list[Json], offer: str, tools: list[Json] | None
+    ) -> str:
+        """Apply the template to messages, after adding any `offer` of tools and the schema that was asked for."""
+        messages = [dict(messages[0]), *messages[1:]]
+        if offer:
+            self._add_instruction(messages, offer)
         if body.schema_in_prompt:
             self._add_instruction(messages, schema_instruction(constraints))
+        opens_turn, variables = body.add_generation_prompt and not body.continue_final_message, self._variables(body)
         try:
             text = self._apply(
                 messages,
-                tools=native_tools,
-                add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
+                tools=tools,
+                add_generation_prompt=opens_turn,
                 continue_final_message=body.continue_final_message,
-                **self._variables(body),
+                **variables,
             )
+            return self._reopened(text, variables) if opens_turn and messages[-1]["role"] == "tool" else text
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the model's chat template rejects these messages: {error}", "messages") from None
-        return text + self.reasoning.prompt_ending(text, body, constraints) if self.reasoning else text
+
+    def _reopened(self, text: str, variables: Json) -> str:
+        """Open the model's turn if a prompt ends between turns, as Gemma 4's does after results of calls with text."""
+        if not (self._turn_end.strip() and text.endswith(self._turn_end)):
+            return text
+        return text + self._apply(_PROBE, add_generation_prompt=True, **variables).partition(f"§{self._turn_end}")[2]
 
     def _variables(self, body: ChatBody) -> Json:
         variables: Json = {"documents": body.documents} if body.documents else {}
         if effort := body.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if (
-            effort and self.reasoning
-        ):  # DeepSeek's switch. Granite's has the same name, but its thoughts are not marked.
+        if effort and self.reasoning:
+            # DeepSeek's switch. Granite's has the same name, but its thoughts are not marked.
             variables["thinking"] = effort != "none"
             if self.reasoning.marks.answer_header and effort in ("none", "minimal"):  # gpt-oss knows none below "low".
                 variables["reasoning_effort"] = "low"

@@ -59,6 +59,16 @@ def detect(render: Render, source: str, vocabulary: Vocabulary, name: str = "") 
     return Detected(FALLBACK.with_tokens(vocabulary), warning)
 
 
+def shows_references(render: Render) -> bool:
+    """Tell whether a template shows the part of a tool's schema that a `$ref` leads to."""
+    schema = {"type": "object", "properties": {"key": {"$ref": "#/$defs/One"}}, "$defs": {"One": _SCHEMA}}
+    tool = {"type": "function", "function": {"name": "probe_tool", "description": _DESCRIPTION, "parameters": schema}}
+    try:
+        return "probe_key" in render([{"role": "user", "content": "Hello."}], tools=[tool])
+    except (TemplateError, TypeError, ValueError, RecursionError):
+        return False
+
+
 def _named(name: str, vocabulary: Vocabulary) -> CallFormat | None:
     formats = [one for one in families.KNOWN if one.name == name]
     fitting = (one for one in formats if vocabulary.named.keys() >= set(_TOKEN.findall("".join(one.middles))))
@@ -87,13 +97,15 @@ class _Probe:
             return call_format.template
         writes_calls = self.writes(call_format)
         message = _calling(1, call_format.call_id) if writes_calls else {"role": "assistant", "content": "§"}
+        # R1's distills have its template but not its tokens, and that opens neither a turn nor a thought after results.
+        is_foreign = call_format.name == "deepseek_v3" and call_format.marker not in self._vocabulary.named
         result = {"role": "tool", "tool_call_id": "probeid00", "content": "probe_result"}
         return TemplateSupport(
             # A template that has another format also tells the model to use it.
             shows_tools=self.shows_tools and (writes_calls or not self.writes_any_call),
             writes_calls=writes_calls,
             joins_calls=writes_calls and self._rendered(_calling(2)).count("probe_value") == 2,
-            writes_results="probe_result" in self._rendered(message, result),
+            writes_results=not is_foreign and "probe_result" in self._rendered(message, result),
         )
 
     def learn(self) -> CallFormat | None:

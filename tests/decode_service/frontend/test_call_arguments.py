@@ -43,6 +43,7 @@ def read_back(name, schema, arguments):
         ({"type": "array", "uniqueItems": True, "contains": {"const": 1}}, [[[], 1]], [[[], []], [2]]),
         (TEXT_OR_MANY, ["2", 12, "12.5", "[WIP] a", "[1, 2]", [1], "True"], []),
         ({}, [{"a b": [1.5, {"c": None}], "d": "x"}, False, "text", -1], []),
+        ({}, ["[1 2 3]", "[1\n.5]", "[tr ue]", '{"a"=1}', '{"a": 1)'], []),
     ],
 )
 def test_a_value_is_allowed_exactly_if_it_is_valid_and_keeps_its_type(name, value, good, bad):
@@ -59,6 +60,12 @@ def test_a_type_that_hangs_on_a_later_argument_is_read_by_that(name):
         assert read_back(name, BY_KIND, arguments) == arguments
 
 
+def test_a_value_is_a_string_where_a_negation_needs_one():
+    schema = {"type": "object", "not": {"additionalProperties": {"type": "integer"}}}
+    for arguments in ({"a": "2"}, {"a": 2, "b": "x"}, {"a": 2, "b": "3"}):
+        assert read_back("qwen3_coder", schema, arguments) == arguments
+
+
 @pytest.mark.parametrize(("name", "tag"), [("qwen3_coder", "</parameter>"), ("glm47", "</arg_value>")])
 def test_no_string_can_hold_the_closing_tag(name, tag):
     schema = closed(v={"type": ["string", "array"]})
@@ -71,6 +78,16 @@ def test_no_string_can_hold_the_closing_tag(name, tag):
 def test_a_key_that_a_notation_cannot_write_is_refused_with_its_place():
     with pytest.raises(RequestError, match=r"the tool 'f': .*no way to write the key 'a>b' \(at #\)"):
         frontend_of("qwen3_coder").prepare(offering(closed(**{"a>b": "string"})))
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_declared_key_with_brackets_is_written_as_templates_write_it(name):
+    arguments = {"page[size]": 1, "f(x, y)": 2}
+    assert read_back(name, closed(**dict.fromkeys(arguments, "integer")), arguments) == arguments
+
+
+def test_a_space_before_pythons_equals_sign_never_joins_the_key():
+    assert reading(frontend_of("pythonic"), "[f(n = 1)]", offering({"type": "object"})) is None
 
 
 def custom(syntax, definition):

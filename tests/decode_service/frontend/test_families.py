@@ -52,6 +52,8 @@ def test_walks_under_the_mask_give_valid_arguments(name):
         ("llama3_json", '{\n  "type": "function",\n  "name": "f",\n  "parameters": {\n    "n": 1\n  }\n}', ("", ONE)),
         ("llama3_json", '{"name":"f","parameters":{"n":1}}\n{"name": "f", "parameters": {"n": 1}}', ("", ONE * 2)),
         ("llama3_json", '{"type": "dog", "names": 1}', ('{"type": "dog", "names": 1}', [])),
+        ("llama3_json", '{\n  "name": "fred"\n}', ('{\n  "name": "fred"\n}', [])),
+        ("llama3_json", '{"name": "fred"}', None),
         ("llama3_json", '{\n"name": "f", "parameters": {"n": "1"}}', None),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}[TOOL_CALLS]f[ARGS]{"n": 1}', ("", ONE * 2)),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1[ARGS]{"n": 1}', None),
@@ -109,10 +111,48 @@ def test_a_format_or_a_name_that_is_not_known_is_warned_of():
     assert "--tool-call-parser glm9" in first and "--reasoning-parser qwen3" in second
 
 
+def test_a_schema_that_a_template_cannot_show_is_written_as_text():
+    shown = "{% for key in tools[0].function.parameters.properties.keys() %}{{ key }}{% endfor %}"
+    source = FAMILIES["glm47"].template.replace("{{ tools | tojson }}", "{{ tools[0].function.description }}" + shown)
+    frontend, nested = (
+        LocalFrontend(tokenizer_for(source, [])),
+        closed(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": COUNT}},
+    )
+    assert frontend.prompt(offering(COUNT)).startswith("tools: n<turn>user")
+    assert frontend.prompt(offering({"type": "object"})).startswith("system: You can use these tools:")
+    assert frontend.prompt(offering(nested)).startswith("tools: a<turn>system: The full schema")
+    assert frontend_of("glm47").prompt(offering(nested)).count("$defs") == 2
+
+
 def conversation(**fields):
     calls = [{"id": f"call_{name}", "function": {"name": name, "arguments": "{}"}} for name in "fg"]
     results = [{"role": "tool", "tool_call_id": f"call_{name}", "content": name * 3} for name in "gf"]
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls, **fields}, *results]}
+
+
+@pytest.mark.parametrize(("arguments", "kept"), [('{"n": "cu', {"arguments": '{"n": "cu'}), ("null", {})])
+def test_earlier_arguments_that_are_no_object_reach_the_prompt(arguments, kept):
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert written("glm47", kept) in frontend_of("glm47").prompt({"messages": [*HELLO, turn]})
+
+
+def test_a_result_reaches_the_prompt_under_its_old_role_and_without_its_call():
+    frontend, result = frontend_of("gemma4"), {"role": "function", "content": "Rain"}
+    assert "tool: Rain" in frontend.prompt({"messages": [*conversation()["messages"][:2], result]})
+    assert "user: <tool_response>\nRain" in frontend.prompt({"messages": [*HELLO, result]})
+
+
+def test_the_models_turn_is_opened_after_results_where_the_template_does_not():
+    source = FAMILIES["gemma4"].template.replace("if add_gen", "if messages[-1].role != 'tool' and add_gen")
+    frontend = LocalFrontend(tokenizer_for(source, []))
+    assert frontend.prompt(conversation(content="One moment.")).endswith("fff<turn>assistant: ")
+    assert frontend.prompt(conversation() | {"add_generation_prompt": False}).endswith("fff<turn>")
+
+
+def test_a_distill_without_deepseeks_tokens_gets_results_in_a_users_turn():
+    distill = LocalFrontend(tokenizer_for(FAMILIES["deepseek_v3"].template, []))
+    assert "user: <tool_response>\nggg" in distill.prompt(conversation())
+    assert "<tool_response>" not in frontend_of("deepseek_v3").prompt(conversation())
 
 
 def test_kimi_is_shown_the_ids_that_it_writes():
