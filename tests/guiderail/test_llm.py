@@ -76,7 +76,9 @@ def test_a_prompt_that_fails_is_named_and_need_not_cost_the_others(llm):
         llm.generate([{"role": "user", "content": "Hello"}])
 
 
-def test_an_interrupt_ends_a_batch_and_leaves_the_model_usable(llm):
+def test_an_interrupt_ends_a_batch_and_leaves_the_model_usable(llm, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["Count."] * 2000, ignore_eos=True, max_tokens=400)
