@@ -2,13 +2,11 @@
 
 import json
 import time
-from contextlib import nullcontext
 
 from aiohttp import web
 
 from decode_service.api.dialects.chat import Chat
 from decode_service.api.json_writing import write_json
-from decode_service.frontend.adapters import BASE_MODEL
 from decode_service.frontend.errors import RequestError
 from decode_service.frontend.generation import Generation
 from decode_service.frontend.lanes import Lane, ThreadLane
@@ -29,8 +27,7 @@ class OfflineChat:
         chat = await lane.run(lambda: Chat(model, read_object(body)))
         if (fields := chat.requests[0].body).stream:
             raise RequestError("a reply cannot be streamed in process", "stream")
-        name = model.adapter_in(fields.model)
-        async with nullcontext(BASE_MODEL) if name is None else model.adapters.use(name) as adapter:
+        async with model.use_adapter(fields.model) as adapter:
             choices = await prepare(model, chat.requests, "", "", adapter, lane)
             generation = Generation(model, choices, arrived, lambda _load: None)
             response: Json = json.loads(write_json(chat.full_response(generation, await generation.collect())))

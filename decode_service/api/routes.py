@@ -26,7 +26,6 @@ from decode_service.api.json_writing import write_json
 from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
-from decode_service.frontend.adapters import BASE_MODEL
 from decode_service.frontend.errors import EngineDeadError
 from decode_service.frontend.generation import Generation
 from decode_service.frontend.lanes import Lane
@@ -162,8 +161,7 @@ class InferenceApi:
         The callback takes how many of the places are still needed.
         """
         model, caller = self._model, http_request.get(CALLER, "")
-        name = model.adapter_in(requests[0].body.model)
-        adapter = BASE_MODEL if name is None else await stack.enter_async_context(model.adapters.use(name))
+        adapter = await stack.enter_async_context(model.use_adapter(requests[0].body.model))
         self._check_engine()
         recount = stack.enter_context(self._queue_limit.admit(caller, count))
         cache_salt = f"{caller} {self._ledger.flushes[self._ledger.row(caller)]}"

@@ -1,9 +1,10 @@
 """The model that a decoder serves, with all that it takes to answer a request."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple
 
-from decode_service.frontend.adapters import Adapters
+from decode_service.frontend.adapters import BASE_MODEL, Adapter, Adapters
 from decode_service.frontend.constraints.output_constraints import OutputConstraints, compile_constraints
 from decode_service.frontend.lanes import Lane
 from decode_service.frontend.prompts.tokenizer import PromptTokenizer
@@ -30,6 +31,11 @@ class ServedModel(NamedTuple):
     def adapter_in(self, name: str | None) -> str | None:
         """Return the name of the adapter that a request's `model` asks for, unless that is the base model."""
         return None if name == self.name or name in self.aliases else name
+
+    def use_adapter(self, name: str | None) -> AbstractAsyncContextManager[Adapter]:
+        """Hold the adapter that a request's `model` asks for, which may be the base model."""
+        adapter = self.adapter_in(name)
+        return nullcontext(BASE_MODEL) if adapter is None else self.adapters.use(adapter)
 
     async def compile_constraints(self, body: Body, lane: Lane) -> OutputConstraints:
         call_format = self.tokenizer.template.call_format

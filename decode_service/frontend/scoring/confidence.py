@@ -24,9 +24,8 @@ from decode_service.frontend.scoring.option_tree import OptionTree, Spelling
 from decode_service.frontend.scoring.probing import Weighing
 from guiderail_shared.tokens.vocabulary import Vocabulary
 
-ALTERNATIVES = (
-    16  # For each token of a reply. They hold its other endings, and show which options are not worth a pass.
-)
+# For each token of a reply. They hold its other endings, and show which options are not worth a pass.
+ALTERNATIVES = 16
 
 _TOLERANCE = 1e-2
 _MOST_WEIGHED, _MOST_OPTIONS = 256, 16_384  # Fields of one reply, and their options together.
