@@ -7,8 +7,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 
-from decode_service.frontend.errors import EngineDeadError, GenerationError, RequestError
+from decode_service.frontend.errors import RequestError
 from decode_service.grammars.link import RefusedError
+from decode_service.processes.errors import EngineDeadError, GenerationError
 
 # By a `RequestError`'s code. Any other is a 400.
 _STATUSES = {

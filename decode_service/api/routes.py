@@ -26,7 +26,6 @@ from decode_service.api.json_writing import write_json
 from decode_service.api.ledger import Ledger
 from decode_service.api.queue_limit import QueueLimit
 from decode_service.api.tokenizing import DetokenizeBody, TokenizeBody
-from decode_service.frontend.errors import EngineDeadError
 from decode_service.frontend.generation import Generation
 from decode_service.frontend.lanes import Lane
 from decode_service.frontend.output.choice import ChoiceBuilder
@@ -34,6 +33,7 @@ from decode_service.frontend.preparation import GenerationRequest, prepare
 from decode_service.frontend.request.bodies import ChatBody, CompletionBody
 from decode_service.frontend.scoring.probing import MOST_PROBES
 from decode_service.frontend.served_model import ServedModel
+from decode_service.processes.errors import EngineDeadError
 from guiderail_shared.http.openapi import Route, add_routes
 from guiderail_shared.http.request_log import CALLER
 from guiderail_shared.http.serving import release

@@ -1,4 +1,4 @@
-"""The errors with which a request is refused, or fails."""
+"""The errors with which a request is refused."""
 
 from typing import Self
 
@@ -17,14 +17,6 @@ class RequestError(Exception):
     def of_refusal(cls, error: RefusedError, context: str = "", param: str | None = None) -> Self:
         """Pass on the compiler's refusal of a grammar, after some `context` that says which grammar it was."""
         return cls(f"{context}{error}", param, code=error.reason)
-
-
-class GenerationError(Exception):
-    """The engine failed on a request that it had accepted."""
-
-
-class EngineDeadError(GenerationError):
-    """The engine's process has ended, so no request can be served."""
 
 
 def unsupported(param: str, advice: str = "") -> RequestError:

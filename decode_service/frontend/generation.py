@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from decode_service.engine.messages import FinishReason, ReplyPart, RequestFailure, RequestOutput
-from decode_service.frontend.errors import EngineDeadError, GenerationError
+from decode_service.engine.messages import ReplyPart, RequestOutput
 from decode_service.frontend.output.choice import ChoiceBuilder, ChoiceDelta
 from decode_service.frontend.scoring.probing import weigh
 from decode_service.frontend.served_model import ServedModel
@@ -47,8 +46,6 @@ class Generation:
         with engine.running(requests, self._on_load, self._count_output, is_urgent=is_urgent) as events:
             while unfinished:
                 event = await events.get()
-                if isinstance(event, RequestFailure):
-                    raise (GenerationError if engine.is_alive else EngineDeadError)(event.message)
                 if choice := unfinished.get(event.id):
                     delta = await choice.advance(event)
                     if delta.finish_reason:
@@ -90,8 +87,7 @@ class Generation:
     async def _score(self, choice: ChoiceBuilder, last: ChoiceDelta) -> None:
         """Add the confidence of a finished choice's fields to its last delta."""
         assert choice.scorer
-        is_cut = last.finish_reason == FinishReason.LENGTH and not last.details["closed_early"]
-        await weigh(self._model.engine, await asyncio.to_thread(choice.plan_scoring, self._model.tokenizer, is_cut))
+        await weigh(self._model.engine, await asyncio.to_thread(choice.plan_scoring, self._model.tokenizer))
         last.details |= choice.scorer.report(last.details["closed_fields"], is_closed=last.details["closed_early"])
 
     def _count_output(self, output: RequestOutput) -> None:
@@ -108,7 +104,5 @@ class Generation:
                 generated[token.origin] += 1
 
     def _count_request(self) -> None:
-        tally, usage = self._model.tally, self.usage()
-        tally.prompt_tokens += usage.prompt
-        tally.cached_tokens += usage.cached
-        tally.latencies[self.choices[0].engine_request.mode].append(time.monotonic() - self._arrived)
+        usage, mode = self.usage(), self.choices[0].engine_request.mode
+        self._model.tally.count_request(mode, usage.prompt, usage.cached, time.monotonic() - self._arrived)

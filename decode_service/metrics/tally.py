@@ -72,6 +72,11 @@ class Tally:
         self.latencies = defaultdict[Mode, list[float]](list)
         self.versions = defaultdict[SubjectVersion, VersionCounts](VersionCounts)
 
+    def count_request(self, mode: Mode, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+        self.latencies[mode].append(seconds)
+
     def count_snapshot_lookup(self, hit: bool) -> None:
         self.snapshot_hits += hit
         self.snapshot_misses += not hit

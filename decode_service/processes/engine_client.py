@@ -19,6 +19,7 @@ from decode_service.engine.messages import (
     RequestOutput,
     StepOutput,
 )
+from decode_service.processes.errors import EngineDeadError, GenerationError
 from decode_service.processes.output_queue import OutputQueue
 from decode_service.processes.request_codec import EncodedRequest, RequestEncoder
 from decode_service.startup.setup import RankSetup
@@ -188,12 +189,15 @@ class EngineClient:
         if self._on_report:
             self._on_report(report)
         for event in report.events:
-            if queue := self._queues.get(event.id):
+            if not (queue := self._queues.get(event.id)):
+                continue
+            if isinstance(event, RequestFailure):
+                queue.fail(GenerationError(event.message))
+            else:
                 queue.put(event)
-                if isinstance(event, RequestFailure) or event.finish:
-                    self._queues.pop(event.id).end_choice()
+            if isinstance(event, RequestFailure) or event.finish:
+                self._queues.pop(event.id).end_choice()
 
     def _fail_all(self) -> None:
         while self._queues:
-            request_id, queue = self._queues.popitem()
-            queue.put(RequestFailure(request_id, "the engine has ended"))
+            self._queues.popitem()[1].fail(EngineDeadError("the engine has ended"))

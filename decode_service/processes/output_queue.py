@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from decode_service.engine.messages import EngineRequest, OutputToken, Pause, RequestFailure, RequestOutput
+from decode_service.engine.messages import EngineRequest, OutputToken, Pause, RequestOutput
+from decode_service.processes.errors import GenerationError
 
 _BACKLOG = 8_192  # Tokens and alternatives. Each takes about 100 bytes.
 _BATCH = 256  # So many wake a reader for whom nothing is urgent.
@@ -32,33 +33,34 @@ class OutputQueue:
         self._batch, self._turns = 0 if is_urgent else _BATCH, 0
         self._has_alternatives = any(request.sampling.top_logprobs for request in requests)
         self._waiting: dict[int, tuple[RequestOutput, list[OutputToken]]] = {}  # The last output, and all the tokens.
-        self._failure: RequestFailure | None = None
+        self._failure: GenerationError | None = None
         self._reader: asyncio.Future[None] | None = None
 
-    def put(self, event: RequestOutput | RequestFailure) -> None:
-        if isinstance(event, RequestFailure):
-            self._failure, is_due = self._failure or event, True
-        else:
-            if self._on_output:
-                self._on_output(event)
-            earlier = self._waiting.get(event.id)
-            self._waiting[event.id] = event, earlier[1] + event.tokens if earlier else event.tokens
-            self._backlog += self._weight(event.tokens)
-            if self._backlog > _BACKLOG:
-                self.pause(True)
-            is_due = self._backlog >= self._batch or event.finish is not None
-        if is_due and self._reader and not self._reader.done():
-            self._reader.set_result(None)
+    def put(self, output: RequestOutput) -> None:
+        if self._on_output:
+            self._on_output(output)
+        earlier = self._waiting.get(output.id)
+        self._waiting[output.id] = output, earlier[1] + output.tokens if earlier else output.tokens
+        self._backlog += self._weight(output.tokens)
+        if self._backlog > _BACKLOG:
+            self.pause(True)
+        if self._backlog >= self._batch or output.finish:
+            self._wake()
 
-    async def get(self) -> RequestOutput | RequestFailure:
-        """Wait for all that a choice has put out since its last turn. A failure comes after any output."""
+    def fail(self, error: GenerationError) -> None:
+        """Have `get` raise the first such error, once all output has been read."""
+        self._failure = self._failure or error
+        self._wake()
+
+    async def get(self) -> RequestOutput:
+        """Wait for all that a choice has put out since its last turn."""
         self._turns += bool(self._waiting)
         if self._turns == _TURNS:
             self._turns = 0
             await asyncio.sleep(0)
         while not self._waiting:
             if self._failure:
-                return self._failure
+                raise self._failure
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         last, tokens = self._waiting.pop(next(iter(self._waiting)))
@@ -76,6 +78,10 @@ class OutputQueue:
             self.is_paused = is_paused
             self._send(Pause(self._owner, is_paused))
             self._report()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
     def _report(self) -> None:
         self._on_load(0 if self.is_paused else self._unfinished)

@@ -50,10 +50,8 @@ class Decisions:
                 raise tokenizer.too_long(f"the input, this question and its answer have {length}", f"questions.{index}")
         await weigh(model.engine, weighings := list(map(Weighing, prompts, self._trees)))
         tokens, cached = sum(len(one.prompt) for one in prompts), sum(one.cached_tokens or 0 for one in weighings)
-        tally = model.tally
-        tally.prompt_tokens, tally.cached_tokens = tally.prompt_tokens + tokens, tally.cached_tokens + cached
-        tally.finished["strict", FinishReason.STOP] += len(prompts)
-        tally.latencies["strict"].append(time.monotonic() - arrived)
+        model.tally.finished["strict", FinishReason.STOP] += len(prompts)
+        model.tally.count_request("strict", tokens, cached, time.monotonic() - arrived)
         return {
             "model": model.adapter_in(self._body.model) or model.name,
             "answers": list(map(_answer, self._body.questions, map(OptionTree.probabilities, self._trees))),

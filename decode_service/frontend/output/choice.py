@@ -97,6 +97,7 @@ class ChoiceBuilder:
         self._reasoning_stream = TextStream(())
         self._answer, self._closed_at = bytearray(), 0  # The answer, and how much came before any closing.
         self._reply, self._wishes = bytearray(), list[Wish]()  # All that follows the reasoning, calls too.
+        self._is_answer_cut = False  # By the budget, and left unclosed.
         options = body.stream_options
         wants_notes = body.stream and (options.include_fields or options.include_tokens)
         self._stream_notes = StreamNotes(options, constraints) if wants_notes else None
@@ -138,12 +139,12 @@ class ChoiceBuilder:
             delta.notes = self._stream_notes.drain()
         return delta
 
-    def plan_scoring(self, tokenizer: PromptTokenizer, is_cut: bool) -> list[Weighing]:
+    def plan_scoring(self, tokenizer: PromptTokenizer) -> list[Weighing]:
         """Give the finished reply's fields to its `scorer`, and return what that has yet to weigh. Blocks."""
         assert self.scorer
-        return self.scorer.plan(bytes(self._reply), self.fields(is_cut), tokenizer)
+        return self.scorer.plan(bytes(self._reply), self.fields(), tokenizer)
 
-    def fields(self, is_cut: bool = False) -> Iterator[Field]:
+    def fields(self) -> Iterator[Field]:
         """Yield the finished reply's values that hold no other, or its whole text if that is not JSON."""
         text = bytes(self._reply)
         answer, tools, parser = self._constraints.answer, self._constraints.tools, self._call_parser
@@ -153,7 +154,7 @@ class ChoiceBuilder:
                 yield from call_fields(text, call, tools.call_format.syntax, tools.outlines[call.tool])
         elif answer and answer.is_json:
             yield from answer_fields(text, start, answer.preface.outline)
-        elif answer and (not is_cut or (self._body.tail and len(text) > len(self._answer))):  # Only the tail was cut.
+        elif answer and not self._is_answer_cut:
             options = self._body.structured_outputs.choice or self._body.guided_choice or ()
             own, end = self._answer.decode(errors="replace"), len(self._answer if self._body.tail else text)
             yield Field(ValueSpan("", start, end), {one: one for one in options}, own if own in options else None)
@@ -227,6 +228,8 @@ class ChoiceBuilder:
             self._add_text(data, ReplyPart.CLOSING if is_closed else ReplyPart.STRUCTURE, delta)
         delta.text += self._text_stream.flush()
         is_closed &= bool(self._constraints.answer or (parser and parser.has_calls))  # Free text is merely cut.
+        is_in_tail = self._body.tail and len(self._reply) > len(self._answer)
+        self._is_answer_cut = delta.finish_reason == FinishReason.LENGTH and not (is_closed or is_in_tail)
         delta.details = await self._details(is_closed)
         if self._is_prompt_only:
             delta.finish_reason = FinishReason.LENGTH

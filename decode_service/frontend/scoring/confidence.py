@@ -60,8 +60,7 @@ class FieldScorer:
             is_last = end == len(text)  # Its ending is then a stop token, which the engine has not scored.
             options += len(field.options)
             has_options = len(field.options) > 1 and field.own is not None and options <= _MOST_OPTIONS
-            if not has_options:
-                field = Field(field.span, {"": ""}, "")
+            field = field if has_options else field._replace(options={})
             if (has_options or is_last) and len(weighings) < _MOST_WEIGHED:
                 weighing = self._weighing(text, field, first, following, tokenizer)
                 weighings += [weighing] if weighing else []
@@ -72,9 +71,9 @@ class FieldScorer:
         """Return the members of the choice's `guiderail` object. The model had no say in the `closed` fields."""
         confidence, probabilities, closed = self._confidence, {}, {*closed, *[""] * is_closed}
         for field, tree, is_last in self._trees:
-            weight = tree.weight([*field.options].index(field.own or ""))
+            weight = tree.weight(next((index for index, name in enumerate(field.options) if name == field.own), 0))
             confidence[field.span.pointer] = weight if is_last else max(weight, confidence[field.span.pointer])
-            if len(field.options) > 1:
+            if field.options:
                 probabilities[field.span.pointer] = dict(zip(field.options, tree.probabilities(), strict=True))
         confidence = {pointer: 0.0 if pointer in closed else min(value, 1.0) for pointer, value in confidence.items()}
         return {"confidence": confidence, "probabilities": probabilities}
@@ -112,7 +111,10 @@ class FieldScorer:
     def _weighing(
         self, text: bytes, field: Field, first: int, following: int, tokenizer: PromptTokenizer
     ) -> Weighing | None:
-        """Put each option between what stands before and after a value in its tokens. None if that cannot be done."""
+        """Put each option between what stands before and after a value in its tokens. None if that cannot be done.
+
+        A field with no options is weighed alone, as it was written.
+        """
         (_, start, end), own = field.span, self._tokens[first : following + 1]
         lead, stops = text[self._starts[first] : start] if own else b"", list[Spelling]([()])
         trail = b"".join(self._vocabulary.tokens[token.id] for token in own)[len(lead) + end - start :]
@@ -122,9 +124,9 @@ class FieldScorer:
         elif not trail:  # A special token follows.
             stops = [(own[-1].id,)]
         written = [tuple(token.id for token in own) + (stop if end == len(text) else ()) for stop in stops]
-        spellings: list[Sequence[Spelling]] = []
+        spellings: list[Sequence[Spelling]] = [] if field.options else [written]
         for name, option in field.options.items():
-            tokens = _spell(tokenizer, lead, option, trail) if len(field.options) > 1 else None
+            tokens = _spell(tokenizer, lead, option, trail)
             if tokens is None and name != field.own:
                 return None
             # A mask may have split the reply's own option oddly, so that one has the tokenizer's spelling as well.

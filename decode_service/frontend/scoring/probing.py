@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from decode_service.engine.messages import EngineRequest, OutputToken, RequestFailure, SamplingParams
-from decode_service.frontend.errors import EngineDeadError, GenerationError
+from decode_service.engine.messages import EngineRequest, OutputToken, SamplingParams
 from decode_service.frontend.scoring.option_tree import OptionTree, Probe
 from decode_service.processes.engine_client import EngineClient
 
@@ -48,8 +47,7 @@ async def _run(engine: EngineClient, group: int, probes: Sequence[tuple[Weighing
     }
     with engine.running(requests, lambda _load: None, is_urgent=False) as events:
         while pending:
-            if isinstance(output := await events.get(), RequestFailure):
-                raise (GenerationError if engine.is_alive else EngineDeadError)(output.message)
+            output = await events.get()
             weighing, probe, scored = pending[output.id]
             scored += output.tokens
             if output.finish:

@@ -1,13 +1,15 @@
 import asyncio
 
+import pytest
+
 from decode_service.engine.messages import (
     EngineRequest,
     FinishReason,
     OutputToken,
-    RequestFailure,
     RequestOutput,
     SamplingParams,
 )
+from decode_service.processes.errors import GenerationError
 from decode_service.processes.output_queue import OutputQueue
 
 
@@ -21,25 +23,29 @@ def output(number, ids, finish=None):
 
 
 async def test_what_waits_for_a_choice_is_joined_and_a_failure_comes_last():
-    seen, failure = [], RequestFailure(1, "it failed")
-    events = [output(0, [1]), output(1, [2]), failure, output(0, [3, 4], FinishReason.STOP)]
-    queue = queue_of(on_output=seen.append)
-    for event in events:
-        queue.put(event)
-    assert [await queue.get() for _ in range(3)] == [output(0, [1, 3, 4], FinishReason.STOP), output(1, [2]), failure]
+    queue = queue_of(on_output=(seen := []).append)
+    queue.put(output(0, [1]))
+    queue.put(output(1, [2]))
+    queue.fail(GenerationError("it failed"))
+    queue.put(output(0, [3, 4], FinishReason.STOP))
+    assert [await queue.get() for _ in range(2)] == [output(0, [1, 3, 4], FinishReason.STOP), output(1, [2])]
+    with pytest.raises(GenerationError, match="it failed"):
+        await queue.get()
     assert seen == [output(0, [1]), output(1, [2]), output(0, [3, 4], FinishReason.STOP)]
 
 
 async def wakes(queue, event):
     reading = asyncio.create_task(queue.get())
     await asyncio.sleep(0)
-    queue.put(event)
+    (queue.fail if isinstance(event, GenerationError) else queue.put)(event)
     await asyncio.sleep(0)
-    return not reading.cancel()
+    reading.cancel()
+    await asyncio.gather(reading, return_exceptions=True)
+    return not reading.cancelled()
 
 
 async def test_a_reader_with_nothing_urgent_sleeps_until_an_end_or_a_batch():
-    events = output(0, [1]), output(0, [1], FinishReason.STOP), output(0, range(1_000)), RequestFailure(0, "")
+    events = output(0, [1]), output(0, [1], FinishReason.STOP), output(0, range(1_000)), GenerationError()
     assert [await wakes(queue_of(is_urgent=False), event) for event in events] == [False, True, True, True]
     assert await wakes(queue_of(), output(0, [1]))
 

@@ -1,8 +1,11 @@
 import asyncio
 from types import SimpleNamespace
 
-from decode_service.engine.messages import EngineReady, EngineRequest, RequestFailure, SamplingParams
+import pytest
+
+from decode_service.engine.messages import EngineReady, EngineRequest, SamplingParams
 from decode_service.processes.engine_client import EngineClient
+from decode_service.processes.errors import EngineDeadError
 from decode_service.startup.setup import RankSetup
 
 
@@ -14,6 +17,7 @@ async def test_an_engine_that_finishes_no_step_fails_its_requests_but_an_idle_on
     await client.load(RankSetup(*[None] * 6))
     await asyncio.sleep(0.05)
     assert client.is_alive
-    with client.running([EngineRequest(1, [0], SamplingParams(max_tokens=1))], lambda _: None) as events:
-        assert isinstance(await events.get(), RequestFailure)
+    request = EngineRequest(1, [0], SamplingParams(max_tokens=1))
+    with client.running([request], lambda _: None) as events, pytest.raises(EngineDeadError):
+        await events.get()
     assert "no step" in client.failure.result()

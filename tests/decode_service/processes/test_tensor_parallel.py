@@ -8,9 +8,10 @@ import pytest
 from decode_service.checkpoint.checkpoint import Checkpoint
 from decode_service.checkpoint.dimensions import ModelDimensions
 from decode_service.config import CapacityConfig, FeatureConfig, HardwareConfig
-from decode_service.engine.messages import EngineRequest, RequestFailure, SamplingParams
+from decode_service.engine.messages import EngineRequest, SamplingParams
 from decode_service.layers.parallel import TensorParallelGroup
 from decode_service.processes.engine_client import EngineClient
+from decode_service.processes.errors import EngineDeadError
 from decode_service.startup.setup import RankSetup
 from guiderail_shared.runtime.errors import StartupError
 from tests.support.engines import compiled, engine_of, finish, tokens_of
@@ -77,8 +78,8 @@ async def test_two_ranks_give_the_tokens_of_one_and_fail_together(kernels, overl
             assert [token.id for token in ours] == [token.id for token in tokens_of(own)]
         max(set(psutil.Process().children()) - before, key=lambda child: (child.create_time(), child.pid)).kill()
         assert await asyncio.wait_for(engine.failure, 10) == "rank 1 of the engine has ended"
-        with engine.running(requests[:1], lambda _: None) as queue:
-            assert isinstance(await queue.get(), RequestFailure)
+        with engine.running(requests[:1], lambda _: None) as queue, pytest.raises(EngineDeadError):
+            await queue.get()
     assert set(psutil.Process().children()) <= before
 
 
