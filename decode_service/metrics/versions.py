@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from decode_service.engine.messages import FinishReason
 from decode_service.metrics.tally import SubjectVersion, VersionCounts
 
 MAX_VERSIONS = 100
@@ -53,8 +54,9 @@ class VersionMetrics(Collector):
             for name, meaning in _COUNTERS.items()
         }
         for labels, totals in self._series():
-            for reason, count in totals.finished.items():
-                requests.add_metric([*labels, reason], count)
+            # `rate` misses the counts that a series starts with, so all of a version's series start together.
+            for reason in dict.fromkeys((*FinishReason, *totals.finished)):
+                requests.add_metric([*labels, reason], totals.finished[reason])
             latency.add_metric(labels, totals.latency.cumulative(), totals.latency.sum)
             for name, family in counters.items():
                 family.add_metric(labels, totals.marks[name])

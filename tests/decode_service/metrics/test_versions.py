@@ -1,3 +1,5 @@
+from collections import Counter
+
 from decode_service.metrics.tally import Tally
 from decode_service.metrics.versions import MAX_VERSIONS, VersionMetrics
 
@@ -14,7 +16,25 @@ def use(metrics, *versions):
 
 def replies(metrics):
     family = next(one for one in metrics.collect() if one.name == "guiderail_version_requests")
-    return {(sample.labels["subject"], sample.labels["version"]): sample.value for sample in family.samples}
+    counted = Counter()
+    for sample in family.samples:
+        counted[sample.labels["subject"], sample.labels["version"]] += sample.value
+    return counted
+
+
+def test_a_versions_first_closed_reply_starts_no_series():
+    """Prometheus would miss it among the replies, but not among the closed ones, and find a share above 1."""
+
+    def series():
+        return [(sample.name, sample.labels) for family in metrics.collect() for sample in family.samples]
+
+    metrics, tally = VersionMetrics(), Tally()
+    use(metrics, ("a", 1))
+    before = series()
+    closed = {"closed_early": True, "closed_fields": ["/a"], "overruled_fields": [{"field": "/b"}]}
+    tally.versions["a", 1].count_choice("length", closed, 0.3)
+    metrics.add(tally.versions)
+    assert series() == before and replies(metrics) == {("a", "1"): 2}
 
 
 def test_neither_many_subjects_nor_many_versions_grow_the_series():
@@ -23,7 +43,7 @@ def test_neither_many_subjects_nor_many_versions_grow_the_series():
         use(metrics, *((f"subject-{number}", 1) for number in range(start, start + 500)))
         use(metrics, *(("one", number) for number in range(start, start + 500)))
         sizes.add(sum(len(family.samples) for family in metrics.collect()))
-    assert len(replies(metrics)) == MAX_VERSIONS and sizes == {25 * MAX_VERSIONS}
+    assert len(replies(metrics)) == MAX_VERSIONS and sizes == {26 * MAX_VERSIONS}
 
 
 def test_a_rollout_is_seen_among_more_busy_versions_than_have_series():
