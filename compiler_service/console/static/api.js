@@ -3,9 +3,12 @@
 import { byId } from "./dom.js";
 
 const [READ_SECONDS, COMPILE_SECONDS] = [5, 120];
+export const INVALID_SUBJECT = 42208;
 
 // Without a signal of its own, a request gives up in time, so that a server that hangs cannot stop a page.
 async function send(url, body, { method = body ? "POST" : "GET", signal, seconds = body ? COMPILE_SECONDS : READ_SECONDS }) {
+  // A browser resolves such a step, however it is escaped, and would ask for another route.
+  if (/\/\.\.?(\/|\?|$)/.test(url)) throw Object.assign(new Error("A browser cannot ask for the name “.” or “..”."), { error_code: INVALID_SUBJECT });
   const key = byId("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("An API key has only ASCII characters.");
   const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) };

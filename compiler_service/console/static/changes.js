@@ -1,7 +1,7 @@
 // The two changes that the console can make to the registry, each with what a user should see first.
 
 import { address, diffOf, find, pathOf, registry } from "./api.js";
-import { byId, h, note } from "./dom.js";
+import { h, note } from "./dom.js";
 import { review } from "./review.js";
 import { diffLines, versionLink } from "./views.js";
 
@@ -25,16 +25,17 @@ function compatibility(content, name, { subject, version }) {
   return Promise.all([direction("BACKWARD", `v${version}`, name), direction("FORWARD", name, `v${version}`)]);
 }
 
-// Returns a function that tells whether a selector still names what it did.
-function stillNames(subject, selector, before) {
-  return async () => {
+// Takes pairs of a selector and the version that it named, and returns a function that tells whether all still do.
+function stillNames(subject, ...pairs) {
+  const isSame = async ([selector, before]) => {
     const now = await find(versionPath(subject, selector));
     return now?.version === before?.version && now?.guid === before?.guid;
   };
+  return async () => (await Promise.all(pairs.map(isSame))).every(Boolean);
 }
 
 // `content` has the fields of a registration. `onSaved` is called before the new version's page opens.
-export async function saveVersion(content, suggested, onSaved) {
+export function saveVersion(content, suggested, onSaved) {
   const prepare = async (subject) => {
     const [latest, same, { compatibilityLevel: level }, gate] = await Promise.all([
       find(versionPath(subject, "latest")),
@@ -48,7 +49,7 @@ export async function saveVersion(content, suggested, onSaved) {
       onSaved();
       location.hash = address("registry", subject, version);
     };
-    const plan = { isCurrent: stillNames(subject, "latest", latest), commit: gate.is_compatible && commit };
+    const plan = { isCurrent: stillNames(subject, ["latest", latest]), commit: gate.is_compatible && commit };
     if (!latest) return { ...plan, findings: note("", "This is a new subject, so there is nothing to compare.") };
     const [{ diff }, directions] = await Promise.all([
       registry(`${versionPath(subject, latest.version)}/diff`, content),
@@ -59,17 +60,19 @@ export async function saveVersion(content, suggested, onSaved) {
       : note("bad", `The subject's compatibility level, ${level}, refuses it: ${gate.messages.join("; ")}.`);
     return { ...plan, findings: [note("", `It follows v${latest.version}, with these changes:`), diffView(diff), directions, verdict] };
   };
-  const suggestions = await registry("subjects").catch(() => []); // The dialog says what is wrong.
-  if (!byId("review").open) review({ title: "Save as a version", field: "Subject", value: suggested, suggestions, action: "Save", prepare });
+  const suggestions = registry("subjects").catch(() => []); // The dialog says what is wrong.
+  review({ title: "Save as a version", field: "Subject", value: suggested, suggestions, action: "Save", prepare });
 }
 
-export function moveLabel({ subject, version, schema, schemaType, references }, labels) {
+export function moveLabel({ subject, version, guid, schema, schemaType, references }, labels) {
   const prepare = async (label) => {
     if (!LABEL.test(label)) throw new Error("A label is a letter and up to 63 more letters, digits, _, . or -, and is not “latest”.");
-    const current = await find(versionPath(subject, label));
+    // A permanent delete frees a number for other content.
+    const [current, target] = await Promise.all([label, version].map((selector) => find(versionPath(subject, selector))));
+    if (target?.guid !== guid) throw new Error(`This v${version} has been deleted since the page showed it.`);
     if (current?.version === version) return { findings: note("", `${label} is already on v${version}.`) };
     const commit = () => registry(pathOf("subjects", subject, "labels", label), { version }, { method: "PUT" });
-    const plan = { isCurrent: stillNames(subject, label, current), commit };
+    const plan = { isCurrent: stillNames(subject, [label, current], [version, target]), commit };
     if (!current) return { ...plan, findings: note("", `${label} is a new label, so there is nothing to compare.`) };
     const [{ diff }, directions] = await Promise.all([
       diffOf(subject, version, current.version),

@@ -41,7 +41,12 @@ export function enable(button, isEnabled) {
 
 export const isEnabled = (button) => button.ariaDisabled !== "true";
 export const note = (style, ...children) => h("p", { class: style }, children);
-export const percent = (share) => `${Math.round(100 * share)}%`;
+
+// Only none is 0%, and only all is 100%.
+export function percent(share) {
+  const rounded = Math.round(100 * share);
+  return rounded === 0 && share > 0 ? "<1%" : rounded === 100 && share < 1 ? ">99%" : `${rounded}%`;
+}
 
 // A message that starts with a name from the API, or with an address, keeps its case.
 export const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase()).replace(/(?<![.?])$/, ".");

@@ -15,12 +15,18 @@ const short = (value) => Number(value.toPrecision(3)).toLocaleString();
 const each = (styles, read) => Object.fromEntries(Object.keys(styles).map((label) => [label, read(label)]));
 const total = (scrape, name, labels = {}) =>
   (scrape.samples[name] ?? []).reduce((sum, one) => sum + (Object.keys(labels).every((key) => one[key] === labels[key]) ? one.value : 0), 0);
-const rise = (now, before, ...metric) => Math.max(total(now, ...metric) - total(before, ...metric), 0);
+
+// How much a counter has risen over some scrapes. One that falls has started again from zero, with its decoder.
+function rise(span, ...metric) {
+  const totals = span.map((scrape) => total(scrape, ...metric));
+  return totals.slice(1).reduce((sum, now, index) => sum + (now < totals[index] ? now : now - totals[index]), 0);
+}
 
 // A decoder's gauges are 0 while there is nothing to count. The batch mix tells that apart from a true 0.
 const hasTraffic = (now, ...modes) => modes.some((mode) => total(now, "constrained_batch_mix", { mode }) > 0);
 const ifConstrained = (now, value) => (value > 0 || hasTraffic(now, "strict", "relaxed") ? value : NaN);
 
+// Each `read` takes a scrape, and all of them up to that one.
 const CHARTS = [
   {
     title: "Tokens a second",
@@ -28,7 +34,7 @@ const CHARTS = [
     idle: "Waiting for a second reading.",
     format: short,
     styles: ORIGINS,
-    read: (now, before) => each(ORIGINS, (origin) => rise(now, before, "generation_tokens_total", { origin }) / (now.time - before.time)),
+    read: (now, span) => each(ORIGINS, (origin) => rise(span.slice(-2), "generation_tokens_total", { origin }) / (now.time - span.at(-2)?.time)),
   },
   {
     title: "P95 latency in seconds",
@@ -52,7 +58,7 @@ const CHARTS = [
     idle: "No request has finished in this chart's time.",
     format: percent,
     styles: { cached: "only" },
-    read: (now) => ({ cached: rise(now, scrapes[0], "prompt_tokens_cached_total") / rise(now, scrapes[0], "prompt_tokens_total") }),
+    read: (_, span) => ({ cached: rise(span, "prompt_tokens_cached_total") / rise(span, "prompt_tokens_total") }),
   },
   {
     title: "Grammar cache hit rate",
@@ -107,7 +113,7 @@ export async function refresh() {
   const [url, scrape] = [await decoderUrl(), parse(await (await inference("metrics")).text())];
   return () => {
     scrapes = [...scrapes.filter((one) => one.time > scrape.time - SECONDS), scrape];
-    const points = ({ read }) => scrapes.map((now, index) => [now.time, read(now, scrapes[Math.max(index - 1, 0)])]);
+    const points = ({ read }) => scrapes.map((now, index) => [now.time, read(now, scrapes.slice(0, index + 1))]);
     update(byId("decoder"), `The decoder at ${url}, read every two seconds while this page is open.`);
     update(byId("charts"), CHARTS.map((one) => chart(one, points(one))));
     update(byId("rollouts"), versions(scrape)).hidden = false;

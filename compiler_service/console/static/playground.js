@@ -35,8 +35,9 @@ export async function refresh() {
     if (!wanted) return;
     // A label may move, and a draft must keep its base.
     if (version && `${version.version}` !== wanted.version) return location.replace(address("playground", wanted.subject, version.version));
+    const isNew = version && version.guid !== base?.guid; // A permanent delete frees a number for other content.
     base = version && { ...version, schema: sourceOf(version) };
-    if (source.readOnly && base) load(base);
+    if (isNew && !drafts.has(here)) load(base);
     else describe();
   };
 }
@@ -57,10 +58,10 @@ function edited() {
   describe();
 }
 
-// Stores the draft for this address, or removes it.
-function keep(draft) {
-  if (draft) drafts.set(here, draft);
-  else drafts.delete(here);
+// Stores the draft for an address, or removes it.
+function keep(draft, place = here) {
+  if (draft) drafts.set(place, draft);
+  else drafts.delete(place);
   store("drafts", [...drafts]);
 }
 
@@ -111,8 +112,7 @@ function save({ target }) {
   const from = here;
   const forget = () => {
     if (from === SCRATCH) return; // It is not the edit of a version, and may go on to become another.
-    drafts.delete(from);
-    store("drafts", [...drafts]);
+    keep(null, from);
     here = null;
   };
   if (isEnabled(target)) saveVersion(content(), wanted?.subject ?? "", forget);

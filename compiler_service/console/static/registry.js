@@ -1,6 +1,6 @@
 // The registry's page: subjects, their versions and labels, and the decoders. The address names what is shown.
 
-import { address, diffOf, isMissing, pathOf, registry } from "./api.js";
+import { INVALID_SUBJECT, address, diffOf, isMissing, pathOf, registry } from "./api.js";
 import { moveLabel } from "./changes.js";
 import { byId, h, note, sentence, update } from "./dom.js";
 import { diffLines, referenceList, sourceOf, widthReport } from "./views.js";
@@ -21,13 +21,13 @@ export async function refresh() {
   const [names, decoders, found] = await Promise.all([
     registry("subjects"),
     registry("decoders"),
-    asked.subject && fetchVersion(asked).catch((error) => (isMissing(error) || error.error_code === 42208 ? { error } : fail(error, asked))),
+    asked.subject && fetchVersion(asked).catch((error) => (isMissing(error) || error.error_code === INVALID_SUBJECT ? { error } : fail(error, asked))),
   ]);
   return () => {
     subjects = names;
     listSubjects();
     listDecoders(decoders);
-    if (found?.error) showInstead(h("h2", {}, asked.subject), note("warning", `${sentence(found.error.message)} It may have been deleted.`));
+    if (found?.error) showInstead(h("h2", {}, asked.subject), note("warning", sentence(found.error.message), isMissing(found.error) && " It may have been deleted."));
     else if (found) showVersion(found);
     // With the subject in the address, one that is added later cannot take its place.
     else if (names.length > 0) location.replace(address("registry", names[0]));

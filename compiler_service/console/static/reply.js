@@ -5,6 +5,7 @@ import { byId, enable, figures, fill, h, note, sentence, table } from "./dom.js"
 import { leaves } from "./json.js";
 
 const [PATIENCE_MS, MOST_OPTIONS] = [5000, 4];
+const EARLIER_PROMPT = "This reply is to the earlier prompt.";
 const settings = byId("request").elements;
 let [running, reply] = [null, null];
 
@@ -67,7 +68,8 @@ export async function generate(constraint, isJson) {
       if (choice.finish_reason) own.details = choice.guiderail;
     }
     controller.signal.throwIfAborted();
-    say("faint", `Done in ${((performance.now() - start) / 1000).toFixed(2)} seconds.`);
+    const seconds = ((performance.now() - start) / 1000).toFixed(2);
+    say("faint", settings.prompt.value === body.messages[0].content ? `Done in ${seconds} seconds.` : EARLIER_PROMPT);
   } catch (error) {
     if (controller.signal.aborted) return;
     say("bad", sentence(error.message) + (own.tokens.length > 0 ? " The reply is incomplete." : ""));
@@ -136,4 +138,4 @@ function summary(details) {
 byId("run").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 byId("stop").addEventListener("click", stop);
 byId("shading").addEventListener("change", draw);
-byId("prompt").addEventListener("input", () => reply?.details && say("faint", "This reply is to the earlier prompt."));
+byId("prompt").addEventListener("input", () => reply?.details && say("faint", EARLIER_PROMPT));

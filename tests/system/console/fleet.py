@@ -65,6 +65,13 @@ def hanging(program):
             process.resume()
 
 
+def held(page, pattern):
+    """Hold back the page's requests to some URLs, and return the list to which their routes are added."""
+    routes = []
+    page.route(pattern, lambda route: routes.append(route))
+    return routes
+
+
 def go(page, address):
     page.evaluate("address => { location.hash = address }", address)
 

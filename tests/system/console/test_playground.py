@@ -5,7 +5,7 @@ from urllib.parse import quote
 from playwright.sync_api import expect
 
 from tests.support.schemas import is_valid
-from tests.system.console.fleet import MARKS, NEW, SUBJECT, button, go, look
+from tests.system.console.fleet import MARKS, NEW, SUBJECT, button, go, held, look
 
 pytestmark = MARKS
 ORIGINS = ("sampled", "drafted", "forced")
@@ -148,3 +148,30 @@ def test_a_double_click_generates_once_and_stop_says_that_the_reply_is_incomplet
     expect(button(page, "Generate")).to_be_focused()
     expect(button(page, "Generate")).to_be_enabled()
     assert len(sent) == 2 and 0 < len(page.locator("#reply").text_content()) < 400
+
+
+def test_a_reply_says_that_the_prompt_changed_while_it_was_awaited(page):
+    page.get_by_role("link", name="Try it").click()
+    expect(page.locator("#base")).to_contain_text("This is the registered")
+    requests = held(page, "**/v1/chat/completions")
+    with page.expect_request("**/v1/chat/completions"):
+        button(page, "Generate").click()
+    page.get_by_label("Prompt").fill("Another prompt")
+    requests.pop().fulfill(body="data: [DONE]\n\n")
+    expect(page.get_by_role("status")).to_have_text("This reply is to the earlier prompt.")
+
+
+def test_the_metrics_hold_across_a_restart_and_round_no_share_to_none_or_all(page):
+    def scrape(route):
+        prompt, cached = counts.pop(0) if len(counts) > 1 else counts[0]
+        version = {"request_latency_seconds_count": 1000, "requests_closed_early_total": 4}
+        version["requests_overruled_total"] = 999
+        lines = [f"prompt_tokens_total {prompt}", f"prompt_tokens_cached_total {cached}"]
+        lines += [f'version_{name}{{subject="a",version="1"}} {value}' for name, value in version.items()]
+        route.fulfill(body="".join(f"guiderail_{line}\n" for line in lines))
+
+    counts = [(1000, 100), (1100, 200), (300, 0)]
+    page.route("**/metrics", scrape)
+    page.get_by_role("link", name="Metrics").click()
+    expect(page.locator("#metrics section", has_text="prefix cache").locator(".figures")).to_have_text("25% cached")
+    expect(page.locator("#rollouts td")).to_have_text(["a v1", "1,000", "0", "<1%", ">99%"])

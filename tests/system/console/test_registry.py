@@ -3,7 +3,7 @@ import json
 import httpx2
 from playwright.sync_api import expect
 
-from tests.system.console.fleet import MARKS, NEW, SUBJECT, button, give_key, go, hanging, look
+from tests.system.console.fleet import MARKS, NEW, SUBJECT, button, give_key, go, hanging, held, look
 
 pytestmark = MARKS
 
@@ -47,6 +47,8 @@ def test_the_page_follows_the_registry_and_shows_no_subject_under_anothers_error
         go(page, address)
         expect(page.locator("#no-version .warning")).to_be_visible()
         expect(page.locator("#version")).to_be_hidden()
+    go(page, "registry/..")
+    expect(page.locator("#no-version .warning")).to_have_text("A browser cannot ask for the name “.” or “..”.")
 
 
 def test_a_page_says_that_it_is_stale_while_the_compiler_hangs(fleet, page):
@@ -141,3 +143,50 @@ def test_an_edit_is_saved_as_a_version_if_the_subjects_level_allows_it(fleet, pa
     assert fleet.call("GET", "sizes", "/versions/latest/schema") == {"enum": ["s", "m", "<b id=planted>"]}
     page.go_back()
     expect(page.locator("#drafts a")).to_have_text(["Scratch pad", "sizes v1"])
+
+
+def test_a_change_that_was_sent_keeps_its_dialog_until_the_registry_answers(fleet, page):
+    give_key(page, "writer")
+    page.get_by_role("link", name="Playground").click()
+    dialog, subject = page.get_by_role("dialog"), page.get_by_label("Subject", exact=True)
+    listings, writes = held(page, f"{fleet.url}/subjects"), held(page, f"{fleet.url}/subjects/slow/versions")
+    assert button(page, "Save as a version").evaluate("button => (button.click(), review.open)")
+    subject.fill("slow")
+    with page.expect_request(f"{fleet.url}/subjects/slow/versions"):
+        button(page, "Save").click()
+    expect(button(page, "Cancel")).to_be_disabled()
+    expect(subject).not_to_be_editable()
+    page.keyboard.press("Escape")
+    go(page, "metrics")
+    expect(page.locator("#metrics")).to_be_visible()
+    expect(dialog).to_be_visible()
+    writes.pop().fulfill(status=422, json={"message": "the schema is too wide"})
+    expect(dialog).to_contain_text("The schema is too wide.")
+    button(page, "Cancel").click()
+    expect(dialog).to_be_hidden()
+    for listing in listings:
+        listing.abort()
+
+
+def test_a_number_that_has_gone_to_other_content_is_not_taken_for_what_was_shown(fleet, page):
+    def replace(value):
+        for query in ("", "?permanent=true"):
+            fleet.call("DELETE", "reused", f"/versions/2{query}")
+        fleet.register("reused", {"const": value})
+
+    fleet.register("reused", {"const": 1}, {"const": 2})
+    fleet.label("reused", 1)
+    give_key(page, "writer")
+    go(page, "registry/reused/2")
+    expect(page.locator("#title")).to_contain_text("reusedv2")
+    button(page, "Move a label here").click()
+    expect(page.get_by_role("dialog")).to_contain_text("production moves from v1 to v2")
+    replace(3)
+    button(page, "Move").click()
+    expect(page.get_by_role("dialog")).to_contain_text("This v2 has been deleted since the page showed it.")
+    assert fleet.call("GET", "reused", "/labels") == {"production": 1}
+    go(page, "playground/reused/2")
+    expect(page.locator("#source")).to_have_value('{\n  "const": 3\n}')
+    replace(4)
+    expect(page.locator("#source")).to_have_value('{\n  "const": 4\n}')
+    expect(page.locator("#base")).to_have_text("This is the registered reused v2.")
