@@ -176,6 +176,11 @@ def progress_in(data: bytes, formatter: OutputFormat, keys: Sequence[str]) -> tu
     return end, Counter(ending[1].decode() for ending in endings)
 
 
+def unshielded(cell: str) -> str:
+    """Take off the apostrophe that a CSV has before text that looks like a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
 def _json_line(fields: Json) -> bytes:
     return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 

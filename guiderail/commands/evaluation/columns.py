@@ -14,8 +14,8 @@ _STEP = re.compile(r"\]?[./\[]|\]\Z")  # What parts `items.0.name`, `/items/0/na
 
 def label_columns(names: Sequence[str], column: str | None, shape: Shape) -> dict[str, FieldPath]:
     """Map each column that holds expected values to its place in a reply, the outermost first."""
-    if column and (own := shape.name_like(column)) and column in names:
-        return {column: (own,)}
+    if (own := column and shape.name_like(column)) and (same := [one for one in names if shape.name_like(one) == own]):
+        return dict.fromkeys(same, (own,))
     prefix, found = re.compile(re.escape(column or USUAL_COLUMN) + r"(\Z|[./_ ]+)", re.IGNORECASE), {}
     for name in names:
         if start := prefix.match(name):
@@ -69,7 +69,8 @@ def _with_value(document: Any, shape: Shape, path: FieldPath, value: Any) -> Any
     if not path:
         return value
     if "array" in shape.types:
-        items = document if isinstance(document, _Items) else _Items()
+        known = {str(index): item for index, item in enumerate(document)} if isinstance(document, list) else {}
+        items = document if isinstance(document, _Items) else _Items(known)
         items[path[0]] = _with_value(items.get(path[0]), shape.at(EACH), path[1:], value)
         return items
     members = document if isinstance(document, dict) else {}

@@ -3,6 +3,7 @@
 An expected value never reaches the model: a prompt that names its column is refused.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -57,7 +58,7 @@ def read_labels(versions: Sequence[Version], column: str | None, ignored: Sequen
         raise CommandError(f"no column holds expected values: name one '{USUAL_COLUMN}' or with --expected{fields}")
     if unread := [name for name in names if name not in {*columns, *prompted, *ignored}]:
         notes.append(f"Columns that are neither in the prompt nor scored: {listed(unread)}.")
-    cases = _read_cases(table, columns, shape, left_out, notes)
+    cases = _read_cases(table, columns, shape, versions[-1].is_json, left_out, notes)
     if not cases:
         raise CommandError("no row can be used; line {}: {}".format(*min(left_out.items())))
     scored = _scored_fields(cases, shape, skipped, notes)
@@ -76,11 +77,17 @@ def prompted_columns(rows: Sequence[InputRow], versions: Sequence[Version]) -> I
 def _ignored_path(name: str, shape: Shape) -> FieldPath:
     if not (path := path_of(name, shape, is_known=True)):
         raise CommandError(f"--ignore {name}: the schema has no such field")
+    if not shape.has(path):
+        raise CommandError(f"--ignore {name}: a list's items are scored together, so write {EACH} for the number")
     return path
 
 
 def _is_in(path: FieldPath, outer: Iterable[FieldPath]) -> bool:
-    return any(path[: len(one)] == one for one in outer)
+    """Tell whether a path is, or leads into, one of some others. In those, `EACH` stands for any item."""
+    return any(
+        len(one) <= len(path) and all(own in (step, EACH) for own, step in zip(one, path, strict=False))
+        for one in outer
+    )
 
 
 def _last_answer(row: InputRow) -> Json | None:
@@ -91,6 +98,16 @@ def _last_answer(row: InputRow) -> Json | None:
     return None
 
 
+def _label_in(answer: Json, is_json: bool) -> Any:
+    """Read an assistant's message as a reply is read: its parts are joined, and JSON is parsed."""
+    match content := answer.get("content"):
+        case [{"text": str()}, *_]:
+            content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    with suppress(ValueError, TypeError, RecursionError):
+        return json.loads(content, parse_constant=lambda _: None) if is_json else content
+    return content
+
+
 def _without_answer(row: InputRow) -> InputRow:
     return row._replace(prompt=row.prompt[:-1]) if isinstance(row.prompt, list) and _last_answer(row) else row
 
@@ -99,20 +116,24 @@ def _read_cases(
     table: Sequence[Sequence[InputRow]],
     columns: dict[str, FieldPath],
     shape: Shape,
+    is_json: bool,
     left_out: dict[int, str],
     notes: list[str],
 ) -> list[Case]:
     reader, cases = CellReader(), []
+
+    def cells_of(row: InputRow) -> list[tuple[str, FieldPath, Any]]:
+        if not columns and (answer := _last_answer(row)):
+            return [("messages", (), _label_in(answer, is_json))]
+        return [(name, path, row.input[name]) for name, path in columns.items() if name in row.input]
+
     for rows in table:  # A first reading learns how the file writes numbers and dates.
-        for name, path in columns.items():
-            with suppress(CellError):
-                reader.read(rows[0].input.get(name), shape.inside(path))
+        for _, path, cell in cells_of(rows[0]):
+            with suppress(CellError, RecursionError):
+                reader.read(cell, shape.inside(path))
     for rows in table:
-        cells = [(name, path, rows[0].input[name]) for name, path in columns.items() if name in rows[0].input]
-        if not columns and (answer := _last_answer(rows[0])):
-            cells = [("messages", (), answer.get("content"))]
         values = []
-        for name, path, cell in cells:
+        for name, path, cell in cells_of(rows[0]):
             try:
                 values.append((path, reader.read(cell, shape.inside(path))))
             except (CellError, RecursionError) as error:

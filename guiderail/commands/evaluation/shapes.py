@@ -126,7 +126,9 @@ class Shape:
             if self.options:
                 return "" in self.options
             is_bound = self.formats or self._values("pattern", str) or any(self._values("minLength", int))
-            return bool(self.types & {"array", "object"}) or ("string" in self.types and not is_bound)
+            is_free = "string" in self.types and not is_bound
+            has_items = any(self._values("minItems", int))
+            return is_free or "object" in self.types or ("array" in self.types and not has_items)
         owners = [schema for schema, _ in self._parts if "properties" in schema]
         is_required = bool(owners) and all(path[0] in (schema.get("required") or ()) for schema in owners)
         return not is_required or self.at(path[0]).may_be_empty(path[1:])

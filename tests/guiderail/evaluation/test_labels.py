@@ -15,7 +15,8 @@ from guiderail.commands.fields import pointer_of
 from guiderail.commands.results import Result
 
 TEXT, NUMBER, INTEGER, BOOLEAN = ({"type": name} for name in ("string", "number", "integer", "boolean"))
-DATE, TEXTS = TEXT | {"format": "date"}, {"type": "array", "items": TEXT}
+DATE, TIME, TEXTS = TEXT | {"format": "date"}, TEXT | {"format": "date-time"}, {"type": "array", "items": TEXT}
+RISK = {"enum": ["none", "a, b", "[other]"]}
 ORDER = {  # As pydantic writes one.
     "$defs": {
         "Item": {"properties": {"name": TEXT, "count": INTEGER}},
@@ -63,6 +64,15 @@ def read(tmp_path):
         ({"enum": ["in_stock", "None", "-1", "1"]}, {"In stock.": "in_stock", "none": "None", "-1": "-1", "-": None}),
         (TEXTS, {"a, b; c": ["a, b", "c"], "a,b": ["a", "b"], "['a', 'b']": ["a", "b"], '["a;"]': ["a;"], "a": ["a"]}),
         ({"items": {"$ref": "registry:count/1"}}, {"1|2": [1, 2], 3: [3]}),
+        (TEXT, {"' =1": "=1", "'\uff0b1": "\uff0b1", "'tis": "'tis"}),
+        (TEXTS, {"['a b' \"it's\"\n 'c\\' \"']": ["a b", "it's", "c' \""]}),
+        (TIME, {"1/31/2024 9:05": "2024-01-31T09:05:00", "1/2/24, 2:30:10 PM": "2024-01-02T14:30:10"}),
+        (TIME, {"31.1.2024": "2024-01-31T00:00:00", "2024-01-31 10:00+01:00": "2024-01-31 10:00+01:00"}),
+        ({"items": RISK}, {"None": ["none"], "A, B": ["a, b"], "[other]": ["[other]"], "-": None}),
+        ({"properties": {"risk": RISK}}, {"none": {"risk": "none"}, "n/a": None}),
+        ({"properties": {"risks": {"items": RISK}}}, {"none": {"risks": ["none"]}, '["x"]': {"risks": ["x"]}}),
+        ({"properties": {"spam": BOOLEAN}}, {True: {"spam": True}, 0: {"spam": False}}),
+        (ORDER["properties"]["items"] | {"$defs": ORDER["$defs"]}, {'{"count": "2"}': [{"count": 2}]}),
     ],
 )
 def test_a_cell_is_read_as_its_fields_type(schema, cells):
@@ -81,6 +91,12 @@ def test_a_cell_is_read_as_its_fields_type(schema, cells):
         (DATE, "45293", "not a date"),
         (BOOLEAN, "maybe", "neither true nor false"),
         (TEXTS, "[a, b", "not valid JSON"),
+        (TIME, "01/02/2024 10:00", "may be 2024-01-02 or 2024-02-01"),
+        (TIME, "1/31/2024 10:00 CET", "not a time"),
+        (TEXT, ["a", "b"], "not of its field's type, which is string"),
+        (NUMBER, {"value": 1}, "not of its field's type, which is number"),
+        (ORDER, 3, "not of its field's type, which is object"),
+        (ORDER, "refund", "'refund' is not of its field's type, which is object"),
     ],
 )
 def test_a_cell_with_no_one_reading_is_refused_with_its_cause(schema, cell, cause):
@@ -111,13 +127,25 @@ def test_a_conversations_last_answer_is_its_label_and_is_not_sent(read):
     assert (case.expected, case.rows[0].prompt) == (EXPECTED, messages[:1])
 
 
+@pytest.mark.parametrize("content", ["high", '"high"', [{"type": "text", "text": '"high"'}]])
+def test_a_last_answer_is_read_as_a_reply_is(read, content):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": content}]
+    assert read(json.dumps({"messages": messages}), TEXT).cases[0].expected == "high"
+
+
+def test_a_column_for_one_item_leaves_the_rest_of_its_list(read):
+    line = {"text": "a", "expected": {"items": [{"name": "pen", "count": 2}, {"name": "ink"}]}}
+    (case,) = read(json.dumps(line | {"expected.items.0.count": 3})).cases
+    assert case.expected == {"items": [{"name": "pen", "count": 3}, {"name": "ink"}]}
+
+
 def test_a_corrected_output_of_batch_is_read_by_its_columns(read):
     (case,) = read('text,output.kind,output\na,refund,"{""kind"": ""new_order"", ""total"": 1}"', column="output").cases
     assert case.expected == {"kind": "refund", "total": 1}
 
 
 def test_a_plain_label_goes_to_the_field_of_its_name_or_to_the_only_one(read):
-    assert read("text,Kind,total\na,refund,1", column="Kind").cases[0].expected == {"kind": "refund"}
+    assert read("text,Kind,total\na,refund,1", column="kind").cases[0].expected == {"kind": "refund"}
     assert read("text,expected\na,yes", {"properties": {"spam": BOOLEAN}}).cases[0].expected == {"spam": True}
 
 
@@ -135,6 +163,8 @@ def test_an_empty_cell_expects_no_value_unless_no_reply_could_have_none(read):
     assert [case.fields for case in read(text, skip_empty=True).cases] == [[("kind",)], [("total",)]]
     lines = '{"text": "a", "expected": {"total": 1}}\n{"text": "b", "expected": {}}\n{"text": "c"}'
     assert [case.line for case in read(lines).cases] == [1, 2]
+    schema = {"properties": {"tags": TEXTS | {"minItems": 1}}, "required": ["tags"]}
+    assert [case.line for case in read("text,tags\na,x\nb,", schema).cases] == [2]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +175,7 @@ def test_an_empty_cell_expects_no_value_unless_no_reply_could_have_none(read):
         ("text,label\na,refund", {}, "no column holds expected values"),
         ("text,kind\na,refund", {"column": "gold"}, "no column is named 'gold'; there are text, kind"),
         ("text,kind\na,refund", {"ignored": ["knid"]}, "no such field"),
+        ("text,items.0.name\na,pen", {"ignored": ["items.0.name"]}, "scored together"),
         ("text,items.*.name\na,pen; ink", {}, "needs an item's number"),
         ("text,kind\na,", {}, "no row has an expected value"),
         ("text,total\na,x", {}, "no row can be used; line 2"),
@@ -158,6 +189,8 @@ def test_a_file_that_cannot_be_scored_is_refused_with_its_cause(read, text, opti
 
 def test_an_ignored_field_may_be_in_the_prompt(read):
     assert read("text,kind,total\na,refund,1", template="{text} {kind}", ignored=["/kind"]).fields == [("total",)]
+    labels = read("text,items.0.name,items.0.count\na,pen,lots", ignored=["/items/*/count"])
+    assert (labels.fields, labels.left_out) == ([("items", "*", "name")], {})
 
 
 def test_what_would_mislead_is_noted(read):
