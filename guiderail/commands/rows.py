@@ -1,6 +1,7 @@
 """Reads prompts from JSON Lines, CSV or plain text, or whole requests from one of OpenAI's Batch files.
 
-A row that cannot be used is kept, with the reason.
+A row that cannot be used is kept, with the reason. A batch's keys stand for whole rows, reasons included, so an output
+no longer resumes if one of its rows is read or refused in another way.
 """
 
 import csv
@@ -44,8 +45,11 @@ class InputRow(NamedTuple):
         return f"line-{self.line}" if own in (None, "") else str(own)
 
 
-def read_rows(path: Path, template: str | None, encoding: str | None) -> list[InputRow]:
-    """Read a file's rows, and make the prompt of each. Raises `CommandError` if the file as a whole is unusable."""
+def read_rows(path: Path, template: str | None, encoding: str | None, *, nan_is_null: bool = False) -> list[InputRow]:
+    """Read a file's rows, and make the prompt of each. Raises `CommandError` if the file as a whole is unusable.
+
+    `nan_is_null` takes the `NaN` that Python writes in JSON for a missing value.
+    """
     names = [*map(_key, _PLACEHOLDER.findall(template or ""))]
     if template is not None and not names:
         raise CommandError("--prompt names no column; write one in braces, as in 'Extract: {text}'")
@@ -58,7 +62,7 @@ def read_rows(path: Path, template: str | None, encoding: str | None) -> list[In
     if suffix == ".txt" and not names:
         rows = (InputRow(number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if line.strip())
     elif suffix in (".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip().startswith("{")):
-        rows = (_json_row(number, line) for number, line in enumerate(lines, 1) if line.strip())
+        rows = (_json_row(number, line, nan_is_null) for number, line in enumerate(lines, 1) if line.strip())
     else:
         rows = (row for row in _csv_rows(path, lines, names))
     if not (prompted := [row if row.error else _with_prompt(row, template) for row in rows]):
@@ -117,9 +121,12 @@ def _text(value: Any) -> str:
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _json_row(number: int, line: str) -> InputRow:
+def _json_row(number: int, line: str, nan_is_null: bool) -> InputRow:
+    def constant(name: str) -> float | None:
+        return None if nan_is_null and name == "NaN" else float(name)
+
     try:
-        value = json.loads(line.lstrip("\ufeff"))
+        value = json.loads(line.lstrip("\ufeff"), parse_constant=constant)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError) as error:
         return InputRow(number, {}, error=f"it is not JSON: {getattr(error, 'msg', error)}")

@@ -67,6 +67,7 @@ def findings_of(labels: Labels, versions: Sequence[Version], runs: Sequence[Run]
         "fields": fields,
         "whole_row": whole,
         "lost_fields": [one["field"] for one in fields if one.get("verdict") in ("worse", "dropped")],
+        "undecided_fields": _undecided(fields, whole, tests, criteria.alpha),
         "low_fields": [one["field"] for one in fields if CANDIDATE in one and one[CANDIDATE]["accuracy"] < floor],
         "worst_rows": _worst(rows, criteria.worst),
         "errors": [{"line": line, "version": None, "error": error} for line, error in sorted(left_out.items())]
@@ -78,7 +79,7 @@ def findings_of(labels: Labels, versions: Sequence[Version], runs: Sequence[Run]
         ],
     }
     is_loss = findings["lost_fields"] or findings["low_fields"] or whole.get("verdict") == "worse"
-    outcome = "loss" if is_loss else "error" if findings["errors"] else "pass"
+    outcome = "loss" if is_loss else "error" if findings["errors"] or findings["undecided_fields"] else "pass"
     return {
         "outcome": outcome,
         **findings,
@@ -178,6 +179,17 @@ def _judge(fields: list[Json], whole: Json, has_baseline: bool, alpha: float) ->
     return len(tested)
 
 
+def _undecided(fields: list[Json], whole: Json, tests: int, alpha: float) -> list[str]:
+    """List the fields that fell, if the rows are so few that even the loss of all of them would count as noise."""
+    if not _are_too_few(whole, tests, alpha):
+        return []
+    return [one["field"] for one in fields if "difference" in one and one["difference"]["accuracy"] < 0]
+
+
+def _are_too_few(whole: Json, tests: int, alpha: float) -> bool:
+    return bool(tests) and whole[CANDIDATE]["rows"] < statistics.fewest_changes(tests, alpha)
+
+
 def _usage(version: Version, run: Run) -> Json:
     """Describe a version, with its tokens and speed."""
     settings, replies = version.settings, [one.reply for one in run.results if isinstance(one.reply, dict)]
@@ -240,10 +252,9 @@ def _last_message(case: Case) -> Any:
 
 def _notes(whole: Json, tests: int, criteria: Criteria) -> Iterator[str]:
     """Yield what so few rows, or this server, cannot show."""
-    if tests and whole["verdict"] == "noise":
+    if _are_too_few(whole, tests, criteria.alpha):
         fewest = statistics.fewest_changes(tests, criteria.alpha)
-        if whole[CANDIDATE]["rows"] < fewest:
-            yield f"These rows are too few to show any difference: that takes at least {fewest}."
+        yield f"These rows are too few to show any difference: that takes at least {fewest}."
     if not (confidence := whole[CANDIDATE]["confidence"]):
         yield "The server gave no field_confidence, so there are no thresholds."
     elif not confidence["assured"]:

@@ -103,8 +103,9 @@ def _label_in(answer: Json, is_json: bool) -> Any:
     match content := answer.get("content"):
         case [{"text": str()}, *_]:
             content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    with suppress(ValueError, TypeError, RecursionError):
-        return json.loads(content, parse_constant=lambda _: None) if is_json else content
+    if is_json and isinstance(content, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(content, parse_constant=lambda _: None)
     return content
 
 

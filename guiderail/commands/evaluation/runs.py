@@ -59,7 +59,7 @@ def prepare(
     if settings.registry:
         constraint["registry"], text = pinned_version(settings.registry, *registry)
         settings = settings._replace(registry=constraint["registry"])
-    rows = read_rows(file, settings.template, encoding)
+    rows = read_rows(file, settings.template, encoding, nan_is_null=True)
     if any(isinstance(row.prompt, BatchRequest) for row in rows):
         raise CommandError(f"{file} is a Batch file; give rows with a prompt or messages, and expected values")
     fields = with_fields({"structured_outputs": constraint, "field_confidence": True, **shared}, settings.assignments)

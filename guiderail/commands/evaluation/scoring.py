@@ -46,7 +46,7 @@ def mark_fields(
         counts_outer = EACH in path or is_empty(given)
         confidences = (one for leaf, one in (result.confidence or {}).items() if _touches(leaf, steps, counts_outer))
         marks[path] = Mark(
-            "right" if _is_same(wanted, given, is_exact) else outcome,
+            "right" if _is_same(wanted, given, shape.inside(path), is_exact) else outcome,
             given,
             min(confidences, default=None),
             any(_touches(pointer, steps, counts_outer) for pointer in result.closed_fields),
@@ -75,19 +75,23 @@ def _touches(pointer: str, field: Sequence[str], counts_outer: bool) -> bool:
     """Tell whether a pointer leads to a field or into it, or to a value around it if that `counts_outer`."""
     steps = pointer.split("/")
     is_on_path = all(own in (step, EACH) for step, own in zip(steps, field, strict=False))
-    return is_on_path and (len(steps) >= len(field) or (counts_outer and len(steps) > 1))
+    is_root_object = not pointer and EACH not in field[1:2]  # It is around every field, and so tells of none.
+    return is_on_path and (len(steps) >= len(field) or (counts_outer and not is_root_object))
 
 
-def _is_same(wanted: Any, given: Any, is_exact: bool) -> bool:
+def _is_same(wanted: Any, given: Any, shape: Shape, is_exact: bool) -> bool:
     if is_empty(wanted) or is_empty(given):
         return is_empty(wanted) and is_empty(given)
     if isinstance(wanted, dict) and isinstance(given, dict):
-        return all(_is_same(wanted.get(name), given.get(name), is_exact) for name in wanted | given)
+        return all(_is_same(wanted.get(name), given.get(name), shape.at(name), is_exact) for name in wanted | given)
     if isinstance(wanted, list) or isinstance(given, list):  # One version may have a list where the other has a value.
         wanted, given = (one if isinstance(one, list) else [one] for one in (wanted, given))
-        return len(wanted) == len(given) and all(map(_is_same, wanted, given, [is_exact] * len(given)))
+        item = shape.at(EACH) if "array" in shape.types else shape
+        return len(wanted) == len(given) and all(
+            _is_same(label, one, item, is_exact) for label, one in zip(wanted, given, strict=True)
+        )
     if isinstance(wanted, str) and isinstance(given, str):
-        if is_exact:
+        if is_exact or shape.are_distinct(wanted, given):
             return unicodedata.normalize("NFC", wanted) == unicodedata.normalize("NFC", given.strip())
         return _folded(wanted) == _folded(given) or _is_same_time(wanted, given)
     wanted, given = _typed_like(wanted, given), _typed_like(given, wanted)
@@ -123,7 +127,7 @@ def _aligned(given: Any, wanted: Any, shape: Shape) -> Any:
     if not (isinstance(given, list) and isinstance(wanted, list)) or shape.is_tuple or given == wanted:
         return given
     pairs = [
-        (-_likeness(label, item := _aligned(one, label, shape.at(EACH))), place, index, item)
+        (-_likeness(label, item := _aligned(one, label, shape.at(EACH)), shape.at(EACH)), place, index, item)
         for place, label in enumerate(wanted)
         for index, one in enumerate(given)
     ]
@@ -135,9 +139,9 @@ def _aligned(given: Any, wanted: Any, shape: Shape) -> Any:
     return [*(placed[place] for place in sorted(placed)), *rest.values()]
 
 
-def _likeness(wanted: Any, given: Any) -> int:
+def _likeness(wanted: Any, given: Any, shape: Shape) -> int:
+    """Count the values that two items share, less those that only the reply has."""
     if isinstance(wanted, dict) and isinstance(given, dict):
-        return sum(_likeness(wanted.get(name), given.get(name)) for name in wanted) - sum(
-            not is_empty(member) for name, member in given.items() if name not in wanted
-        )
-    return _is_same(wanted, given, is_exact=False)
+        invented = sum(not is_empty(member) for name, member in given.items() if name not in wanted)
+        return sum(_likeness(wanted[name], given.get(name), shape.at(name)) for name in wanted) - invented
+    return _is_same(wanted, given, shape, is_exact=False)

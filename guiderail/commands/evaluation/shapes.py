@@ -94,6 +94,10 @@ class Shape:
         """Whether it is a list in which each position has its own meaning."""
         return bool(self._values("prefixItems", list) or self._values("items", list))
 
+    def are_distinct(self, first: str, second: str) -> bool:
+        """Tell whether one subschema lists two texts as different options, as it may `mW` and `MW`."""
+        return first != second and any(first in enum and second in enum for enum in self._values("enum", list))
+
     def name_like(self, typed: str) -> str | None:
         """Find the property that a column stands for, as `Due date` does for `due_date`."""
         return typed if typed in self.names else next((one for one in self.names if _plain(one) == _plain(typed)), None)

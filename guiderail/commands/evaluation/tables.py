@@ -60,6 +60,9 @@ def conclusion(findings: Json) -> str:
             sentences.append(f"{opening} the baseline: {names}.")
     if BASELINE not in whole:
         sentences.append(f"{whole[CANDIDATE]['right']} of {whole[CANDIDATE]['rows']} rows are right in every field.")
+    elif findings["undecided_fields"]:
+        names = ", ".join(map(_name, findings["undecided_fields"]))
+        sentences.append(f"Lower than the baseline, in too few rows to tell that from noise: {names}.")
     elif not sentences:
         low, high = whole["difference"]["interval"]
         sentences.append(

@@ -81,7 +81,8 @@ def test_a_loss_is_found_and_named_and_a_gain_passes(command):
     assert (name["difference"]["lost"], name["candidate"]["overruled"], name["baseline"]["overruled"]) == (12, 12, 0)
     assert name["difference"]["adjusted_p_value"] == pytest.approx(4 * 2 / 2**12)
     assert verdicts(as_json(*command, "--baseline-schema", short))["/name"] == "better"
-    run(*command, "--schema", short, "--baseline-schema", "s.json", "--alpha", 0.001)
+    strict = as_json(*command, "--schema", short, "--baseline-schema", "s.json", "--alpha", 0.001, status=1)
+    assert verdicts(strict)["/name"] == "noise"
 
 
 def test_a_field_that_one_version_lacks_is_new_or_dropped(command):
@@ -154,8 +155,25 @@ def test_a_reply_that_is_one_value_is_one_test(mock):
     flags = "--schema", written("s.json", '{"enum": ["low", "high"]}'), "--expected", "label"
     shown = run("eval", rows, *flags, "--baseline-field", "model=high", status=3).stdout
     assert "Worse than the baseline: the whole value." in shown and "0.031" in shown
-    written(rows, "text,label\na,high")
-    assert "too few to show any difference" in run("eval", rows, *flags, "--baseline-field", "model=high").stdout
+
+
+def test_a_fall_does_not_pass_if_the_rows_are_too_few_to_show_any(command):
+    written("rows.csv", "text,name,count\n" + "".join(f"row {n},Name {n},{n}\n" for n in range(6)))
+    short = schema_file("short.json", name={"type": "string", "maxLength": 2})
+    falling = *command, "--schema", short, "--baseline-schema", "s.json"
+    findings = as_json(*falling, status=1)
+    assert (findings["outcome"], findings["undecided_fields"]) == ("error", ["/name"])
+    assert "too few rows to tell that from noise: /name." in run(*falling, status=1).stdout
+    assert "any difference: that takes at least 7." in run(*command, "--baseline-schema", short).stdout
+
+
+def test_a_fall_that_enough_rows_show_to_be_noise_passes(command, mock):
+    def careless(text, body):
+        return answer("row 5" if text == "row 4" and "model" not in body else text, body)
+
+    mock.answer = careless
+    findings = as_json(*command, "--baseline-field", "model=old")
+    assert (findings["outcome"], findings["whole_row"]["difference"]["lost"]) == ("pass", 1)
 
 
 def test_users_text_stays_text_in_the_terminal_and_the_page(mock):

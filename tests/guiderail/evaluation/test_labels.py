@@ -231,6 +231,28 @@ def test_a_value_is_judged(wanted, given, usual, exact):
     assert [one["a",].outcome for one in marks] == [usual, exact]
 
 
+def test_options_that_differ_only_in_case_are_different_answers():
+    unit = {"enum": ["mW", "MW"]}
+    shape = shape_of({"properties": {"a": unit, "b": {"items": unit}, "c": {"items": {"properties": {"a": unit}}}}})
+    wanted = {"a": "mW", "b": ["mW", "MW"], "c": [{"a": "mW"}]}
+    result = Result("ok", {"a": "MW", "b": ["MW", "mW"], "c": [{"a": "MW"}]})
+    marks = mark_fields(wanted, result, [("a",), ("b",), ("c", "*", "a")], shape, False)
+    assert [mark.outcome for mark in marks.values()] == ["wrong", "right", "wrong"]
+    renamed = Shape.either(shape_of({"enum": [one]}) for one in ("high", "High"))
+    assert mark_fields("high", Result("ok", "High"), [()], renamed, False)[()].is_right
+
+
+def test_what_befell_a_root_list_counts_for_the_fields_of_its_items():
+    result = Result("closed", [{"a": 1}], [""], [{"field": "", "keyword": "maxItems"}])
+    (mark,) = mark_fields([{"a": 1}, {"a": 2}], result, [("*", "a")], shape_of({}), False).values()
+    assert (mark.outcome, mark.is_closed, mark.is_overruled) == ("wrong", True, True)
+
+
+def test_pythons_nan_is_an_empty_label(read):
+    labels = read('{"text": "a", "kind": "refund", "total": NaN}\n{"text": "b", "total": Infinity}')
+    assert [case.expected for case in labels.cases] == [{"kind": "refund", "total": None}] and 2 in labels.left_out
+
+
 def test_items_are_paired_before_their_fields_are_judged_and_a_tuple_keeps_its_order():
     wanted = {"items": [{"name": "pen", "count": 2}, {"name": "ink", "count": 1}]}
     given = {"items": [{"name": "ink", "count": 5}, {"name": "pen", "count": 2}]}
