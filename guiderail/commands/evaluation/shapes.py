@@ -94,6 +94,10 @@ class Shape:
         """Whether it is a list in which each position has its own meaning."""
         return bool(self._values("prefixItems", list) or self._values("items", list))
 
+    def are_distinct(self, first: str, second: str) -> bool:
+        """Tell whether one subschema lists two texts as different options, as it may `mW` and `MW`."""
+        return first != second and any(first in enum and second in enum for enum in self._values("enum", list))
+
     def name_like(self, typed: str) -> str | None:
         """Find the property that a column stands for, as `Due date` does for `due_date`."""
         return typed if typed in self.names else next((one for one in self.names if _plain(one) == _plain(typed)), None)
@@ -126,7 +130,9 @@ class Shape:
             if self.options:
                 return "" in self.options
             is_bound = self.formats or self._values("pattern", str) or any(self._values("minLength", int))
-            return bool(self.types & {"array", "object"}) or ("string" in self.types and not is_bound)
+            is_free = "string" in self.types and not is_bound
+            has_items = any(self._values("minItems", int))
+            return is_free or "object" in self.types or ("array" in self.types and not has_items)
         owners = [schema for schema, _ in self._parts if "properties" in schema]
         is_required = bool(owners) and all(path[0] in (schema.get("required") or ()) for schema in owners)
         return not is_required or self.at(path[0]).may_be_empty(path[1:])
