@@ -13,7 +13,7 @@ from decode_service.frontend.preparation import GenerationRequest
 from decode_service.frontend.request.bodies import ChatBody
 from decode_service.frontend.request.parsing import Json
 from decode_service.frontend.request.unread import ignored_fields, unread
-from decode_service.frontend.scoring.option_tree import OptionTree
+from decode_service.frontend.scoring.option_tree import OptionTree, Spelling
 from decode_service.frontend.scoring.probing import Weighing, weigh
 from decode_service.frontend.served_model import ServedModel
 
@@ -36,15 +36,15 @@ class Decisions:
         shared = {"model": body.model, "cache_salt": body.prompt_cache_key, "reasoning_effort": "none"}
         chats = [ChatBody.of(shared | {"messages": one.conversation(messages)}) for one in questions]
         self.requests = [GenerationRequest(chat, chat) for chat in chats]
-        tokenizer, stops = model.tokenizer, model.vocabulary.stop_tokens
-        spellings = [one.spellings(tokenizer, stops, f"questions.{index}") for index, one in enumerate(questions)]
+        self._openings = [one.opening(model.tokenizer) for one in questions]
+        spellings = [one.spellings(model.tokenizer, f"questions.{index}") for index, one in enumerate(questions)]
         self._longest = [max(map(len, chain(*own))) for own in spellings]
         self._trees = [OptionTree(own, _TOLERANCE) for own in spellings]
 
     async def decide(self, prompts: Sequence[EngineRequest], arrived: float) -> Json:
         """Weigh each question's options after its prompt, and build the response."""
         model, tokenizer = self._model, self._model.tokenizer
-        prompts = list(map(_without_thought, prompts))
+        prompts = list(map(_begin_reply, prompts, self._openings))
         for index, (request, longest) in enumerate(zip(prompts, self._longest, strict=True)):
             if (length := len(request.prompt) + longest) > tokenizer.max_model_len:
                 raise tokenizer.too_long(f"the input, this question and its answer have {length}", f"questions.{index}")
@@ -66,11 +66,10 @@ class Decisions:
         }
 
 
-def _without_thought(request: EngineRequest) -> EngineRequest:
-    """End the thought that a template has opened, although it was asked not to."""
-    if request.reasoning and request.reasoning.start is None:
-        return replace(request, prompt=[*request.prompt, *request.reasoning.ending])
-    return request
+def _begin_reply(request: EngineRequest, opening: Spelling) -> EngineRequest:
+    """Add a reply's opening to its prompt. First end any thought that the template opened, though asked not to."""
+    ending = request.reasoning.ending if request.reasoning and request.reasoning.start is None else ()
+    return replace(request, prompt=[*request.prompt, *ending, *opening])
 
 
 def _answer(question: Predicate | Choice | Score, probabilities: list[float]) -> Json:

@@ -4,7 +4,8 @@ A question's prompt depends on nothing but itself and the input, so asking anoth
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from decode_service.frontend.errors import RequestError
@@ -14,6 +15,8 @@ from decode_service.frontend.scoring.fields import names_of
 from decode_service.frontend.scoring.option_tree import Spelling
 
 _LEADS_FROM = 4  # So many times as long as a plain input, a question is the part that is worth caching.
+# A small model seldom replies with a bare option, so its odds for one say little. After these words, it names one.
+_OPENING, _ENDINGS = "The answer is", ('"', '".', '."')
 
 
 class Option(NamedTuple):
@@ -43,17 +46,23 @@ class Question(NamedTuple):
             asked = f"{last['content']}\n\n{asked}"
         return [*earlier, {"role": "user", "content": asked}]
 
-    def spellings(self, tokenizer: PromptTokenizer, stop_tokens: Collection[int], param: str) -> list[list[Spelling]]:
-        """Tokenize each option as a whole reply. A yes or a no may have either case, and go on in any way. Blocks."""
+    def opening(self, tokenizer: PromptTokenizer) -> Spelling:
+        """Tokenize the start of the reply, which is written for the model."""
+        return (tokenizer.spell(tokenizer.spaces[-1] + _OPENING) or ()) if self.options else ()
 
-        def spell(text: str) -> list[Spelling]:
-            if not (found := [one for space in tokenizer.spaces if (one := tokenizer.spell(space + text))]):
-                raise RequestError(f"the model has no tokens for the option {json.dumps(text)}", param)
-            return found
+    def spellings(self, tokenizer: PromptTokenizer, param: str) -> list[list[Spelling]]:
+        """Tokenize each option in quotes, to follow the `opening`. A yes or a no is bare, in either case. Blocks."""
 
-        if not self.options:
-            return [spell(word) + spell(word.title()) for word in ("yes", "no")]
-        return [[(*tokens, stop) for tokens in spell(name) for stop in sorted(stop_tokens)] for name in self._names()]
+        def spell(name: str, texts: Iterable[str]) -> list[Spelling]:
+            if not (found := [one for text in texts if (one := tokenizer.spell(text))]):
+                raise RequestError(f'the model has no tokens for the option "{name}"', param)
+            # A spelling that continues another is already part of that one's weight.
+            return [one for one in found if not any(one[: len(other)] == other != one for other in found)]
+
+        if self.options:
+            return [spell(name, (f' "{name}{ending}' for ending in _ENDINGS)) for name in self._names()]
+        return [spell(word, map("".join, product(tokenizer.spaces, (word, word.title())))) for word in ("yes", "no")]
 
     def _names(self) -> list[str]:
-        return names_of([option.value for option in self.options])
+        """Name the options, with JSON's escapes, so that none can end its quotes or its line."""
+        return [json.dumps(name, ensure_ascii=False)[1:-1] for name in names_of([one.value for one in self.options])]

@@ -67,11 +67,13 @@ def test_each_kind_of_question_has_the_probabilities_of_scoring_its_options(serv
         messages = Question(instructions, [*map(Option, values)]).conversation([{"role": "user", "content": REVIEW}])
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    def expected(instructions, values, texts=None):
-        spelled = (
-            [*tokenizer.encode(one, split_special_tokens=True), tokenizer.eos_token_id] for one in texts or values
-        )
-        return pytest.approx(shares([logprob(prompt_of(instructions, values), one) for one in spelled]), abs=2e-3)
+    def expected(instructions, values, names=None):
+        def weight(name):
+            replies = (f'The answer is "{name}{ending}' for ending in ('"', '".', '."'))
+            spelled = {tuple(tokenizer.encode(one, split_special_tokens=True)) for one in replies}
+            return math.log(sum(math.exp(logprob(prompt_of(instructions, values), [*one])) for one in spelled))
+
+        return pytest.approx(shares([*map(weight, names or values)]), abs=2e-3)
 
     levels, typed = ["bad", "fair", "good"], [True, "true", False]
     questions = [
@@ -80,7 +82,9 @@ def test_each_kind_of_question_has_the_probabilities_of_scoring_its_options(serv
         {"type": "score", "instructions": "How good is it?", "levels": [{"label": label} for label in levels]},
         {"type": "choice", "instructions": "Is it a review?", "choices": [{"value": value} for value in typed]},
     ]
-    mood, lamp, score, review = decide(served, questions).answers
+    questions.append({"type": "choice", "instructions": "Size?", "choices": [{"value": "5"}, {"value": '5" wide'}]})
+    mood, lamp, score, review, size = decide(served, questions).answers
+    assert [one.probability for one in size.probabilities] == expected("Size?", ["5", '5" wide'], ["5", r"5\" wide"])
     assert [one.probability for one in mood.probabilities] == expected("What is the mood?", MOODS)
     best = max(mood.probabilities, key=lambda one: one.probability)
     assert (mood.name, mood.choice, mood.confidence) == ("mood", best.value, best.probability)
@@ -91,7 +95,7 @@ def test_each_kind_of_question_has_the_probabilities_of_scoring_its_options(serv
     assert score.score == pytest.approx(sum(one.value * one.probability for one in score.probabilities))
     assert [one.value for one in review.probabilities] == typed
     assert [one.probability for one in review.probabilities] == expected(
-        "Is it a review?", typed, map(json.dumps, typed)
+        "Is it a review?", typed, ["true", r"\"true\"", "false"]
     )
 
 
